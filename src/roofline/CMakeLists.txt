@@ -1,0 +1,1 @@
+add_library(mfuse_roofline OBJECT c_api.cpp flops.cpp gpus.cpp)
