@@ -1,0 +1,65 @@
+# Set-up shared by the scripts in this folder, which source it from the repository's root. Each step is quick when
+# its work is already done.
+
+# Users' packages go in .venv. The build's go in an environment of their own, so that the build cannot come to depend
+# on a header that only torch brings along.
+venv=$PWD/.venv
+tools=$PWD/build/tools
+cmake_build=$PWD/build/cmake
+
+# Behind a proxy, uv needs the system's certificates, and patience with wheels of this size.
+export UV_SYSTEM_CERTS=${UV_SYSTEM_CERTS:-true} UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-180}
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+uv() { "$tools/bin/uv" --quiet "$@"; }
+
+install_system_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    say "This is not Debian or Ubuntu: g++, git and Python 3.10+ must already be installed"
+    return
+  fi
+  local package missing=() as_root=()
+  for package in ca-certificates g++ libcli11-dev libgtest-dev python3-venv; do
+    [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  say "Installing ${missing[*]}"
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+install_build_tools() {
+  [[ $tools/ready -nt pyproject.toml ]] && return
+  say "Installing the CUDA compiler and the build tools in build/tools"
+  if [[ ! -x $tools/bin/uv ]]; then
+    python3 -m venv "$tools"
+    "$tools/bin/python" -m pip install --quiet --disable-pip-version-check uv==0.13.15
+  fi
+  uv pip install --python "$tools" scikit-build-core==1.2.1 cmake==4.5.1 ninja==1.13.2
+  "$tools/bin/python" -m scikit_build_core.build requires --type static |
+    "$tools/bin/python" -c 'import json, sys; print(*json.load(sys.stdin), sep="\n")' |
+    uv pip install --python "$tools" --requirements -
+  touch "$tools/ready"
+}
+
+# Installs the tools, and in .venv the dependency group of pyproject.toml that $1 names.
+set_up() {
+  install_system_packages
+  install_build_tools
+  say "Installing the $1 dependencies in .venv (PyTorch is a download of several GB the first time)"
+  [[ -x $venv/bin/python ]] || uv venv --python "$tools/bin/python" "$venv"
+  uv pip install --python "$venv" --group "$1"
+}
+
+# Builds the wheel and installs it in .venv. Every script uses one build folder, so nothing is compiled twice.
+install_mfuse() {
+  say "Building mfuse"
+  rm -rf build/wheel
+  # The tests are configured, for scripts/test and scripts/lint, but only what the wheel holds is built here.
+  PATH=$tools/bin:$PATH "$tools/bin/uv" build --wheel --no-build-isolation --python "$tools" --out-dir build/wheel \
+    -C build-dir="$cmake_build" -C cmake.define.MFUSE_BUILD_TESTS=ON -C build.targets=mfuse -C build.targets=mfuse_cli
+  uv pip install --python "$venv" --no-deps --reinstall --link-mode copy build/wheel/*.whl
+}
