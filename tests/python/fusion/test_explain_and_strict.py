@@ -1,0 +1,104 @@
+"""What the user is told: the table, the skips, the graph breaks, the warning and the strict error."""
+
+import inspect
+import json
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import mfuse
+from zoo import IN_HOUSE, make_batch
+from zoo.agreement import assert_steps_agree, run_step
+from zoo.batch import LAYERS
+from zoo.in_house.plain_gpt import Attention
+from zoo.records import assert_fused, kinds_within
+
+GPT = IN_HOUSE["plain_gpt"]
+
+
+class PrintingAttention(Attention):
+    def probabilities(self, scores):
+        probabilities = self.softmax(scores)
+        print("attending")  # graph break
+        return probabilities
+
+
+class BranchingAttention(Attention):
+    def probabilities(self, scores):
+        probabilities = self.softmax(scores)
+        if probabilities.sum().item() > 0:  # graph break
+            return probabilities
+        return torch.zeros_like(probabilities)
+
+
+def location_of_break(attention_class):
+    lines, first = inspect.getsourcelines(attention_class)
+    offset = next(index for index, line in enumerate(lines) if "# graph break" in line)
+    return f"{Path(__file__).name}:{first + offset}"
+
+
+def test_a_clean_model_passes_strict_without_a_warning_and_is_explained(device):
+    model = mfuse.fuse(GPT.build(device), strict=True)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        run_step(GPT.step, model, make_batch(device))
+
+    report = mfuse.explain(model).to_dict()
+    assert_fused(report, GPT.expected)
+    assert (report["skipped"], report["graph_breaks"]) == ([], [])
+    assert json.loads(json.dumps(report)) == report
+    table = str(mfuse.explain(model))
+    assert all(record["kind"] in table for record in report["fused"])
+
+    run_step(GPT.step, model, make_batch(device, seed=1))
+    assert mfuse.explain(model).to_dict() == report
+
+
+def test_a_model_in_which_nothing_fuses_warns(device):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(4, 4, 3), nn.Tanh()).to(device)
+    x = torch.randn(2, 4, 9, device=device)
+    expected = model(x)
+
+    with pytest.warns(UserWarning, match="(?i)fuse"):
+        actual = mfuse.fuse(model)(x)
+
+    assert torch.equal(actual, expected)
+    assert mfuse.explain(model).to_dict()["fused"] == []
+
+
+@pytest.mark.parametrize("attention_class", [PrintingAttention, BranchingAttention])
+def test_a_graph_break_is_reported_with_its_line_and_costs_only_the_pattern_it_cuts(attention_class, device, capsys):
+    model, eager = (GPT.build(device, attention_class=attention_class) for _ in range(2))
+    batch, location = make_batch(device), location_of_break(attention_class)
+    expected = run_step(GPT.step, eager, batch)
+    printed = capsys.readouterr().out
+
+    assert_steps_agree(run_step(GPT.step, mfuse.fuse(model), batch), expected)
+
+    assert capsys.readouterr().out == printed
+    report = mfuse.explain(model).to_dict()
+    assert_fused(report, [wanted for wanted in GPT.expected if "attention" not in wanted.kinds])
+    assert "attention" not in kinds_within(report["fused"])
+    skips = [record for record in report["skipped"] if location in record["reason"]]
+    for layer in range(LAYERS):
+        assert "attention" in kinds_within(skips, f"blocks.{layer}"), report["skipped"]
+    breaks = [record for record in report["graph_breaks"] if location in record["source"]]
+    assert breaks, report["graph_breaks"]
+    for record in breaks:
+        assert record.keys() >= {"module", "source", "reason", "cost"}
+        assert record["module"].startswith("blocks.")
+        assert record["reason"]
+        assert "attention" in record["cost"]
+    assert location in str(mfuse.explain(model))
+
+
+def test_strict_raises_on_a_skip_during_the_forward_call(device):
+    model = mfuse.fuse(GPT.build(device, attention_class=BranchingAttention), strict=True)
+
+    with pytest.raises(mfuse.FusionError, match="attention"):
+        GPT.step(model, make_batch(device))

@@ -1,0 +1,76 @@
+"""The features of Hugging Face models that change what a forward call computes or returns."""
+
+import torch
+
+import mfuse
+from zoo import HUGGING_FACE, make_batch
+from zoo.agreement import assert_gradients_agree, assert_steps_agree, assert_tensors_agree, gradients_of, run_step
+from zoo.batch import IGNORED, LAYERS
+from zoo.hugging_face import loss_and_logits, padded_step
+from zoo.records import assert_fused
+
+LLAMA = HUGGING_FACE["llama-eager"]
+
+
+def test_generate_gives_eagers_tokens_and_logits(device):
+    model, eager, batch = mfuse.fuse(LLAMA.build(device)), LLAMA.build(device), make_batch(device, seq=8)
+    options = {"max_new_tokens": 4, "do_sample": False, "use_cache": True, "return_dict_in_generate": True}
+
+    actual, expected = (
+        each.eval().generate(batch.tokens, attention_mask=batch.is_real.flip(1).long(), output_logits=True, **options)
+        for each in (model, eager)
+    )
+
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert_tensors_agree(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
+def test_attentions_and_hidden_states_can_be_asked_for_after_a_fused_step(device):
+    model, eager, batch = mfuse.fuse(LLAMA.build(device)), LLAMA.build(device), make_batch(device)
+    run_step(LLAMA.step, model, batch)
+
+    def step(each, batch):
+        outputs = each(batch.tokens, labels=batch.labels, output_attentions=True, output_hidden_states=True)
+        assert len(outputs.attentions) == LAYERS
+        attentions, hidden_states = torch.stack(outputs.attentions), torch.stack(outputs.hidden_states)
+        return {"loss": outputs.loss + attentions.square().mean(), "attentions": attentions, "hidden": hidden_states}
+
+    assert_steps_agree(run_step(step, model, batch), run_step(step, eager, batch))
+
+
+def left_padded_step(model, batch):
+    """The first queries of a left-padded row see no key at all."""
+    is_real, labels = batch.is_real.flip(1).long(), batch.labels.flip(1)
+    return loss_and_logits(model(batch.tokens, attention_mask=is_real, labels=labels))
+
+
+def packed_step(model, batch):
+    """Positions that restart mark the start of another document."""
+    return loss_and_logits(model(batch.tokens, position_ids=batch.positions, labels=batch.labels))
+
+
+def test_padded_and_packed_batches_after_a_plainly_causal_one(device):
+    model, eager, batch = mfuse.fuse(LLAMA.build(device)), LLAMA.build(device), make_batch(device, seed=1)
+
+    for step in (LLAMA.step, padded_step, left_padded_step, packed_step, LLAMA.step):
+        assert_steps_agree(run_step(step, model, batch), run_step(step, eager, batch))
+
+
+def test_accumulation_with_unequal_label_counts_equals_one_joined_batch(device):
+    model, batch = mfuse.fuse(LLAMA.build(device)), make_batch(device, seed=1)
+    joined = run_step(LLAMA.step, LLAMA.build(device), batch)
+    label_count = (batch.labels[:, 1:] != IGNORED).sum()
+
+    for tokens, labels in zip(batch.tokens.split(1), batch.labels.split(1), strict=True):
+        model(tokens, labels=labels, num_items_in_batch=label_count).loss.backward()
+
+    assert_gradients_agree(gradients_of(model), joined.gradients)
+    assert_fused(mfuse.explain(model).to_dict(), LLAMA.expected)
+
+
+def test_gradient_checkpointing_keeps_every_fusion(device):
+    model, batch = mfuse.fuse(LLAMA.build(device)), make_batch(device)
+    model.gradient_checkpointing_enable()
+
+    assert_steps_agree(run_step(LLAMA.step, model, batch), run_step(LLAMA.step, LLAMA.build(device), batch))
+    assert_fused(mfuse.explain(model).to_dict(), LLAMA.expected)
