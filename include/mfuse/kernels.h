@@ -1,0 +1,189 @@
+/* The fused training kernels, as a plain C API: pointers, strides and a stream.
+ *
+ * Every call enqueues its work on `stream` (a cudaStream_t of the current device) and returns at once. None allocates,
+ * synchronises or writes to an input, unless its comment says so. Arithmetic is fp32 whatever the storage type, and
+ * every result is deterministic.
+ *
+ * Each argument struct starts with `size`, to be set to its sizeof, so that fields can be appended later. A zeroed
+ * field means "absent". All fields are eight bytes wide: there is no padding for a binding to guess.
+ */
+#ifndef MFUSE_KERNELS_H_
+#define MFUSE_KERNELS_H_
+
+/* NOLINTBEGIN(modernize-*,performance-enum-size): this header is C. */
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef enum { MFUSE_OK = 0, MFUSE_BAD_ARGUMENT = 1, MFUSE_CUDA_ERROR = 2 } mfuse_status;
+enum { MFUSE_FLOAT32 = 0, MFUSE_FLOAT16 = 1, MFUSE_BFLOAT16 = 2, MFUSE_BOOL = 3 };
+
+/* Why this thread's last failed call failed. */
+const char* mfuse_last_error(void);
+
+/* MFUSE_OK if the driver and the current device can run these kernels. */
+mfuse_status mfuse_check_device(void);
+
+/* Bytes of `workspace` for a call that sums gradients over rows of `width` columns; negative on failure. */
+int64_t mfuse_workspace_bytes(int64_t width);
+
+/* An op works on shape[0] x shape[1] x shape[2] rows (fewer than 2^31) of shape[3] columns (fewer than 2^30). Columns
+ * are adjacent in memory. `stride` counts elements and may be 0 to broadcast. A per-column vector ignores it. Any
+ * alignment works; rows on 16-byte boundaries are faster. */
+typedef struct {
+  void* data;
+  int64_t dtype;
+  int64_t stride[3];
+} mfuse_tensor;
+
+/* The mask is a function of the seed (device memory, so that a CUDA graph can renew it) and of the position, so the
+ * backward call regenerates it. `p` is rounded to a multiple of 2^-16, and the scale follows the rounded value. */
+typedef struct {
+  const uint64_t* seed;
+  double p;
+} mfuse_dropout;
+
+enum { MFUSE_NO_NORM = 0, MFUSE_LAYER_NORM = 1, MFUSE_RMS_NORM = 2 };
+
+/* A row is divided by sqrt(variance_scale * variance + eps) + outer_eps, and multiplied by weight_offset + weight. */
+typedef struct {
+  int64_t kind;
+  double eps, outer_eps, variance_scale, weight_offset;
+} mfuse_norm_formula;
+
+/* sum = residual + dropout(x + x_bias);  out = norm(sum) * weight + bias */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor x, x_bias, residual, weight, bias;
+  mfuse_tensor sum, out;
+  float* statistics; /* two per row, for the backward call */
+  mfuse_dropout dropout;
+  mfuse_norm_formula formula;
+} mfuse_norm_forward_args;
+mfuse_status mfuse_norm_forward(const mfuse_norm_forward_args* args, void* stream);
+
+/* `sum` is x itself where the forward call added nothing to it. */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor out_grad, sum_grad, sum, weight;
+  mfuse_tensor x_grad, x_bias_grad, residual_grad, weight_grad, bias_grad;
+  const float* statistics;
+  float* workspace;
+  mfuse_dropout dropout;
+  mfuse_norm_formula formula;
+} mfuse_norm_backward_args;
+mfuse_status mfuse_norm_backward(const mfuse_norm_backward_args* args, void* stream);
+
+/* probabilities = dropout(softmax((mask ? fill : scale * scores) + bias))
+ * The forward call writes `out` and `statistics`; the backward call reads `out_grad` and `statistics`. `logits_grad`
+ * is the gradient of softmax's argument, which sums to the bias's. */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor scores, mask, bias, out;
+  mfuse_tensor out_grad, scores_grad, logits_grad;
+  float* statistics; /* two per row */
+  mfuse_dropout dropout;
+  double scale, fill;
+} mfuse_softmax_args;
+mfuse_status mfuse_softmax_forward(const mfuse_softmax_args* args, void* stream);
+mfuse_status mfuse_softmax_backward(const mfuse_softmax_args* args, void* stream);
+
+enum { MFUSE_GELU = 0, MFUSE_GELU_TANH, MFUSE_QUICK_GELU, MFUSE_SILU, MFUSE_RELU, MFUSE_RELU_SQUARED };
+
+/* out = activation(x + x_bias) * (up + up_bias), or the first factor alone without `up`.
+ * All but the biases and their gradients have one type, and evenly spaced rows. */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor x, x_bias, up, up_bias, out;
+  mfuse_tensor out_grad, x_grad, x_bias_grad, up_grad, up_bias_grad;
+  float* workspace;
+  int64_t activation;
+} mfuse_activation_args;
+mfuse_status mfuse_activation_forward(const mfuse_activation_args* args, void* stream);
+mfuse_status mfuse_activation_backward(const mfuse_activation_args* args, void* stream);
+
+/* Lays up to four matrices side by side in `out`, and sums the columns into `sums`. Either output may be absent.
+ * The matrices have one type, and evenly spaced rows; `widths` add up to shape[3]. */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor parts[4], out, sums;
+  float* workspace;
+  int64_t widths[4];
+} mfuse_join_args;
+mfuse_status mfuse_join_columns(const mfuse_join_args* args, void* stream);
+
+/* Rotates the first `rotary_width` columns in pairs (a, b) -> (a cos - b sin, b cos + a sin) and copies the rest.
+ * Pairs are neighbours if `interleaved`, else half of `rotary_width` apart. `table_width` is `rotary_width` (an entry
+ * per column) or half of it (an entry per pair). `clockwise` negates sin; `transpose` gives the backward pass. */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor x, cos, sin, out;
+  int64_t rotary_width, table_width, interleaved, clockwise, transpose;
+} mfuse_rope_args;
+mfuse_status mfuse_rope(const mfuse_rope_args* args, void* stream);
+
+/* Cross-entropy of z = scale * logits, or of z = cap * tanh(scale * logits) if `cap` is not 0, over the first `classes`
+ * columns. Rows are 16-byte aligned, evenly spaced and padded to whole 16 bytes. A label out of range gives a NaN loss.
+ * With `loss_grad` or `log_sum_grad`, `logits` is OVERWRITTEN by its gradient, and its padding by zeros. */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor logits;
+  const int64_t* labels;
+  float *loss, *log_sum;                 /* one per row; log_sum is log(sum(exp(z))) */
+  const float *loss_grad, *log_sum_grad; /* one per row */
+  int64_t classes, ignore_index;
+  double label_smoothing, scale, cap;
+} mfuse_cross_entropy_args;
+mfuse_status mfuse_cross_entropy(const mfuse_cross_entropy_args* args, void* stream);
+
+/* values *= *factor, in place. Touches no memory when the factor is 1, as a loss's upstream gradient mostly is. */
+typedef struct {
+  int64_t size;
+  float* values;
+  const float* factor;
+  int64_t count;
+} mfuse_rescale_args;
+mfuse_status mfuse_rescale(const mfuse_rescale_args* args, void* stream);
+
+/* One parameter and its state: dense arrays of `count` elements of one type. Lists of these are in host memory. */
+typedef struct {
+  void* parameter;
+  const void* grad;
+  void *exp_avg, *exp_avg_sq, *max_exp_avg_sq; /* the last for AMSGrad only */
+  float* step;
+  int64_t count, dtype;
+} mfuse_parameter;
+
+/* *norm = the 2-norm of all gradients, each divided by *grad_scale.
+ * `workspace` holds a float for every started MFUSE_NORM_CHUNK elements of each gradient. */
+enum { MFUSE_NORM_CHUNK = 16384 };
+typedef struct {
+  int64_t size;
+  const mfuse_parameter* parameters;
+  const float* grad_scale;
+  float *norm, *workspace;
+  int64_t parameter_count;
+} mfuse_gradient_norm_args;
+mfuse_status mfuse_gradient_norm(const mfuse_gradient_norm_args* args, void* stream);
+
+/* One AdamW step, in place, on gradients divided by *grad_scale and clipped so that *norm becomes at most `max_norm`.
+ * Nothing changes if *found_inf is not 0. `device_lr` overrides `lr`. */
+typedef struct {
+  int64_t size;
+  const mfuse_parameter* parameters;
+  const float *grad_scale, *found_inf, *norm, *device_lr;
+  int64_t parameter_count, maximize;
+  double lr, beta1, beta2, eps, weight_decay, max_norm;
+} mfuse_adamw_args;
+mfuse_status mfuse_adamw(const mfuse_adamw_args* args, void* stream);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,performance-enum-size) */
+
+#endif /* MFUSE_KERNELS_H_ */

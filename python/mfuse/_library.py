@@ -1,0 +1,20 @@
+"""Finds and loads the native library."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+
+def open_library(path: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(path)
+    library.mfuse_last_error.restype = ctypes.c_char_p
+    library.mfuse_workspace_bytes.restype = ctypes.c_int64
+    library.mfuse_workspace_bytes.argtypes = [ctypes.c_int64]
+    return library
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """The library that the wheel ships, or the one that MFUSE_LIBRARY names."""
+    return open_library(os.environ.get("MFUSE_LIBRARY") or str(Path(__file__).parent / "lib" / "libmfuse.so"))

@@ -1,0 +1,86 @@
+"""Chooses between a kernel and its PyTorch reference, and records why."""
+
+import collections
+import functools
+import threading
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mfuse import _library
+from mfuse.ops import _native
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class Choice(NamedTuple):
+    backend: str  # "cuda", "cudnn" or "reference"
+    fallback_reason: str | None = None  # set when a GPU tensor could not use the kernel
+
+
+KERNEL = Choice("cuda")
+CPU_REFERENCE = Choice("reference")
+
+
+class _Latest(threading.local):
+    choice = CPU_REFERENCE
+
+
+latest = _Latest()
+_fallbacks: collections.Counter[tuple[str, str]] = collections.Counter()
+
+
+def fallbacks() -> dict[tuple[str, str], int]:
+    """How often each op ran in PyTorch on a GPU instead of in its kernel, by (op, reason)."""
+    return dict(_fallbacks)
+
+
+def record(op: str, choice: Choice) -> None:
+    if torch.compiler.is_compiling():
+        return
+    latest.choice = choice
+    if choice.fallback_reason:
+        _fallbacks[op, choice.fallback_reason] += 1
+
+
+@functools.cache
+def _device_choice(device: torch.device) -> Choice:
+    if device.type == "cpu":
+        return CPU_REFERENCE
+    if device.type != "cuda" or torch.version.hip:
+        return Choice("reference", f"the kernels need an NVIDIA GPU, and this tensor is on {device}")
+    with torch.cuda.device(device):
+        if _library.load().mfuse_check_device():
+            return Choice("reference", _native.last_error())
+    return KERNEL
+
+
+def device_choice(device: torch.device) -> Choice:
+    return _device_choice(device)
+
+
+# What torch.compiler.assume_constant_result sets, without the second or two that it spends importing Dynamo.
+device_choice._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def choose(first: Tensor, *others: Tensor | None) -> Choice:
+    choice = device_choice(first.device)
+    if choice.backend == "reference":
+        return choice
+    if first.numel() == 0:
+        return Choice("reference", "the input has zero rows or columns")
+    for tensor in (first, *others):
+        if tensor is None:
+            continue
+        if tensor.dtype not in _native.DTYPE_CODES:
+            return Choice("reference", f"the kernels take bf16, fp16 and fp32, not {tensor.dtype}")
+        if type(tensor) not in _PLAIN_TYPES:
+            return Choice("reference", f"the kernels take plain tensors, not {type(tensor).__name__}")
+    return choice
+
+
+def use_kernel(op: str, first: Tensor, *others: Tensor | None) -> bool:
+    choice = choose(first, *others)
+    record(op, choice)
+    return choice.backend == "cuda"

@@ -1,0 +1,60 @@
+"""Brings tensors into the layouts that kernels address, copying only when they must."""
+
+from typing import overload
+
+import torch
+from torch import Tensor
+
+
+@overload
+def strided_rows(tensor: Tensor) -> Tensor: ...
+@overload
+def strided_rows(tensor: None) -> None: ...
+def strided_rows(tensor: Tensor | None) -> Tensor | None:
+    """At most four axes with any strides, the last with adjacent elements."""
+    if tensor is None:
+        return None
+    if tensor.dim() > 4:
+        tensor = tensor.flatten(0, -4)
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+@overload
+def even_rows(tensor: Tensor) -> Tensor: ...
+@overload
+def even_rows(tensor: None) -> None: ...
+def even_rows(tensor: Tensor | None) -> Tensor | None:
+    """A matrix of the tensor's rows, with adjacent columns."""
+    return None if tensor is None else strided_rows(tensor.reshape(-1, tensor.shape[-1]))
+
+
+def empty_rows(like: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+    """A contiguous tensor of the same shape, or nothing for no dtype."""
+    return None if dtype is None else torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def empty_vector(like: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+    """One element for each column, or nothing for no dtype."""
+    return None if dtype is None else like.new_empty(like.shape[-1], dtype=dtype)
+
+
+def grad_dtypes(needed: tuple[bool, ...], dtypes: tuple[torch.dtype | None, ...]) -> list[torch.dtype | None]:
+    """For each leading input of an autograd function, its dtype if it wants a gradient."""
+    return [dtype if wanted else None for wanted, dtype in zip(needed, dtypes, strict=False)]
+
+
+def dtypes_of(*tensors: Tensor | None) -> tuple[torch.dtype | None, ...]:
+    return tuple([None if tensor is None else tensor.dtype for tensor in tensors])
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What the references compute in, as the kernels do: never less than fp32."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The type in which PyTorch would run a matrix product of `x` here."""
+    device = x.device.type
+    if x.dtype != torch.float64 and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return x.dtype

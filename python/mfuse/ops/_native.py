@@ -1,0 +1,122 @@
+"""Calls the kernels of include/mfuse/kernels.h, and registers their launchers with torch.library."""
+
+import collections
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from mfuse import _library
+
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
+_BAD_ARGUMENT = 1
+_ABSENT = (0, 0, 0, 0, 0)
+_LIBRARY = torch.library.Library("mfuse", "DEF")
+
+_launches: collections.Counter[str] = collections.Counter()
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def launch_counts() -> dict[str, int]:
+    """How often this process has called each kernel."""
+    return dict(_launches)
+
+
+def last_error() -> str:
+    return str(_library.load().mfuse_last_error().decode())
+
+
+def call_on(device: int, function: Callable[..., int], args: bytes) -> int:
+    """Calls a kernel on the device's current stream."""
+    stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(device))
+    if torch._C._cuda_getDevice() == device:
+        return function(args, stream)
+    with torch.cuda.device(device):
+        return function(args, stream)
+
+
+class Kernel:
+    """A function of the C API whose argument struct is: size, a shape and tensors if any, pointers, scalars."""
+
+    def __init__(self, name: str, *, tensors: int, pointers: int, scalars: str) -> None:
+        self._name = name
+        self._symbol = f"mfuse_{name}"
+        self._layout = struct.Struct("q" + ("4q" + "P4q" * tensors if tensors else "") + "P" * pointers + scalars)
+
+    def __call__(
+        self,
+        tensors: Sequence[Tensor | None],
+        pointers: Sequence[Tensor | int | None],
+        scalars: Sequence[float],
+        like: Tensor | None = None,
+    ) -> None:
+        """Tensors have at most four axes, and adjacent columns. `like`, or the first, gives the device and shape."""
+        if like is None:
+            like = next(tensor for tensor in tensors if tensor is not None)
+        if isinstance(like, FakeTensor):
+            return
+        fields: list[Any] = [self._layout.size]
+        if tensors:
+            fields += (1, 1, 1, *like.shape)[-4:]
+        for tensor in tensors:
+            if tensor is None:
+                fields += _ABSENT
+            else:
+                fields += (tensor.data_ptr(), DTYPE_CODES[tensor.dtype], *(0, 0, 0, *tensor.stride())[-4:-1])
+        fields += [pointer.data_ptr() if isinstance(pointer, Tensor) else pointer or 0 for pointer in pointers]
+        function = getattr(_library.load(), self._symbol)
+        status = call_on(like.get_device(), function, self._layout.pack(*fields, *scalars))
+        if status:
+            raise (ValueError if status == _BAD_ARGUMENT else RuntimeError)(f"{self._symbol}: {last_error()}")
+        _launches[self._name] += 1
+
+
+def launcher(schema: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Registers a function that allocates outputs and launches kernels as the operator `mfuse::<its name>`.
+
+    Kernels skip fake tensors, so the function is its own fake-tensor rule. Outside torch.compile it is called directly:
+    the dispatcher would cost as much host time as the launch.
+    """
+
+    def register(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        name = function.__name__.lstrip("_")
+        _LIBRARY.define(name + schema)
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"mfuse::{name}", function, lib=_LIBRARY)
+        operator: Callable[Arguments, Result] = getattr(torch.ops.mfuse, name).default
+
+        @functools.wraps(function)
+        def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            return (operator if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+        return call
+
+    return register
+
+
+@functools.cache
+def _workspace_floats(device: torch.device, width: int) -> int:
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        size: int = _library.load().mfuse_workspace_bytes(width)
+    if size < 0:
+        raise RuntimeError(f"mfuse_workspace_bytes: {last_error()}")
+    return size // 4
+
+
+def workspace_for(rows: Tensor) -> Tensor | None:
+    """Room for the partial sums of the columns of `rows`."""
+    if isinstance(rows, FakeTensor):
+        return None
+    return rows.new_empty(_workspace_floats(rows.device, rows.shape[-1]), dtype=torch.float32)
+
+
+def new_seed(like: Tensor, dropout_p: float) -> Tensor | None:
+    """Drawn on the device from PyTorch's generator, so manual_seed, checkpointing and CUDA graphs all govern it."""
+    return torch.randint(2**62, (1,), device=like.device) if dropout_p else None

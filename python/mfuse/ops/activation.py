@@ -1,0 +1,170 @@
+"""Bias + activation, plain or gated, with the bias gradients summed in the backward kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mfuse.ops import _backend, _checks
+from mfuse.ops._layout import dtypes_of, empty_vector, even_rows, grad_dtypes, strided_rows, working_dtype
+from mfuse.ops._native import Kernel, launcher, workspace_for
+
+# In the order of the C API's codes.
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+    "relu": F.relu,
+    "relu_squared": lambda x: F.relu(x).square(),
+}
+_CODES = {name: code for code, name in enumerate(FUNCTIONS)}
+_GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+# Whether `x` holds both the gate and the value that it gates, as the halves of its last axis.
+UNPACKED, GATE_FIRST, GATE_SECOND = range(3)
+
+_FORWARD = Kernel("activation_forward", tensors=10, pointers=1, scalars="q")
+_BACKWARD = Kernel("activation_backward", tensors=10, pointers=1, scalars="q")
+
+
+def _halves(x: Tensor, up: Tensor | None, packing: int) -> tuple[Tensor, Tensor | None]:
+    if packing == UNPACKED:
+        return x, up
+    first, second = x.tensor_split(2, -1)
+    return (first, second) if packing == GATE_FIRST else (second, first)
+
+
+def reference(
+    x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None, name: str, packing: int
+) -> Tensor:
+    dtype = working_dtype(x.dtype)
+    gate, up = _halves(x, up, packing)
+    out = FUNCTIONS[name](gate.to(dtype) if x_bias is None else gate.to(dtype) + x_bias)
+    if up is not None:
+        out = out * (up.to(dtype) if up_bias is None else up.to(dtype) + up_bias)
+    return out.to(x.dtype)
+
+
+@launcher("(Tensor x, Tensor? x_bias, Tensor? up, Tensor? up_bias, int code, int packing) -> Tensor")
+def _activation_forward(
+    x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None, code: int, packing: int
+) -> Tensor:
+    gate, up = _halves(even_rows(x), even_rows(up), packing)
+    out = x.new_empty((*x.shape[:-1], gate.shape[-1]))
+    inputs = (gate, strided_rows(x_bias), up, strided_rows(up_bias))
+    _FORWARD((*inputs, even_rows(out), None, None, None, None, None), (None,), (code,))
+    return out
+
+
+@launcher(
+    "(Tensor out_grad, Tensor x, Tensor? x_bias, Tensor? up, Tensor? up_bias, int code, int packing,"
+    " ScalarType? x_bias_dtype, ScalarType? up_bias_dtype) -> (Tensor, Tensor?, Tensor?, Tensor?)"
+)
+def _activation_backward(
+    out_grad: Tensor,
+    x: Tensor,
+    x_bias: Tensor | None,
+    up: Tensor | None,
+    up_bias: Tensor | None,
+    code: int,
+    packing: int,
+    x_bias_dtype: torch.dtype | None,
+    up_bias_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    x_grad = x.new_empty(x.shape)
+    up_grad = None if up is None else x.new_empty(x.shape)
+    x_bias_grad, up_bias_grad = empty_vector(out_grad, x_bias_dtype), empty_vector(out_grad, up_bias_dtype)
+    gate, up = _halves(even_rows(x), even_rows(up), packing)
+    gate_grad_rows, up_grad_rows = _halves(even_rows(x_grad), even_rows(up_grad), packing)
+    inputs = (gate, strided_rows(x_bias), up, strided_rows(up_bias), None, even_rows(out_grad))
+    _BACKWARD((*inputs, gate_grad_rows, x_bias_grad, up_grad_rows, up_bias_grad), (workspace_for(gate),), (code,))
+    return x_grad, x_bias_grad, up_grad, up_bias_grad
+
+
+class _Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None, name: str, packing: int
+    ) -> Tensor:
+        ctx.save_for_backward(x, x_bias, up, up_bias)
+        ctx.code, ctx.packing = _CODES[name], packing
+        return _activation_forward(x, x_bias, up, up_bias, ctx.code, packing)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, x_bias, up, up_bias = ctx.saved_tensors
+        _, x_bias_dtype, _, up_bias_dtype = grad_dtypes(ctx.needs_input_grad, dtypes_of(x, x_bias, up, up_bias))
+        grads = _activation_backward(
+            out_grad, x, x_bias, up, up_bias, ctx.code, ctx.packing, x_bias_dtype, up_bias_dtype
+        )
+        return *grads, None, None
+
+
+def activate(
+    x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None, name: str, packing: int
+) -> Tensor:
+    """`name(x + x_bias) * (up + up_bias)` from checked arguments; `x` and `up` have one dtype."""
+    run: Any = _Activation.apply if _backend.use_kernel("activation", x, x_bias, up, up_bias) else reference
+    return run(x, x_bias, up, up_bias, name, packing)  # type: ignore[no-any-return]
+
+
+def bias_activation(x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """`activation(x + bias)` in the dtype of `x`: gelu, gelu_tanh, quick_gelu, silu, relu or relu_squared."""
+    _checks.floats("x", x)
+    _checks.shaped("bias", bias, x.shape[-1:], x)
+    _checks.one_of("activation", activation, FUNCTIONS)
+    return activate(x, bias, None, None, activation, UNPACKED)
+
+
+def gated_activation(
+    gate: Tensor, up: Tensor | None, activation: str, *, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
+) -> Tensor:
+    """`activation(gate + gate_bias) * (up + up_bias)`. Without `up`, the two are the halves of `gate`'s last axis."""
+    _checks.floats("gate", gate)
+    _checks.shaped("up", up, gate.shape, gate)
+    _checks.one_of("activation", activation, FUNCTIONS)
+    width = gate.shape[-1]
+    if up is not None:
+        dtype = torch.promote_types(gate.dtype, up.dtype)
+        gate, up = gate.to(dtype), up.to(dtype)
+    elif width % 2:
+        raise ValueError(f"gate must have an even width when up is not given, not {width}")
+    else:
+        width //= 2
+    _checks.shaped("gate_bias", gate_bias, (width,), gate)
+    _checks.shaped("up_bias", up_bias, (width,), gate)
+    return activate(gate, gate_bias, up, up_bias, activation, GATE_FIRST if up is None else UNPACKED)
+
+
+def _gelu_form(approximate: str) -> str:
+    _checks.one_of("approximate", approximate, _GELU_FORMS)
+    return _GELU_FORMS[approximate]
+
+
+def bias_gelu(x: Tensor, bias: Tensor | None = None, approximate: str = "none") -> Tensor:
+    """`gelu(x + bias, approximate)`."""
+    return bias_activation(x, bias, _gelu_form(approximate))
+
+
+def swiglu(
+    gate: Tensor, up: Tensor | None = None, *, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
+) -> Tensor:
+    """`gated_activation` with SiLU."""
+    return gated_activation(gate, up, "silu", gate_bias=gate_bias, up_bias=up_bias)
+
+
+def geglu(
+    gate: Tensor,
+    up: Tensor | None = None,
+    approximate: str = "none",
+    *,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+) -> Tensor:
+    """`gated_activation` with GELU."""
+    return gated_activation(gate, up, _gelu_form(approximate), gate_bias=gate_bias, up_bias=up_bias)

@@ -1,0 +1,298 @@
+"""Output head + cross-entropy, a chunk of tokens at a time, so that the logits never exist all at once."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.function import once_differentiable
+
+from mfuse.ops import _backend, _checks
+from mfuse.ops._layout import product_dtype, working_dtype
+from mfuse.ops._native import Kernel, launcher
+from mfuse.ops.projection import join_columns
+
+CHUNK_TOKENS = 4096
+# cuBLAS runs seven times slower at a vocabulary of 50257 than at a multiple of this.
+_VOCABULARY_MULTIPLE = 128
+_REDUCTIONS = ("mean", "sum", "none")
+
+_CROSS_ENTROPY = Kernel("cross_entropy", tensors=1, pointers=5, scalars="2q3d")
+_RESCALE = Kernel("rescale", tensors=0, pointers=2, scalars="q")
+
+
+class LabelError(IndexError, ValueError):
+    """A label is neither a class nor `ignore_index`."""
+
+
+class Head(NamedTuple):
+    """An output head: the tensors that receive gradients, and their values, cast and padded with zeros."""
+
+    weight: Tensor
+    bias: Tensor | None
+    weight_values: Tensor
+    bias_values: Tensor | None
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *, snapshot: bool) -> "Head":
+        """With `snapshot` the values are always copies, which later changes to the weights leave alone."""
+        classes = weight.shape[0]
+        padding = -classes % _VOCABULARY_MULTIPLE
+
+        def values(tensor: Tensor) -> Tensor:
+            if not padding:
+                return tensor.detach().to(dtype, copy=snapshot)
+            padded = tensor.new_empty((classes + padding, *tensor.shape[1:]), dtype=dtype)
+            padded[:classes] = tensor.detach()
+            padded[classes:] = 0
+            return padded
+
+        return cls(weight, bias, values(weight), None if bias is None else values(bias))
+
+
+class Spec(NamedTuple):
+    """The scores are `scale * logits`, or with a cap `cap * tanh(scale * logits)`, for the first `classes` logits."""
+
+    classes: int
+    reduction: str = "mean"
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    scale: float = 1.0
+    cap: float = 0.0
+
+
+def _start_label_check(labels: Tensor, classes: int, ignore_index: int) -> Callable[[], None]:
+    """Returns the function that raises. Calling it after the products are queued keeps the GPU busy while it waits."""
+    if isinstance(labels, FakeTensor) or labels.numel() == 0:
+        return lambda: None
+    if labels.is_cuda and torch.cuda.is_current_stream_capturing():
+        return lambda: None  # nothing can be read here; the kernel makes the loss NaN
+    extremes = torch.stack(labels.masked_fill(labels == ignore_index, 0).aminmax()).to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
+
+    def finish() -> None:
+        if copied is not None:
+            copied.synchronize()
+        for label in extremes.tolist():
+            if not 0 <= label < classes:
+                raise LabelError(
+                    f"labels holds {label}, which is out of range for {classes} classes"
+                    f" and is not ignore_index ({ignore_index})"
+                )
+
+    return finish
+
+
+def _chunk_tokens(tokens: int) -> int:
+    """Even chunks in whole tiles, and at least two where there are two tiles."""
+    chunks = max(2, -(-tokens // CHUNK_TOKENS))
+    return -(-tokens // (chunks * 128)) * 128
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
+    """`total += left @ right` in fp32, or `=` the first time."""
+    widen: dict[str, Any] = {} if left.dtype == total.dtype else {"out_dtype": total.dtype}
+    if first:
+        torch.mm(left, right, out=total, **widen)
+    else:
+        torch.addmm(total, left, right, out=total, **widen)
+
+
+@launcher(
+    "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? labels, Tensor? loss_grad, Tensor? log_sum_grad,"
+    " bool[] wanted, bool check_labels, int classes, int ignore_index, float[] constants)"
+    " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)"
+)
+def _sweep_head(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor | None,
+    loss_grad: Tensor | None,
+    log_sum_grad: Tensor | None,
+    wanted: list[bool],
+    check_labels: bool,
+    classes: int,
+    ignore_index: int,
+    constants: list[float],
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """Each token's loss and log-sum-exp, and the `wanted` fp32 gradients of hidden, weight and bias."""
+    finish_check = _start_label_check(labels, classes, ignore_index) if check_labels and labels is not None else None
+    tokens, chunk = hidden.shape[0], _chunk_tokens(hidden.shape[0])
+    loss, log_sum = (hidden.new_empty(tokens, dtype=torch.float32) for _ in range(2))
+    hidden_grad = hidden.new_empty(hidden.shape, dtype=torch.float32) if wanted[0] else None
+    weight_grad = weight.new_empty(weight.shape, dtype=torch.float32) if wanted[1] else None
+    bias_grad = weight.new_zeros(weight.shape[0], dtype=torch.float32) if wanted[2] else None
+    if isinstance(hidden, FakeTensor):
+        return loss, log_sum, hidden_grad, weight_grad, bias_grad
+
+    per_token = [None if t is None else t.contiguous() for t in (labels, loss, log_sum, loss_grad, log_sum_grad)]
+    buffer = hidden.new_empty((min(chunk, tokens), weight.shape[0]))
+    for start in range(0, tokens, chunk):
+        rows = hidden[start : start + chunk]
+        logits = buffer[: rows.shape[0]]
+        if bias is None:
+            torch.mm(rows, weight.t(), out=logits)
+        else:
+            torch.addmm(bias, rows, weight.t(), out=logits)
+        pointers = [None if t is None else t.data_ptr() + start * t.element_size() for t in per_token]
+        _CROSS_ENTROPY((logits,), pointers, (classes, ignore_index, *constants))
+        if hidden_grad is not None:
+            _accumulate(hidden_grad[start : start + chunk], logits, weight, first=True)
+        if weight_grad is not None:
+            _accumulate(weight_grad, logits.t(), rows, first=start == 0)
+        if bias_grad is not None:
+            bias_grad += join_columns([logits], torch.float32)[1]
+    if finish_check is not None:
+        finish_check()
+    return loss, log_sum, hidden_grad, weight_grad, bias_grad
+
+
+def _token_share(labels: Tensor, spec: Spec) -> Tensor:
+    """The reduced loss's derivative by each token's loss."""
+    if spec.reduction == "sum":
+        return labels.new_ones((), dtype=torch.float32)
+    return (labels != spec.ignore_index).sum().to(torch.float32).reciprocal()
+
+
+class _HeadLoss(torch.autograd.Function):
+    """A reduced loss forms its gradients in the forward pass: three products in all. The rest recomputes the logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        weight_values: Tensor,
+        bias_values: Tensor | None,
+        labels: Tensor | None,
+        spec: Spec,
+        ahead: bool,
+    ) -> tuple[Tensor, Tensor]:
+        share = None if labels is None or spec.reduction == "none" else _token_share(labels, spec)
+        wanted = list(ctx.needs_input_grad[:3]) if ahead else [False] * 3
+        loss_grad = share.expand(hidden.shape[0]) if ahead and share is not None else None
+        loss, log_sum, *grads = _sweep_head(
+            *(hidden, weight_values, bias_values, labels, loss_grad, None, wanted, True),
+            *(spec.classes, spec.ignore_index, [spec.label_smoothing, spec.scale, spec.cap]),
+        )
+        ctx.save_for_backward(hidden, weight_values, bias_values, labels, share)
+        ctx.set_materialize_grads(False)
+        ctx.spec, ctx.height, ctx.grads = spec, weight.shape[0], grads if ahead else None
+        return loss if share is None else loss.sum() * share, log_sum
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, loss_grad: Tensor | None, log_sum_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if loss_grad is None and log_sum_grad is None:
+            return (None,) * 8
+        hidden, weight_values, bias_values, labels, share = ctx.saved_tensors
+        spec = ctx.spec
+        if ctx.grads is not None and loss_grad is not None and log_sum_grad is None:
+            # The buffers go to autograd, which may modify them, so a second backward pass has to recompute.
+            grads, ctx.grads = ctx.grads, None
+            for grad in grads:
+                if grad is not None:
+                    _RESCALE((), (grad, loss_grad), (grad.numel(),), like=grad)
+        else:
+            if share is not None and loss_grad is not None:
+                loss_grad = (loss_grad * share).expand(hidden.shape[0])
+            _, _, *grads = _sweep_head(
+                *(hidden, weight_values, bias_values, labels, loss_grad, log_sum_grad, list(ctx.needs_input_grad[:3])),
+                *(False, spec.classes, spec.ignore_index, [spec.label_smoothing, spec.scale, spec.cap]),
+            )
+        hidden_grad, *head_grads = grads
+        return hidden_grad, *(None if grad is None else grad[: ctx.height] for grad in head_grads), *(None,) * 5
+
+
+def _with_values(tensor: Tensor, values: Tensor) -> Tensor:
+    """Has the given values, and sends its gradient to `tensor`."""
+    return _TakeValues.apply(tensor, values[: tensor.shape[0]])  # type: ignore[no-any-return]
+
+
+class _TakeValues(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx: Any, _tensor: Tensor, values: Tensor) -> Tensor:
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(_ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def logits_of(hidden: Tensor, head: Head) -> Tensor:
+    """The head's full output, differentiable."""
+    bias = None if head.bias is None or head.bias_values is None else _with_values(head.bias, head.bias_values)
+    with torch._C._DisableAutocast():
+        return F.linear(hidden, _with_values(head.weight, head.weight_values), bias)
+
+
+def reference(hidden: Tensor, head: Head, labels: Tensor | None, spec: Spec) -> tuple[Tensor, Tensor]:
+    scores = logits_of(hidden, head)[:, : spec.classes].to(working_dtype(hidden.dtype)) * spec.scale
+    if spec.cap:
+        scores = scores.tanh() * spec.cap
+    log_sum = scores.logsumexp(-1)
+    if labels is None:
+        return torch.zeros_like(log_sum), log_sum
+    if not torch.compiler.is_compiling():
+        _start_label_check(labels, spec.classes, spec.ignore_index)()
+    loss = F.cross_entropy(
+        scores, labels, ignore_index=spec.ignore_index, reduction=spec.reduction, label_smoothing=spec.label_smoothing
+    )
+    return loss, log_sum
+
+
+def head_loss(hidden: Tensor, head: Head, labels: Tensor | None, spec: Spec) -> tuple[Tensor, Tensor]:
+    """The loss and each token's log-sum-exp, from checked arguments: a matrix in the head's dtype, and int64 labels."""
+    if not _backend.use_kernel("linear_cross_entropy", hidden, head.weight, head.bias):
+        return reference(hidden, head, labels, spec)
+    # In fp16, gradients formed before the scaler's factor is known would underflow.
+    ahead = spec.reduction != "none" and hidden.dtype != torch.float16
+    ahead = ahead and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return _HeadLoss.apply(hidden, *head, labels, spec, ahead)  # type: ignore[no-any-return]
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """`cross_entropy(linear(hidden, weight, bias) * logit_scale, labels)`, in fp32.
+
+    `labels` has the shape of `hidden` without its last axis, as does the result under `reduction="none"`. With
+    `softcap`, scores `z` become `softcap * tanh(z / softcap)`. Products run in autocast's dtype, else in `hidden`'s.
+    """
+    _checks.floats("hidden", hidden)
+    _checks.floats("weight", weight, hidden)
+    if weight.dim() != 2 or weight.shape[0] == 0 or weight.shape[1] != hidden.shape[-1]:
+        raise ValueError(f"weight must have shape (classes, {hidden.shape[-1]}), not {tuple(weight.shape)}")
+    _checks.shaped("bias", bias, weight.shape[:1], hidden)
+    _checks.tensor("labels", labels, hidden)
+    if labels.is_floating_point() or labels.is_complex() or labels.dtype == torch.bool:
+        raise TypeError(f"labels must hold class indices, not {labels.dtype}")
+    if labels.shape != hidden.shape[:-1]:
+        raise ValueError(f"labels must have shape {tuple(hidden.shape[:-1])}, not {tuple(labels.shape)}")
+    _checks.one_of("reduction", reduction, _REDUCTIONS)
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be an integer, not {type(ignore_index).__name__}")
+    _checks.number("label_smoothing", label_smoothing, 0, 1)
+    _checks.number("logit_scale", logit_scale)
+    if softcap is not None:
+        _checks.number("softcap", softcap, 1e-30, 1e30)
+
+    dtype = product_dtype(hidden)
+    scale, cap = (logit_scale, 0.0) if softcap is None else (logit_scale / softcap, softcap)
+    spec = Spec(weight.shape[0], reduction, ignore_index, float(label_smoothing), float(scale), float(cap))
+    rows = hidden.reshape(labels.numel(), hidden.shape[-1]).to(dtype)
+    loss, _ = head_loss(rows, Head.of(weight, bias, dtype, snapshot=False), labels.reshape(-1).long(), spec)
+    return loss.view(labels.shape) if reduction == "none" else loss

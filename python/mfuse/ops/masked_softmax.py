@@ -1,0 +1,141 @@
+"""Scale + mask + softmax + dropout over the last axis."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mfuse.ops import _backend, _checks
+from mfuse.ops._layout import empty_rows, strided_rows, working_dtype
+from mfuse.ops._native import Kernel, launcher, new_seed
+
+_FORWARD = Kernel("softmax_forward", tensors=7, pointers=2, scalars="3d")
+_BACKWARD = Kernel("softmax_backward", tensors=7, pointers=2, scalars="3d")
+
+
+def reference(
+    scores: Tensor, mask: Tensor | None, bias: Tensor | None, scale: float, fill: float, p: float, dtype: torch.dtype
+) -> Tensor:
+    logits = scores.to(working_dtype(scores.dtype)) * scale
+    if mask is not None:
+        logits = logits.masked_fill(mask, fill)
+    return F.dropout((logits if bias is None else logits + bias).softmax(-1), p).to(dtype)
+
+
+def _inputs(scores: Tensor, mask: Tensor | None, bias: Tensor | None) -> list[Tensor | None]:
+    def broadcast(tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        # Widened first: making the last axis adjacent after broadcasting would copy it for every head.
+        widened = strided_rows(tensor.expand(*tensor.shape[:-1], scores.shape[-1]))
+        return strided_rows(widened.view(*tensor.shape[:-1], -1).expand(scores.shape))
+
+    return [strided_rows(scores), broadcast(mask), broadcast(bias)]
+
+
+@launcher(
+    "(Tensor scores, Tensor? mask, Tensor? bias, Tensor? seed, float p, float scale, float fill, ScalarType dtype)"
+    " -> (Tensor, Tensor)"
+)
+def _softmax_forward(
+    scores: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    p: float,
+    scale: float,
+    fill: float,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    out = scores.new_empty(scores.shape, dtype=dtype)
+    statistics = scores.new_empty((*scores.shape[:-1], 2), dtype=torch.float32)
+    _FORWARD((*_inputs(scores, mask, bias), strided_rows(out), None, None, None), (statistics, seed), (p, scale, fill))
+    return out, statistics
+
+
+@launcher(
+    "(Tensor out_grad, Tensor scores, Tensor? mask, Tensor? bias, Tensor statistics, Tensor? seed, float p,"
+    " float scale, float fill, ScalarType? logits_dtype) -> (Tensor, Tensor?)"
+)
+def _softmax_backward(
+    out_grad: Tensor,
+    scores: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    statistics: Tensor,
+    seed: Tensor | None,
+    p: float,
+    scale: float,
+    fill: float,
+    logits_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor | None]:
+    scores_grad, logits_grad = scores.new_empty(scores.shape), empty_rows(scores, logits_dtype)
+    grads = (strided_rows(out_grad), strided_rows(scores_grad), strided_rows(logits_grad))
+    _BACKWARD((*_inputs(scores, mask, bias), None, *grads), (statistics, seed), (p, scale, fill))
+    return scores_grad, logits_grad
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        scores: Tensor,
+        mask: Tensor | None,
+        bias: Tensor | None,
+        scale: float,
+        fill: float,
+        p: float,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        seed = new_seed(scores, p)
+        out, statistics = _softmax_forward(scores, mask, bias, seed, p, scale, fill, dtype)
+        ctx.save_for_backward(scores, mask, bias, statistics, seed)
+        ctx.constants = p, scale, fill
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        scores, mask, bias, statistics, seed = ctx.saved_tensors
+        p, scale, fill = ctx.constants
+        bias_dtype = bias.dtype if ctx.needs_input_grad[2] else None
+        scores_grad, logits_grad = _softmax_backward(
+            out_grad, scores, mask, bias, statistics, seed, p, scale, fill, bias_dtype
+        )
+        bias_grad = None if logits_grad is None else logits_grad.sum_to_size(bias.shape)
+        return scores_grad, None, bias_grad, None, None, None, None
+
+
+def softmax(
+    scores: Tensor,
+    *,
+    scale: float = 1.0,
+    mask: Tensor | None = None,
+    fill: float = -math.inf,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    training: bool = True,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`dropout(softmax((scores * scale).masked_fill(mask, fill) + bias, dim=-1))`.
+
+    `mask` is true where a score is hidden; it and `bias` broadcast to the scores. As in PyTorch, a row that is -inf
+    throughout gives NaN, and one that is filled with a finite value gives equal weights.
+    """
+    _checks.floats("scores", scores)
+    _checks.number("scale", scale)
+    _checks.number("fill", fill)
+    if mask is not None:
+        _checks.tensor("mask", mask, scores)
+        if mask.dtype != torch.bool:
+            raise TypeError(f"mask must have dtype torch.bool, not {mask.dtype}; pass an additive mask as bias")
+        _checks.broadcasts("mask", mask, scores.shape)
+    if bias is not None:
+        _checks.floats("bias", bias, scores)
+        _checks.broadcasts("bias", bias, scores.shape)
+    p, dtype = _checks.dropout("dropout_p", dropout_p, training), _checks.out_dtype(out_dtype, scores.dtype)
+    run: Any = _Softmax.apply if _backend.use_kernel("softmax", scores, mask, bias) else reference
+    return run(scores, mask, bias, float(scale), float(fill), p, dtype)  # type: ignore[no-any-return]

@@ -1,0 +1,265 @@
+"""Dropout + residual add + LayerNorm or RMSNorm over the last axis, each part optional."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mfuse.ops import _backend, _checks
+from mfuse.ops._layout import dtypes_of, empty_rows, empty_vector, grad_dtypes, strided_rows, working_dtype
+from mfuse.ops._native import Kernel, launcher, new_seed, workspace_for
+
+NO_NORM, LAYER_NORM, RMS_NORM = range(3)
+
+_FORWARD = Kernel("norm_forward", tensors=7, pointers=2, scalars="dq4d")
+_BACKWARD = Kernel("norm_backward", tensors=9, pointers=3, scalars="dq4d")
+
+
+class Formula(NamedTuple):
+    """A row is divided by sqrt(variance_scale * variance + eps) + outer_eps and multiplied by weight_offset + weight."""
+
+    kind: int = NO_NORM
+    eps: float = 0.0
+    outer_eps: float = 0.0
+    variance_scale: float = 1.0
+    weight_offset: float = 0.0
+
+
+class Spec(NamedTuple):
+    formula: Formula
+    dropout_p: float
+    sum_dtype: torch.dtype
+    out_dtype: torch.dtype
+    returns_sum: bool
+
+
+def normalize(rows: Tensor, formula: Formula) -> Tensor:
+    if formula.kind == LAYER_NORM:
+        if formula.outer_eps == 0 and formula.variance_scale == 1:
+            return F.layer_norm(rows, rows.shape[-1:], eps=formula.eps)
+        rows = rows - rows.mean(-1, keepdim=True)
+    if formula.eps == 0:
+        # Unlike sqrt, this has a finite gradient at a row of zeros.
+        deviation = rows.norm(dim=-1, keepdim=True) * (formula.variance_scale / max(rows.shape[-1], 1)) ** 0.5
+    else:
+        deviation = (rows.square().mean(-1, keepdim=True) * formula.variance_scale + formula.eps).sqrt()
+    return rows / (deviation + formula.outer_eps)
+
+
+def reference(
+    x: Tensor, x_bias: Tensor | None, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, spec: Spec
+) -> tuple[Tensor | None, Tensor]:
+    dtype = working_dtype(spec.sum_dtype)
+    total = x
+    if x_bias is not None or residual is not None or spec.dropout_p:
+        total = x.to(dtype) if x_bias is None else x.to(dtype) + x_bias
+        total = F.dropout(total, spec.dropout_p)
+        total = (total if residual is None else total + residual).to(spec.sum_dtype)
+    if spec.formula.kind == NO_NORM:
+        return None, total
+    out = normalize(total.to(dtype), spec.formula)
+    if weight is not None:
+        out = out * (weight.to(dtype) + spec.formula.weight_offset)
+    return (out if bias is None else out + bias).to(spec.out_dtype), total
+
+
+@launcher(
+    "(Tensor x, Tensor? x_bias, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? seed, float p, int kind,"
+    " float[] constants, ScalarType? sum_dtype, ScalarType? out_dtype) -> (Tensor?, Tensor?, Tensor?)"
+)
+def _norm_forward(
+    x: Tensor,
+    x_bias: Tensor | None,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    p: float,
+    kind: int,
+    constants: list[float],
+    sum_dtype: torch.dtype | None,
+    out_dtype: torch.dtype | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    total, out = empty_rows(x, sum_dtype), empty_rows(x, out_dtype)
+    statistics = None if kind == NO_NORM else x.new_empty((*x.shape[:-1], 2), dtype=torch.float32)
+    rows = [strided_rows(tensor) for tensor in (x, x_bias, residual, weight, bias, total, out)]
+    _FORWARD(rows, (statistics, seed), (p, kind, *constants))
+    return out, total, statistics
+
+
+@launcher(
+    "(Tensor? out_grad, Tensor? sum_grad, Tensor? total, Tensor? weight, Tensor? statistics, Tensor? seed, float p,"
+    " int kind, float[] constants, ScalarType? x_dtype, ScalarType? x_bias_dtype, ScalarType? residual_dtype,"
+    " ScalarType? weight_dtype, ScalarType? bias_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
+)
+def _norm_backward(
+    out_grad: Tensor | None,
+    sum_grad: Tensor | None,
+    total: Tensor | None,
+    weight: Tensor | None,
+    statistics: Tensor | None,
+    seed: Tensor | None,
+    p: float,
+    kind: int,
+    constants: list[float],
+    *dtypes: torch.dtype | None,
+) -> tuple[Tensor | None, ...]:
+    like = sum_grad if out_grad is None else out_grad
+    assert like is not None
+    x_dtype, x_bias_dtype, residual_dtype, weight_dtype, bias_dtype = dtypes
+    grads = (
+        empty_rows(like, x_dtype),
+        empty_vector(like, x_bias_dtype),
+        empty_rows(like, residual_dtype),
+        empty_vector(like, weight_dtype),
+        empty_vector(like, bias_dtype),
+    )
+    rows = [strided_rows(tensor) for tensor in (out_grad, sum_grad, total, weight, *grads)]
+    _BACKWARD(rows, (statistics, workspace_for(like), seed), (p, kind, *constants))
+    return grads
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        x_bias: Tensor | None,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        spec: Spec,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        kind, *constants = spec.formula
+        adds = x_bias is not None or residual is not None or spec.dropout_p > 0 or kind == NO_NORM
+        seed = new_seed(x, spec.dropout_p)
+        sum_dtype, out_dtype = spec.sum_dtype if adds else None, None if kind == NO_NORM else spec.out_dtype
+        out, total, statistics = _norm_forward(
+            x, x_bias, residual, weight, bias, seed, spec.dropout_p, kind, constants, sum_dtype, out_dtype
+        )
+        if not adds:
+            # Handing x back lets the backward kernel add the residual stream's gradient, which saves autograd a pass.
+            total = x
+        ctx.save_for_backward(None if kind == NO_NORM else total, weight, statistics, seed)
+        ctx.set_materialize_grads(False)
+        ctx.spec, ctx.dtypes = spec, dtypes_of(x, x_bias, residual, weight, bias)
+        return out, total if spec.returns_sum else None
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, out_grad: Tensor | None, sum_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if out_grad is None and sum_grad is None:
+            return (None,) * 6
+        total, weight, statistics, seed = ctx.saved_tensors
+        kind, *constants = ctx.spec.formula
+        dtypes = grad_dtypes(ctx.needs_input_grad, ctx.dtypes)
+        if out_grad is None:
+            kind, total, statistics, dtypes[3:] = NO_NORM, None, None, (None, None)
+        # Where the residual's gradient would be a copy of another tensor, it is that tensor.
+        passes_through = out_grad is None and dtypes[2] == ctx.spec.sum_dtype
+        equals_x_grad = seed is None and dtypes[2] is not None and dtypes[2] == dtypes[0]
+        if passes_through or equals_x_grad:
+            dtypes[2] = None
+        x_grad, x_bias_grad, residual_grad, weight_grad, bias_grad = _norm_backward(
+            out_grad, sum_grad, total, weight, statistics, seed, ctx.spec.dropout_p, kind, constants, *dtypes
+        )
+        if passes_through or equals_x_grad:
+            residual_grad = sum_grad if passes_through else x_grad
+        return x_grad, x_bias_grad, residual_grad, weight_grad, bias_grad, None
+
+
+def add_norm(
+    x: Tensor, x_bias: Tensor | None, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, spec: Spec
+) -> tuple[Tensor, Tensor]:
+    """The norm's output and the sum, from checked arguments. What `spec` does not ask for may be None."""
+    op = "dropout_add" if spec.formula.kind == NO_NORM else "norm"
+    run: Any = _Norm.apply if _backend.use_kernel(op, x, x_bias, residual, weight, bias) else reference
+    return run(x, x_bias, residual, weight, bias, spec)  # type: ignore[no-any-return]
+
+
+def _sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
+    _checks.floats("x", x)
+    _checks.shaped("residual", residual, x.shape, x)
+    return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+
+
+def _checked_norm(
+    kind: int,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    input_bias: Tensor | None,
+    dropout_p: float,
+    weight_offset: float,
+    out_dtype: torch.dtype | None,
+    prenorm: bool,
+) -> Any:
+    sum_dtype = _sum_dtype(x, residual)
+    for name, vector in (("weight", weight), ("bias", bias), ("input_bias", input_bias)):
+        _checks.shaped(name, vector, x.shape[-1:], x)
+    _checks.number("eps", eps, low=0)
+    _checks.number("weight_offset", weight_offset)
+    formula = Formula(kind, float(eps), weight_offset=float(weight_offset))
+    spec = Spec(formula, dropout_p, sum_dtype, _checks.out_dtype(out_dtype, sum_dtype), prenorm)
+    out, total = add_norm(x, input_bias, residual, weight, bias, spec)
+    return (out, total) if prenorm else out
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    input_bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    training: bool = True,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    prenorm: bool = False,
+) -> Any:
+    """LayerNorm of `residual + dropout(x + input_bias)`, times `weight_offset + weight`, plus `bias`.
+
+    The result has the sum's dtype unless `out_dtype` says otherwise. With `prenorm`, returns `(result, sum)`.
+    """
+    p = _checks.dropout("dropout_p", dropout_p, training)
+    return _checked_norm(LAYER_NORM, x, weight, bias, eps, residual, input_bias, p, weight_offset, out_dtype, prenorm)
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    residual: Tensor | None = None,
+    input_bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    training: bool = True,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+    prenorm: bool = False,
+) -> Any:
+    """Like `layer_norm`, without subtracting the mean. On `[..., heads, head_dim]` it is the per-head QK norm."""
+    p = _checks.dropout("dropout_p", dropout_p, training)
+    return _checked_norm(RMS_NORM, x, weight, bias, eps, residual, input_bias, p, weight_offset, out_dtype, prenorm)
+
+
+def dropout_add(
+    x: Tensor,
+    residual: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *,
+    input_bias: Tensor | None = None,
+    training: bool = True,
+) -> Tensor:
+    """`residual + dropout(x + input_bias)`."""
+    dtype = _sum_dtype(x, residual)
+    _checks.shaped("input_bias", input_bias, x.shape[-1:], x)
+    spec = Spec(Formula(), _checks.dropout("dropout_p", dropout_p, training), dtype, dtype, True)
+    return add_norm(x, input_bias, residual, None, None, spec)[1]

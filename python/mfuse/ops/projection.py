@@ -1,0 +1,113 @@
+"""Linear layers that share an input, as one cuBLAS product.
+
+Beside autocast's own path this saves two passes: weight gradients leave the product in the weights' dtype, and the
+outputs' gradients are joined and summed for the biases by one kernel.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mfuse.ops import _backend
+from mfuse.ops._layout import empty_vector, even_rows
+from mfuse.ops._native import Kernel, launcher, workspace_for
+
+MOST_OUTPUTS = 4
+_JOIN = Kernel("join_columns", tensors=MOST_OUTPUTS + 2, pointers=1, scalars=f"{MOST_OUTPUTS}q")
+
+
+def product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """`left @ right`, straight into fp32 if `dtype` asks for it."""
+    if dtype == torch.float32 and left.dtype != dtype:
+        return torch.mm(left, right, out_dtype=dtype)
+    return torch.mm(left, right)
+
+
+@launcher("(Tensor[] parts, ScalarType? sums_dtype) -> (Tensor?, Tensor?)")
+def join_columns(parts: list[Tensor], sums_dtype: torch.dtype | None) -> tuple[Tensor | None, Tensor | None]:
+    """The matrices side by side (None for a single one), and the sums of the columns if a dtype is given."""
+    widths = [part.shape[1] for part in parts]
+    absent = MOST_OUTPUTS - len(parts)
+    joined = parts[0].new_empty((parts[0].shape[0], sum(widths))) if len(parts) > 1 else None
+    whole = parts[0] if joined is None else joined
+    sums = empty_vector(whole, sums_dtype)
+    _JOIN((*parts, *[None] * absent, joined, sums), (workspace_for(whole),), (*widths, *[0] * absent), like=whole)
+    return joined, sums
+
+
+def _stacked(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    if len(parts) == 1:
+        return parts[0].to(dtype)
+    sizes = [part.shape[0] for part in parts]
+    stacked = parts[0].new_empty((sum(sizes), *parts[0].shape[1:]), dtype=dtype)
+    for rows, part in zip(stacked.split_with_sizes(sizes), parts, strict=True):
+        rows.copy_(part)
+    return stacked
+
+
+def reference(
+    x: Tensor, dtype: torch.dtype, widths: Sequence[int], count: int, *parameters: Tensor
+) -> tuple[Tensor, ...]:
+    weight, bias = (torch.cat(parts).to(dtype) if parts else None for parts in (parameters[:count], parameters[count:]))
+    assert weight is not None
+    out = F.linear(x.to(dtype), weight, bias)
+    return (out,) if len(widths) == 1 else tuple(out.split_with_sizes(widths, -1))
+
+
+class _Projection(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, dtype: torch.dtype, widths: Sequence[int], count: int, *parameters: Tensor
+    ) -> tuple[Tensor, ...]:
+        weights, biases = parameters[:count], parameters[count:]
+        rows, weight = x.reshape(-1, x.shape[-1]).to(dtype), _stacked(weights, dtype)
+        out = torch.addmm(_stacked(biases, dtype), rows, weight.t()) if biases else torch.mm(rows, weight.t())
+
+        ctx.weights_learn = any(ctx.needs_input_grad[4 : 4 + count])
+        # Weights that needed no cast are kept as they are: a stacked copy would only add memory.
+        kept = (weights if weights[0].dtype == dtype else (weight,)) if ctx.needs_input_grad[0] else ()
+        ctx.save_for_backward(rows if ctx.weights_learn else None, *kept)
+        ctx.x_shape, ctx.heights = x.shape, [part.shape[0] for part in weights]
+        ctx.weight_dtype, ctx.column_major = weights[0].dtype, weight.stride(0) == 1 and weight.stride(1) != 1
+        ctx.bias_dtype = biases[0].dtype if any(ctx.needs_input_grad[4 + count :]) else None
+        ctx.bias_count = len(biases)
+        # Not marked as a view, so that the caller may modify it in place, as with any linear layer's output.
+        out = torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], weight.shape[0]))
+        return (out,) if len(widths) == 1 else tuple(out.split_with_sizes(widths, -1))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *out_grads: Tensor) -> tuple[Tensor | None, ...]:
+        rows, *weights = ctx.saved_tensors
+        parts = [even_rows(grad) for grad in out_grads]
+        joined, bias_grad = join_columns(parts, ctx.bias_dtype) if len(parts) > 1 or ctx.bias_dtype else (None, None)
+        grad = parts[0] if joined is None else joined
+
+        x_grad = weight_grad = None
+        with torch._C._DisableAutocast():
+            if weights:
+                x_grad = torch.mm(grad, _stacked(weights, grad.dtype)).view(ctx.x_shape)
+            if ctx.weights_learn and ctx.column_major:
+                weight_grad = product(rows.t(), grad, ctx.weight_dtype).t()
+            elif ctx.weights_learn:
+                weight_grad = product(grad.t(), rows, ctx.weight_dtype)
+
+        def shares(stacked: Tensor | None, count: int) -> Sequence[Tensor | None]:
+            return [stacked] * count if stacked is None or count == 1 else stacked.split_with_sizes(ctx.heights)
+
+        return x_grad, None, None, None, *shares(weight_grad, len(ctx.heights)), *shares(bias_grad, ctx.bias_count)
+
+
+def project(
+    x: Tensor, dtype: torch.dtype, widths: Sequence[int], count: int, *parameters: Tensor
+) -> tuple[Tensor, ...]:
+    """`linear(x, cat(weights), cat(biases))` in `dtype`, split into `widths`.
+
+    `parameters` are `count` weights of one dtype, then as many biases or none.
+    """
+    run: Any = _Projection.apply if _backend.use_kernel("projection", x, *parameters) else reference
+    return run(x, dtype, widths, count, *parameters)  # type: ignore[no-any-return]

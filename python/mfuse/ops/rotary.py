@@ -1,0 +1,95 @@
+"""Rotary position embedding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mfuse.ops import _backend, _checks
+from mfuse.ops._layout import strided_rows, working_dtype
+from mfuse.ops._native import Kernel, launcher
+
+_ROPE = Kernel("rope", tensors=4, pointers=0, scalars="5q")
+
+
+def reference(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool) -> Tensor:
+    def pairs(columns: Tensor) -> tuple[Tensor, Tensor]:
+        if columns.shape[-1] != width:
+            return columns, columns
+        return (
+            (columns[..., 0::2], columns[..., 1::2])
+            if interleaved
+            else (columns[..., : width // 2], columns[..., width // 2 :])
+        )
+
+    first, second = pairs(x[..., :width].to(working_dtype(x.dtype)))
+    (first_cos, second_cos), (first_sin, second_sin) = pairs(cos), pairs(-sin if clockwise else sin)
+    rotated = (first * first_cos - second * first_sin, second * second_cos + first * second_sin)
+    joined = torch.stack(rotated, -1).flatten(-2) if interleaved else torch.cat(rotated, -1)
+    return torch.cat((joined.to(x.dtype), x[..., width:]), -1)
+
+
+@launcher("(Tensor x, Tensor cos, Tensor sin, int width, bool interleaved, bool clockwise, bool transpose) -> Tensor")
+def _rope(
+    x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool, transpose: bool
+) -> Tensor:
+    if x.dim() > 4 or x.stride(-1) != 1:
+        x = x.contiguous()
+    # Keeps the order of the axes in memory: heads are mostly a transposed view of [batch, position, head, column].
+    out = torch.empty_like(x)
+    if out.stride(-1) != 1:
+        out = x.new_empty(x.shape)
+    tables = [
+        (table if table.stride(-1) == 1 else table.contiguous()).expand(*x.shape[:-1], -1) for table in (cos, sin)
+    ]
+    operands = [strided_rows(tensor) for tensor in (x, *tables, out)]
+    if x.dim() == 4 and x.stride(1) < x.stride(2):
+        operands = [tensor.transpose(1, 2) for tensor in operands]  # the kernel walks the axes in order
+    _ROPE(operands, (), (width, cos.shape[-1], interleaved, clockwise, transpose))
+    return out
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool
+    ) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.layout = width, interleaved, clockwise
+        return _rope(x, cos, sin, width, interleaved, clockwise, False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        width, interleaved, clockwise = ctx.layout
+        return _rope(out_grad, cos, sin, width, interleaved, clockwise, True), None, None, None, None, None
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool) -> Tensor:
+    """`rope` from checked arguments."""
+    choice = _backend.choose(x, cos, sin)
+    if choice.backend == "cuda" and torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
+        choice = _backend.Choice("reference", "the kernel gives no gradient for cos and sin")
+    _backend.record("rope", choice)
+    run: Any = _Rope.apply if choice.backend == "cuda" else reference
+    return run(x, cos, sin, width, interleaved, clockwise)  # type: ignore[no-any-return]
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, rotary_dim: int | None = None) -> Tensor:
+    """Rotates pairs `(a, b)` of the first `rotary_dim` columns (default: all) to `(a cos - b sin, b cos + a sin)`.
+
+    Pairs are neighbours if `interleaved`, else `rotary_dim / 2` apart. The tables hold an entry for each rotated column
+    or for each pair, and their other axes broadcast to those of `x`. The result has the dtype of `x`.
+    """
+    _checks.floats("x", x)
+    _checks.floats("cos", cos, x)
+    _checks.shaped("sin", sin, cos.shape, x)
+    width = x.shape[-1] if rotary_dim is None else rotary_dim
+    if not isinstance(width, int | torch.SymInt) or width <= 0 or width % 2 or width > x.shape[-1]:
+        raise ValueError(f"rotary_dim must be even, positive and at most {x.shape[-1]}, the width of x, not {width}")
+    if cos.shape[-1] not in (width, width // 2):
+        raise ValueError(f"cos must have {width} or {width // 2} columns for rotary_dim={width}, not {cos.shape[-1]}")
+    _checks.broadcasts("cos", cos, (*x.shape[:-1], cos.shape[-1]))
+    return rotate(x, cos, sin, width, bool(interleaved), False)

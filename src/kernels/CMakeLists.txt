@@ -1,0 +1,14 @@
+add_library(mfuse_kernels OBJECT
+  activation.cu
+  adamw.cu
+  cross_entropy.cu
+  join.cu
+  norm_backward.cu
+  norm_forward.cu
+  rescale.cu
+  rope.cu
+  softmax.cu
+  support/column_sums.cu
+  support/device.cu
+  support/operand.cpp
+  support/status.cpp)

@@ -1,0 +1,171 @@
+// Cross-entropy of one chunk of logits, with the gradient written over the logits. A block takes a row: one pass finds
+// the log of the sum of exponentials, and a second, run backwards so that it starts on what is still cached, writes
+// the gradient. Padding columns never enter the softmax.
+#include <algorithm>
+#include <limits>
+
+#include "kernels/support/math.cuh"
+#include "kernels/support/pack.cuh"
+#include "kernels/support/reduce.cuh"
+
+namespace mfuse::kernels {
+namespace {
+
+constexpr int kMostThreads = 512;
+constexpr int kPacksInFlight = 4;
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+struct Params {
+  Operand logits;
+  const std::int64_t* labels;
+  float *loss, *log_sum;
+  const float *loss_grad, *log_sum_grad;
+  int width, classes;
+  std::int64_t ignore_index;
+  float smoothing, scale, cap;
+};
+
+template <bool kCapped>
+__device__ __forceinline__ float score_of(const Params& p, float logit) {
+  return kCapped ? __fmul_rn(p.cap, tanhf(logit * p.scale)) : __fmul_rn(logit, p.scale);
+}
+
+// Calls use(first column, logits) for the packs of the row that this thread owns.
+template <Dtype kType, bool kBackwards, class Use>
+__device__ __forceinline__ void each_pack(const char* row, int width, Use use) {
+  constexpr int kPack = kFullPack<kType>;
+  const int stride = static_cast<int>(blockDim.x) * kPack;
+  const int turns = ceil_div(width, stride * kPacksInFlight);
+  for (int turn = 0; turn < turns; ++turn) {
+    const int first =
+        ((kBackwards ? turns - 1 - turn : turn) * stride * kPacksInFlight) + (static_cast<int>(threadIdx.x) * kPack);
+    Stored<kType, kPack> loaded[kPacksInFlight]{};
+#pragma unroll
+    for (int i = 0; i < kPacksInFlight; ++i) {
+      if (first + (i * stride) < width) loaded[i] = load<kType, kPack>(row, first + (i * stride));
+    }
+#pragma unroll
+    for (int i = 0; i < kPacksInFlight; ++i) {
+      if (first + (i * stride) < width) use(first + (i * stride), decode(loaded[i]));
+    }
+  }
+}
+
+struct RowSummary {
+  float largest;
+  float exp_sum;    // of exp(score - largest)
+  float score_sum;  // for label smoothing
+};
+
+template <Dtype kType, bool kCapped>
+__device__ __forceinline__ RowSummary summarize(const Params& p, const char* row) {
+  constexpr int kPack = kFullPack<kType>;
+  RowSummary mine{std::numeric_limits<float>::lowest(), 0, 0};
+  each_pack<kType, false>(row, p.classes, [&](int column, Floats<kPack> scores) {
+    float largest = mine.largest;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) scores[i] = score_of<kCapped>(p, scores[i]);
+    if (p.smoothing != 0) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) mine.score_sum += column + i < p.classes ? scores[i] : 0;
+    }
+    if (column + kPack > p.classes) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) scores[i] = column + i < p.classes ? scores[i] : kMinusInfinity;
+    }
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) largest = fmaxf(largest, scores[i]);
+    float exp_sum = 0;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) exp_sum += fast_exp(scores[i] - largest);
+    mine.exp_sum = (mine.exp_sum * fast_exp(mine.largest - largest)) + exp_sum;
+    mine.largest = largest;
+  });
+  Team block(static_cast<int>(blockDim.x));
+  const float largest = block.max(mine.largest);
+  const float2 sums = block.sum({mine.exp_sum * fast_exp(mine.largest - largest), mine.score_sum});
+  return {largest, sums.x, sums.y};
+}
+
+template <Dtype kType, bool kCapped>
+__global__ void __launch_bounds__(kMostThreads, 2) cross_entropy(const __grid_constant__ Params p) {
+  constexpr int kPack = kFullPack<kType>;
+  char* row = p.logits.flat_row(blockIdx.x);
+  const std::int64_t label = p.labels != nullptr ? p.labels[blockIdx.x] : p.ignore_index;
+  const bool counted = label != p.ignore_index;
+  const int target = counted && label >= 0 && label < p.classes ? static_cast<int>(label) : -1;
+  // Read before the barriers in `summarize`, after which another thread may overwrite it.
+  float target_score = std::numeric_limits<float>::quiet_NaN();
+  if (threadIdx.x == 0 && target >= 0) target_score = score_of<kCapped>(p, decode(load<kType, 1>(row, target))[0]);
+
+  const RowSummary summary = summarize<kType, kCapped>(p, row);
+  const float even_share = p.smoothing / static_cast<float>(p.classes);
+  if (threadIdx.x == 0) {
+    const float log_exp_sum = logf(summary.exp_sum);
+    float loss = (summary.largest - target_score) + log_exp_sum;
+    if (p.smoothing != 0) loss += (p.smoothing * target_score) - (even_share * summary.score_sum);
+    if (p.loss != nullptr) p.loss[blockIdx.x] = counted ? loss : 0;
+    if (p.log_sum != nullptr) p.log_sum[blockIdx.x] = summary.largest + log_exp_sum;
+  }
+  if (p.loss_grad == nullptr && p.log_sum_grad == nullptr) return;
+
+  const float loss_grad = counted && p.loss_grad != nullptr ? p.loss_grad[blockIdx.x] : 0;
+  const float per_exp = (loss_grad + (p.log_sum_grad != nullptr ? p.log_sum_grad[blockIdx.x] : 0)) / summary.exp_sum;
+  const float for_all = -loss_grad * even_share;
+  const float for_target = -loss_grad * (1 - p.smoothing);
+  each_pack<kType, true>(row, p.width, [&](int column, Floats<kPack> scores) {
+    Floats<kPack> grad;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      scores[i] = score_of<kCapped>(p, scores[i]);
+      grad[i] = (fast_exp(scores[i] - summary.largest) * per_exp) + for_all;
+    }
+    if (target >= column && target < column + kPack) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) grad[i] += column + i == target ? for_target : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      grad[i] *= kCapped ? p.scale * (p.cap - (scores[i] * scores[i] * fast_reciprocal(p.cap))) : p.scale;
+    }
+    if (column + kPack > p.classes) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) grad[i] = column + i < p.classes ? grad[i] : 0;
+    }
+    store<kType>(row, column, grad);
+  });
+}
+
+void run(const mfuse_cross_entropy_args& args, void* stream) {
+  const Shape shape(args.shape);
+  require(args.classes > 0 && args.classes <= shape.width, "classes must be positive and at most the width");
+  require(args.label_smoothing >= 0 && args.label_smoothing <= 1, "label_smoothing must be between 0 and 1");
+  if (shape.empty()) return;
+  const Params params{.logits = flat_rows_of(args.logits, shape, "logits"),
+                      .labels = args.labels,
+                      .loss = args.loss,
+                      .log_sum = args.log_sum,
+                      .loss_grad = args.loss_grad,
+                      .log_sum_grad = args.log_sum_grad,
+                      .width = shape.width,
+                      .classes = static_cast<int>(args.classes),
+                      .ignore_index = args.ignore_index,
+                      .smoothing = static_cast<float>(args.label_smoothing),
+                      .scale = static_cast<float>(args.scale),
+                      .cap = static_cast<float>(args.cap)};
+  require(params.logits && params.logits.aligned, "logits is required, with rows aligned and padded to 16 bytes");
+  with_dtype(params.logits.dtype, [&](auto type) {
+    // Two turns or more for each thread, so that short rows leave room for several blocks on a multiprocessor.
+    const int warps = ceil_div(shape.width, 2 * kWarp * kFullPack<type()> * kPacksInFlight);
+    const auto threads = static_cast<unsigned>(std::clamp(warps * kWarp, 2 * kWarp, kMostThreads));
+    launch(params.cap != 0 ? cross_entropy<type(), true> : cross_entropy<type(), false>,
+           {.grid = shape.rows, .block = threads, .stream = stream}, params);
+  });
+}
+
+}  // namespace
+}  // namespace mfuse::kernels
+
+mfuse_status mfuse_cross_entropy(const mfuse_cross_entropy_args* args, void* stream) {
+  return mfuse::kernels::guarded(args, [&](const auto& checked) { mfuse::kernels::run(checked, stream); });
+}

@@ -1,0 +1,29 @@
+// Gradients of per-column vectors. Each block of a kernel leaves one row of partial sums in the workspace, and a second
+// kernel adds the rows up in a fixed order: atomics would make the result vary from run to run.
+#pragma once
+
+#include <initializer_list>
+
+#include "kernels/support/operand.h"
+
+namespace mfuse::kernels {
+
+struct PartialSums {
+  static constexpr int kMostOutputs = 3;
+  // Narrow rows need more rows of blocks than there are multiprocessors to fill the device.
+  static constexpr int kColumnsPerMultiprocessor = 4096;
+
+  // The most partial rows that mfuse_workspace_bytes leaves room for.
+  static int most_rows(int width);
+
+  PartialSums(std::initializer_list<Operand> wanted, float* workspace, int partial_rows, int columns);
+  void add_up(void* stream) const;
+
+  Operand outputs[kMostOutputs];
+  float* partials[kMostOutputs]{};  // null where the output is absent
+  int count = 0;
+  int rows;
+  int width;
+};
+
+}  // namespace mfuse::kernels

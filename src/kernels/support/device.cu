@@ -1,0 +1,35 @@
+#include "kernels/support/device.cuh"
+
+namespace mfuse::kernels {
+namespace {
+
+int attribute(cudaDeviceAttr which) {
+  int device = 0;
+  int value = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&value, which, device));
+  return value;
+}
+
+}  // namespace
+
+int multiprocessor_count() { return attribute(cudaDevAttrMultiProcessorCount); }
+
+int shared_memory_limit() {
+  constexpr int kKeptForStaticArrays = 1024;
+  return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kKeptForStaticArrays;
+}
+
+}  // namespace mfuse::kernels
+
+mfuse_status mfuse_check_device() {
+  using namespace mfuse::kernels;
+  try {
+    if (attribute(cudaDevAttrComputeCapabilityMajor) < 8) {
+      throw std::runtime_error("the kernels need compute capability 8.0 (A100) or newer");
+    }
+    return MFUSE_OK;
+  } catch (...) {
+    return status_of_current_exception();
+  }
+}

@@ -1,0 +1,43 @@
+// What the current device offers, and how kernels are launched on it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+
+#include "kernels/support/status.h"
+
+namespace mfuse::kernels {
+
+constexpr int kWarp = 32;
+constexpr unsigned kWholeWarp = 0xffffffffU;
+
+inline void check(cudaError_t error) {
+  if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
+}
+
+int multiprocessor_count();
+int shared_memory_limit();
+
+struct Launch {
+  dim3 grid;
+  dim3 block;
+  void* stream = nullptr;
+  std::size_t shared_bytes = 0;
+};
+
+template <class Params>
+void launch(void (*kernel)(Params), const Launch& how, const Params& params) {
+  // Always the same value, so that threads which launch one kernel with different sizes cannot undo each other.
+  if (how.shared_bytes > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_memory_limit()));
+  }
+  cudaLaunchConfig_t config{};
+  config.gridDim = how.grid;
+  config.blockDim = how.block;
+  config.dynamicSmemBytes = how.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(how.stream);
+  check(cudaLaunchKernelEx(&config, kernel, params));
+}
+
+}  // namespace mfuse::kernels

@@ -1,0 +1,185 @@
+// Runs a grid on the CPU: blocks one after another, and the threads of a block as coroutines that hand over at barriers.
+#include <cuda_pipeline.h>
+#include <cuda_runtime.h>
+#include <ucontext.h>
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <vector>
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming,cert-dcl37-c,cert-dcl51-cpp): CUDA's names.
+thread_local uint3 threadIdx;
+thread_local uint3 blockIdx;
+thread_local dim3 blockDim;
+thread_local dim3 gridDim;
+
+namespace {
+
+constexpr int kMultiprocessors = 3;  // few, so that small tests already make blocks loop
+constexpr int kSharedBytes = 227 * 1024;
+constexpr unsigned kWarp = 32;
+constexpr unsigned kMostThreads = 1024;
+constexpr std::size_t kStackBytes = std::size_t{128} * 1024;
+
+}  // namespace
+
+namespace mfuse::kernels {
+thread_local uint4 row_stages[kSharedBytes / sizeof(uint4)];
+}
+
+namespace {
+
+struct Copy {
+  void* to;
+  const void* from;
+  std::size_t bytes;
+};
+
+struct Thread {
+  ucontext_t context{};
+  std::unique_ptr<char[]> stack = std::make_unique_for_overwrite<char[]>(kStackBytes);
+  bool finished = false;
+  unsigned barriers = 0;
+  unsigned shuffles = 0;
+  std::array<float, 2> offered{};
+  std::deque<std::vector<Copy>> copy_groups;
+};
+
+struct Block {
+  std::deque<Thread> threads;
+  unsigned size = 0;
+  unsigned current = 0;
+  bool progressed = false;
+  bool faulted = false;
+  ucontext_t scheduler{};
+  const std::function<void()>* body = nullptr;
+
+  Thread& self() { return threads[current]; }
+
+  template <class Ready>
+  void wait_until(Ready ready) {
+    progressed = true;
+    while (!ready()) swapcontext(&self().context, &scheduler);
+  }
+
+  cudaError_t run();
+};
+
+thread_local Block block;
+
+void thread_main() {
+  (*block.body)();
+  block.self().finished = true;
+  block.progressed = true;
+}
+
+[[gnu::noinline]] void restart(Thread& thread) {
+  thread.finished = false;
+  thread.barriers = thread.shuffles = 0;
+  thread.copy_groups.assign(1, {});
+  getcontext(&thread.context);
+  thread.context.uc_stack = {.ss_sp = thread.stack.get(), .ss_flags = 0, .ss_size = kStackBytes};
+  thread.context.uc_link = &block.scheduler;
+  makecontext(&thread.context, thread_main, 0);
+}
+
+cudaError_t Block::run() {
+  for (unsigned index = 0; index < size; ++index) restart(threads[index]);
+  for (unsigned running = size; running > 0;) {
+    progressed = false;
+    for (current = 0; current < size; ++current) {
+      if (self().finished) continue;
+      threadIdx = {current % blockDim.x, current / blockDim.x, 0};
+      swapcontext(&scheduler, &self().context);
+      running -= self().finished ? 1 : 0;
+    }
+    if (!progressed) return cudaErrorLaunchTimeout;  // some thread skipped a barrier
+  }
+  return faulted ? cudaErrorMisalignedAddress : cudaSuccess;
+}
+
+}  // namespace
+
+void __syncthreads() {
+  const unsigned turn = ++block.self().barriers;
+  unsigned arrived = 0;
+  block.wait_until([&] {
+    while (arrived < block.size && block.threads[arrived].barriers >= turn) ++arrived;
+    return arrived == block.size;
+  });
+}
+
+float __shfl_xor_sync(unsigned /*mask*/, float value, int distance) {
+  const unsigned turn = ++block.self().shuffles;
+  block.self().offered[turn % 2] = value;
+  const unsigned first = block.current / kWarp * kWarp;
+  unsigned arrived = 0;
+  block.wait_until([&] {
+    while (arrived < kWarp && block.threads[first + arrived].shuffles >= turn) ++arrived;
+    return arrived == kWarp;
+  });
+  return block.threads[block.current ^ static_cast<unsigned>(distance)].offered[turn % 2];
+}
+
+void __pipeline_memcpy_async(void* to, const void* from, std::size_t bytes) {
+  if ((reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from)) % bytes != 0) block.faulted = true;
+  block.self().copy_groups.back().push_back({to, from, bytes});
+}
+
+void __pipeline_commit() { block.self().copy_groups.emplace_back(); }
+
+void __pipeline_wait_prior(std::size_t newest_to_leave) {
+  auto& groups = block.self().copy_groups;
+  for (; groups.size() > newest_to_leave + 1; groups.pop_front()) {
+    for (const Copy& copy : groups.front()) std::memcpy(copy.to, copy.from, copy.bytes);
+  }
+}
+
+cudaError_t emulator::run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread_body) {
+  gridDim = config.gridDim;
+  blockDim = config.blockDim;
+  block.size = blockDim.x * blockDim.y;
+  if (gridDim.x == 0 || gridDim.y == 0 || gridDim.y > 65535 || block.size == 0 || block.size > kMostThreads ||
+      config.dynamicSmemBytes > kSharedBytes) {
+    return cudaErrorInvalidConfiguration;
+  }
+  block.threads.resize(std::max<std::size_t>(block.threads.size(), block.size));
+  block.body = &thread_body;
+  block.faulted = false;
+  for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
+    for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
+      std::memset(mfuse::kernels::row_stages, 0xff, config.dynamicSmemBytes);  // NaN in every floating type
+      if (const cudaError_t error = block.run(); error != cudaSuccess) return error;
+    }
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int /*device*/) {
+  switch (attr) {
+    case cudaDevAttrMultiProcessorCount:
+      *value = kMultiprocessors;
+      return cudaSuccess;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+      *value = kSharedBytes;
+      return cudaSuccess;
+    case cudaDevAttrComputeCapabilityMajor:
+      *value = 9;
+      return cudaSuccess;
+    default:
+      return cudaErrorInvalidValue;
+  }
+}
+
+const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorLaunchTimeout) return "emulator: threads wait at a barrier that others never reach";
+  return error == cudaErrorMisalignedAddress ? "emulator: misaligned copy" : "emulator: invalid launch";
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming,cert-dcl37-c,cert-dcl51-cpp)

@@ -1,0 +1,33 @@
+import pytest
+import torch
+from emulation import emulated_kernels
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU, and this machine has none")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Where a model runs: the CPU, with the ops' references, or the GPU, with the kernels."""
+    return request.param
+
+
+@pytest.fixture
+def emulator():
+    with emulated_kernels():
+        yield
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request):
+    """A device whose tensors go through the CUDA kernels: the GPU, or the CPU under the emulator."""
+    if request.param == "cuda":
+        return "cuda"
+    request.getfixturevalue("emulator")
+    return "cpu"

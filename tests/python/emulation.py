@@ -1,0 +1,36 @@
+"""Sends CPU tensors through the CUDA kernels, as built for the host by tests/emulator."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+
+from mfuse import _library
+from mfuse.ops import _backend, _native
+
+
+def _widening_products():
+    """cuBLAS's products with an fp32 result, which PyTorch lacks on the CPU."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
+    library.impl("mm.dtype_out", lambda a, b, dtype, *, out: out.copy_(a.to(dtype) @ b.to(dtype)), "CPU")
+    library.impl("addmm.dtype_out", lambda c, a, b, dtype, *, out: out.copy_(c + a.to(dtype) @ b.to(dtype)), "CPU")
+    return library
+
+
+@contextlib.contextmanager
+def emulated_kernels():
+    path = os.environ.get("MFUSE_EMULATED_LIBRARY")
+    if not path:
+        pytest.skip("MFUSE_EMULATED_LIBRARY does not name the emulator's library; scripts/test builds it")
+    emulator = _library.open_library(path)
+    products = _widening_products()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_library, "load", lambda: emulator)
+        patch.setattr(_backend, "_device_choice", lambda device: _backend.KERNEL)
+        patch.setattr(_native, "call_on", lambda device, function, args: function(args, None))
+        try:
+            yield
+        finally:
+            products._destroy()
