@@ -1,0 +1,179 @@
+"""Step time, MFU and peak memory of the reference jobs, each way in a process of its own with empty compile caches.
+
+The goal: mfuse is at least as fast as the expert, uses no more memory, and takes at most 15 s for its first three
+steps. It is 4x eager on gpt-124m and gpt-350m-4k (checked when eager runs), and over 40% MFU on gpt-1.3b.
+
+The ways that use torch.compile are compiled side by side first, and their warm-up includes that time. Everything
+that is timed runs alone.
+"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import harness
+import training_cell
+import workloads
+from worker import Worker, WorkerError
+
+WAYS = ["eager", "compile", "expert", "mfuse"]
+LONGEST_WARMUP_S = 15
+LEAST_SPEEDUP_OVER_EAGER = {"gpt-124m": 4, "gpt-350m-4k": 4}
+LEAST_MFU = {"gpt-1.3b": 0.40}
+
+# What the expert holds while it compiles: its peak without the optimizer's state, plus the allocator's slack.
+_EXPERT_COMPILE_GIB = {"gpt-124m": 17, "gpt-350m-4k": 8, "gpt-1.3b": 17, "llama-1b": 24, "qwen3-0.6b": 21}
+_OTHER_COMPILE_GIB = 42
+_RESERVE_GIB = 5
+
+
+@dataclass(eq=False)
+class Cell:
+    job: str
+    way: str
+    worker: Worker
+    figures: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> bool:
+        return "error" in self.figures
+
+    @property
+    def compiles(self) -> bool:
+        return self.way in ("compile", "expert")
+
+    @property
+    def compile_gib(self) -> int:
+        return _EXPERT_COMPILE_GIB.get(self.job, 2) if self.way == "expert" else _OTHER_COMPILE_GIB
+
+    def result(self) -> Any:
+        """The worker's next result. A failure is recorded, and ends only this cell."""
+        try:
+            return self.worker.result()
+        except WorkerError as error:
+            print(f"{self.job} {self.way} failed: {error}", file=sys.stderr, flush=True)
+            self.figures["error"] = str(error)
+            self.worker.close()
+            return None
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        self.worker.submit(function)
+        return self.result()
+
+
+def _compile_side_by_side(cells: list[Cell], timeout_s: float) -> None:
+    room_gib = torch.cuda.mem_get_info()[0] / 2**30 - _RESERVE_GIB
+    waiting, running = list(cells), []
+    while waiting or running:
+        for cell in list(waiting):
+            if not running or sum(other.compile_gib for other in [*running, cell]) <= room_gib:
+                waiting.remove(cell)
+                running.append(cell)
+                cell.worker.submit(training_cell.compile_ahead)
+        ready = wait([cell.worker.connection for cell in running], timeout_s)
+        for cell in [cell for cell in running if not ready or cell.worker.connection in ready]:
+            running.remove(cell)
+            cell.figures["compile_s"] = cell.result()
+
+
+def _measure(cell: Cell, profile: bool) -> None:
+    figures = cell.call(training_cell.measure)
+    if figures is not None:
+        cell.figures |= figures
+        cell.figures["warmup_s"] = round(figures["warmup_s"] + cell.figures.get("compile_s", 0), 1)
+        print(f"{cell.job} {cell.way}: {figures['step_ms']} ms", file=sys.stderr, flush=True)
+        if profile and cell.way == "mfuse":
+            cell.figures["profile"] = cell.call(training_cell.profile)
+    cell.worker.close()
+
+
+def _goals(job: str, measured: dict[str, dict[str, Any]]) -> dict[str, bool]:
+    """Each goal that the ways measured for this job can decide, and whether mfuse met it."""
+    ours = measured["mfuse"]
+    goals = {"warm-up": ours["warmup_s"] <= LONGEST_WARMUP_S}
+    if "expert" in measured:
+        goals["speed"] = ours["step_ms"] <= measured["expert"]["step_ms"]
+        goals["memory"] = ours["peak_bytes"] <= measured["expert"]["peak_bytes"]
+    if "eager" in measured and job in LEAST_SPEEDUP_OVER_EAGER:
+        goals["vs eager"] = ours["step_ms"] * LEAST_SPEEDUP_OVER_EAGER[job] <= measured["eager"]["step_ms"]
+    if job in LEAST_MFU:
+        goals["MFU"] = ours["mfu"] > LEAST_MFU[job]
+    return goals
+
+
+def _print_profile(job: str, profile: dict[str, Any]) -> None:
+    print(
+        f"\n{job}: GPU busy {profile['gpu_busy_ms']:.1f} ms in {profile['launches']} launches;"
+        f" host {profile['host_ms']:.1f} ms; {profile['host_waits']} waits for the GPU"
+        f" ({profile['host_wait_ms']:.1f} ms when profiled)"
+    )
+    for key in ("fused", "skipped", "fallbacks"):
+        if profile[key]:
+            print(f"{key}:", ", ".join(f"{name} x{count}" for name, count in profile[key].items()))
+    for kernel in profile["kernels"]:
+        print(f"{kernel['ms']:6.2f} {kernel['calls']:3} {kernel['name']}")
+
+
+def _row(cell: Cell) -> list[object]:
+    figures = cell.figures
+    if "step_ms" not in figures:
+        return [cell.job, cell.way, "failed"]
+    row = [cell.job, cell.way, figures["step_ms"], f"{figures['mfu']:.1%}", figures["peak_gib"], figures["warmup_s"]]
+    goals = figures.get("goals", {})
+    missed = [name for name, met in goals.items() if not met]
+    outcome = f"{harness.verdict(not missed)}: {', '.join(missed or goals)}" if goals else ""
+    return [*row, figures["loss"], outcome]
+
+
+def _report(cells: list[Cell], path: Path | None) -> None:
+    for cell in cells:
+        measured = {other.way: other.figures for other in cells if other.job == cell.job and "step_ms" in other.figures}
+        if cell.way == "mfuse" and "mfuse" in measured:
+            cell.figures["goals"] = _goals(cell.job, measured)
+    harness.write_report(path, cells=[{"job": cell.job, "way": cell.way, **cell.figures} for cell in cells])
+
+
+def main() -> int:
+    parser = harness.new_parser(__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=workloads.JOBS, default=harness.REFERENCE_JOBS)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=["expert", "mfuse"])
+    parser.add_argument("--profile", action="store_true", help="list the kernels of one step of the mfuse way")
+    parser.add_argument("--timeout", type=float, default=180, metavar="SECONDS", help="for each stage of a cell")
+    arguments = harness.parse(parser)
+
+    started = time.perf_counter()
+    with ExitStack() as stack:
+        caches = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        cells = [Cell(job, way, Worker(arguments.timeout)) for job in arguments.jobs for way in arguments.ways]
+        for index, cell in enumerate(cells):
+            stack.callback(cell.worker.close)
+            cell.worker.submit(training_cell.load, cell.job, cell.way, caches / str(index))
+        for cell in cells:
+            cell.result()
+        _compile_side_by_side([cell for cell in cells if cell.compiles and not cell.failed], arguments.timeout)
+        # Compiled cells hold their weights on the GPU, so they go first and leave it all to the others.
+        for cell in sorted(cells, key=lambda cell: not cell.compiles):
+            if not cell.failed:
+                _measure(cell, arguments.profile)
+                _report(cells, arguments.json)  # after each cell, so that an interrupted run keeps its figures
+
+    _report(cells, arguments.json)
+    for cell in cells:
+        if cell.figures.get("profile"):
+            _print_profile(cell.job, cell.figures["profile"])
+    print(f"\n{torch.cuda.get_device_name()}, {time.perf_counter() - started:.0f} s in all")
+    header = ["job", "way", "step ms", "MFU", "peak GiB", "warm-up s", "loss", "goals"]
+    harness.print_table(header, [_row(cell) for cell in cells])
+    return int(any(cell.failed for cell in cells))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
