@@ -48,10 +48,11 @@ typedef struct {
 
 enum { MFUSE_NO_NORM = 0, MFUSE_LAYER_NORM = 1, MFUSE_RMS_NORM = 2 };
 
-/* A row is divided by sqrt(variance_scale * variance + eps) + outer_eps, and multiplied by weight_offset + weight. */
+/* A row is divided by max(sqrt(variance_scale * variance + eps) + outer_eps, least_deviation), and multiplied by
+ * weight_offset + weight. A variance_scale of 0 stands for 1. */
 typedef struct {
   int64_t kind;
-  double eps, outer_eps, variance_scale, weight_offset;
+  double eps, outer_eps, variance_scale, weight_offset, least_deviation;
 } mfuse_norm_formula;
 
 /* sum = residual + dropout(x + x_bias);  out = norm(sum) * weight + bias */

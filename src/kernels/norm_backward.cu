@@ -23,6 +23,7 @@ struct Params {
 
 // How much of the gradient's component along the normalised row is removed: 1 for the textbook formulas.
 __device__ float projection_weight(const NormFormula& formula, float scale) {
+  if (scale >= formula.largest_scale) return 0;
   if (formula.outer_eps == 0) return formula.variance_scale;
   const float deviation_share = 1 - (formula.outer_eps * scale);
   return deviation_share > 1e-6F ? formula.variance_scale / deviation_share : 0;

@@ -78,7 +78,8 @@ __global__ void __launch_bounds__(kRowBlock, 1) norm_forward(const __grid_consta
     moments = rows.sum(moments);
     const float correction = p.formula.centers ? moments.x * p.formula.per_column : 0;
     const float variance = fabsf((moments.y * p.formula.per_column) - (correction * correction));
-    const float scale = 1.0F / (sqrtf((variance * p.formula.variance_scale) + p.formula.eps) + p.formula.outer_eps);
+    float scale = 1.0F / (sqrtf((variance * p.formula.variance_scale) + p.formula.eps) + p.formula.outer_eps);
+    if (scale > p.formula.largest_scale) scale = p.formula.largest_scale;
     rows.save(p.statistics, {rough_mean + correction, scale});
 
     rows.each_segment([&](auto columns) {

@@ -12,7 +12,7 @@ _NO_FUSED_KERNEL = _backend.Choice("reference", "SDPA has no fused kernel for th
 _CHOICES = {SDPBackend.CUDNN_ATTENTION.value: _backend.Choice("cudnn"), SDPBackend.MATH.value: _NO_FUSED_KERNEL}
 
 
-def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], 1)
 
 
@@ -32,7 +32,7 @@ def attend(
 
         choice = pick()
         if grouped and choice is _NO_FUSED_KERNEL:  # the only kernel for fp32 wants a key head for each query head
-            key, value, grouped = _repeat_heads(key, heads), _repeat_heads(value, heads), False
+            key, value, grouped = repeat_heads(key, heads), repeat_heads(value, heads), False
             choice = pick()
     _backend.record("attention", choice)
     return F.scaled_dot_product_attention(query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)

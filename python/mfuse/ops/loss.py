@@ -27,6 +27,18 @@ class LabelError(IndexError, ValueError):
     """A label is neither a class nor `ignore_index`."""
 
 
+def padded_values(tensor: Tensor, dtype: torch.dtype, *, snapshot: bool) -> Tensor:
+    """With `snapshot` the result is always a copy, which later changes to the tensor leave alone."""
+    classes = tensor.shape[0]
+    padding = -classes % _VOCABULARY_MULTIPLE
+    if not padding:
+        return tensor.detach().to(dtype, copy=snapshot)
+    padded = tensor.new_empty((classes + padding, *tensor.shape[1:]), dtype=dtype)
+    padded[:classes] = tensor.detach()
+    padded[classes:] = 0
+    return padded
+
+
 class Head(NamedTuple):
     """An output head: the tensors that receive gradients, and their values, cast and padded with zeros."""
 
@@ -37,19 +49,8 @@ class Head(NamedTuple):
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *, snapshot: bool) -> "Head":
-        """With `snapshot` the values are always copies, which later changes to the weights leave alone."""
-        classes = weight.shape[0]
-        padding = -classes % _VOCABULARY_MULTIPLE
-
-        def values(tensor: Tensor) -> Tensor:
-            if not padding:
-                return tensor.detach().to(dtype, copy=snapshot)
-            padded = tensor.new_empty((classes + padding, *tensor.shape[1:]), dtype=dtype)
-            padded[:classes] = tensor.detach()
-            padded[classes:] = 0
-            return padded
-
-        return cls(weight, bias, values(weight), None if bias is None else values(bias))
+        bias_values = None if bias is None else padded_values(bias, dtype, snapshot=snapshot)
+        return cls(weight, bias, padded_values(weight, dtype, snapshot=snapshot), bias_values)
 
 
 class Spec(NamedTuple):
@@ -228,6 +229,16 @@ def logits_of(hidden: Tensor, head: Head) -> Tensor:
     bias = None if head.bias is None or head.bias_values is None else _with_values(head.bias, head.bias_values)
     with torch._C._DisableAutocast():
         return F.linear(hidden, _with_values(head.weight, head.weight_values), bias)
+
+
+def picked_logits(hidden: Tensor, head: Head, labels: Tensor, classes: int) -> Tensor:
+    """Each token's logit for its label, without the others."""
+    _start_label_check(labels, classes, 0)()
+    dtype = working_dtype(hidden.dtype)
+    picked = (hidden.to(dtype) * F.embedding(labels, _with_values(head.weight, head.weight_values))).sum(-1)
+    if head.bias is None or head.bias_values is None:
+        return picked
+    return picked + _with_values(head.bias, head.bias_values).to(dtype)[labels]
 
 
 def reference(hidden: Tensor, head: Head, labels: Tensor | None, spec: Spec) -> tuple[Tensor, Tensor]:

@@ -13,18 +13,19 @@ from mfuse.ops._native import Kernel, launcher, new_seed, workspace_for
 
 NO_NORM, LAYER_NORM, RMS_NORM = range(3)
 
-_FORWARD = Kernel("norm_forward", tensors=7, pointers=2, scalars="dq4d")
-_BACKWARD = Kernel("norm_backward", tensors=9, pointers=3, scalars="dq4d")
+_FORWARD = Kernel("norm_forward", tensors=7, pointers=2, scalars="dq5d")
+_BACKWARD = Kernel("norm_backward", tensors=9, pointers=3, scalars="dq5d")
 
 
 class Formula(NamedTuple):
-    """A row is divided by sqrt(variance_scale * variance + eps) + outer_eps and multiplied by weight_offset + weight."""
+    """The C API's `mfuse_norm_formula`."""
 
     kind: int = NO_NORM
     eps: float = 0.0
     outer_eps: float = 0.0
     variance_scale: float = 1.0
     weight_offset: float = 0.0
+    least_deviation: float = 0.0
 
 
 class Spec(NamedTuple):
@@ -37,7 +38,7 @@ class Spec(NamedTuple):
 
 def normalize(rows: Tensor, formula: Formula) -> Tensor:
     if formula.kind == LAYER_NORM:
-        if formula.outer_eps == 0 and formula.variance_scale == 1:
+        if formula.outer_eps == formula.least_deviation == 0 and formula.variance_scale == 1:
             return F.layer_norm(rows, rows.shape[-1:], eps=formula.eps)
         rows = rows - rows.mean(-1, keepdim=True)
     if formula.eps == 0:
@@ -45,7 +46,7 @@ def normalize(rows: Tensor, formula: Formula) -> Tensor:
         deviation = rows.norm(dim=-1, keepdim=True) * (formula.variance_scale / max(rows.shape[-1], 1)) ** 0.5
     else:
         deviation = (rows.square().mean(-1, keepdim=True) * formula.variance_scale + formula.eps).sqrt()
-    return rows / (deviation + formula.outer_eps)
+    return rows / (deviation + formula.outer_eps).clamp(min=formula.least_deviation)
 
 
 def reference(

@@ -1,6 +1,8 @@
 // The constants that the forward and backward norm kernels must agree on.
 #pragma once
 
+#include <limits>
+
 #include "kernels/support/status.h"
 
 namespace mfuse::kernels {
@@ -13,6 +15,8 @@ struct NormFormula {
         outer_eps(static_cast<float>(formula.outer_eps)),
         variance_scale(formula.variance_scale == 0 ? 1.0F : static_cast<float>(formula.variance_scale)),
         weight_offset(static_cast<float>(formula.weight_offset)),
+        largest_scale(formula.least_deviation > 0 ? static_cast<float>(1 / formula.least_deviation)
+ : std::numeric_limits<float>::infinity()),
         per_column(width == 0 ? 0.0F : 1.0F / static_cast<float>(width)) {
     require(formula.kind >= MFUSE_NO_NORM && formula.kind <= MFUSE_RMS_NORM, "formula.kind is not a kind of norm");
     require(eps >= 0 && outer_eps >= 0 && variance_scale > 0, "formula has a negative eps or variance_scale");
@@ -24,6 +28,7 @@ struct NormFormula {
   float outer_eps;
   float variance_scale;
   float weight_offset;
+  float largest_scale;
   float per_column;
 };
 
