@@ -1,6 +1,7 @@
 """Fuse a Transformer's training step with one call."""
 
 from mfuse import ops
+from mfuse.fusion import Explanation, FusionError, explain, fuse, unfuse
 from mfuse.optimizer import AdamW
 
-__all__ = ["AdamW", "ops"]
+__all__ = ["AdamW", "Explanation", "FusionError", "explain", "fuse", "ops", "unfuse"]

@@ -1,0 +1,60 @@
+"""The fusion pass: `fuse`, `explain` and `unfuse`. docs/architecture.md has the map."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from mfuse.fusion import forward, plan
+from mfuse.fusion.ledger import FusionError
+from mfuse.fusion.report import Explanation
+
+__all__ = ["Explanation", "FusionError", "explain", "fuse", "unfuse"]
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _check(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def _outermost(model: nn.Module) -> forward.FusedForward | None:
+    return next(filter(None, map(forward.find, model.modules())), None)
+
+
+def fuse(model: Model, strict: bool = False) -> Model:
+    """Makes the model run through fused kernels, in place, and returns it.
+
+    The model is read during its first step. With `strict`, that step raises `FusionError` at anything it must skip.
+    """
+    _check(model)
+    inner = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    if (fused := forward.find(inner)) is not None and not fused.path:
+        fused.model.ledger.strict = strict
+        for module in inner.modules():
+            if (each := forward.find(module)) is not None:
+                each.scope.forget()
+        return model
+    unfuse(model)
+    tables = (module.weight for module in inner.modules() if isinstance(module, nn.Embedding))
+    shared = forward.FusedModel(strict, frozenset(table.shape[0] for table in tables))
+    if not shared.install(plan.assign_roles(inner, "", in_block=False)):
+        raise ValueError(f"model is a {type(model).__name__} that has no forward, and holds no module with one")
+    return model
+
+
+def unfuse(model: Model) -> Model:
+    """Undoes `fuse`, in place, and returns the model."""
+    _check(model)
+    for module in model.modules():
+        forward.uninstall(module)
+    return model
+
+
+def explain(model: nn.Module) -> Explanation:
+    """What has run fused so far, what was skipped and why, and the graph breaks. It prints as a table."""
+    _check(model)
+    fused = _outermost(model)
+    if fused is None:
+        raise ValueError("model is not fused; call mfuse.fuse(model) first")
+    return fused.model.ledger.explain(fused.path if fused.module is model else "")

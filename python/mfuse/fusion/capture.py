@@ -1,0 +1,81 @@
+"""Captures a module's forward with Dynamo. Layers of one class share the result."""
+
+import itertools
+import types
+from collections.abc import Callable, Sequence
+from traceback import FrameSummary
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import fx, nn
+from torch._dynamo.exc import TorchDynamoException
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from mfuse.fusion.ledger import Scope
+from mfuse.fusion.patterns.context import Surroundings, source_line
+from mfuse.fusion.report import GraphBreak
+from mfuse.fusion.rewrite import rewrite
+
+# A layer that indexes a cache by its number needs a graph of its own, hence the limits. Patterns need constant floats.
+# Unlike config.patch, which takes 30 microseconds a call, this is cheap enough to wrap every layer.
+_apply_settings = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
+    recompile_limit=1024, accumulated_recompile_limit=4096, specialize_float=True
+)
+_serial = itertools.count()
+
+
+def _call(function: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(module, *args, **kwargs)
+
+
+def _fresh_entry() -> Callable[..., Any]:
+    """Dynamo keeps graphs and seen shapes by code object, so each capture gets its own."""
+    name = f"mfuse_capture_{next(_serial)}"
+    return types.FunctionType(_call.__code__.replace(co_name=name, co_filename="<mfuse>"), dict(globals()), name)
+
+
+def _graph_break(reason: str, stack: Sequence[FrameSummary] | None) -> GraphBreak:
+    source = source_line((frame.filename, frame.lineno) for frame in stack or ())
+    return GraphBreak("", source, reason.strip().split("\n")[0], None)
+
+
+class Capture:
+    def __init__(self, vocabularies: frozenset[int] | None) -> None:
+        self._vocabularies = vocabularies
+        self._module: nn.Module | None = None
+        self._latest_break: GraphBreak | None = None
+        self._first_break: GraphBreak | None = None
+        # The first attempt refuses graph breaks, as Dynamo reports one to a backend only if it leaves a graph behind.
+        self._whole = torch._dynamo.optimize(self._compile, error_on_graph_break=True)(_fresh_entry())
+        self._in_pieces = torch._dynamo.optimize(self._compile)(_fresh_entry())
+
+    def _compile(self, graph: fx.GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
+        modules = self._module.named_modules() if self._module is not None else ()
+        ended = graph.compile_subgraph_reason
+        found = _graph_break(ended.reason, ended.user_stack) if ended.graph_break else None  # type: ignore[union-attr,arg-type]
+        paths = {str(id(module)): path for path, module in modules}
+        surroundings = Surroundings(paths, self._vocabularies, self._latest_break, found)
+        self._latest_break = found or self._latest_break
+        with unset_fake_temporarily():
+            return rewrite(graph, surroundings)
+
+    def run(self, scope: Scope, function: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        revert = _apply_settings()
+        self._module, self._latest_break = module, None
+        try:
+            if self._first_break is None:
+                try:
+                    return self._whole(function, module, args, kwargs)
+                except TorchDynamoException as error:  # raised while tracing, so nothing has run yet
+                    found = _graph_break(str(error), getattr(error, "real_stack", None))
+            else:
+                found = self._first_break
+            with torch._dynamo.config.patch(suppress_errors=True):
+                result = self._in_pieces(function, module, args, kwargs)
+            self._first_break = found  # only now: an error in the model's own code is no graph break
+            scope.note_break(found)
+            return result
+        finally:
+            self._module = None
+            revert()

@@ -1,0 +1,258 @@
+"""Logits that are not computed until something reads them.
+
+The head returns a `DeferredLogits`: a tensor with the right shape, dtype and gradient function, and no values. Views,
+casts, scaling and soft-capping keep it that way, so a loss that is taken from it, in the model or in the training
+loop, runs fused. Any other use computes it, from copies of the hidden states and weights that the head saw.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from mfuse.fusion import deferred_steps
+from mfuse.fusion.deferred_loss import LOSSES, Pending
+from mfuse.fusion.deferred_steps import Steps
+from mfuse.fusion.ledger import Site, running
+from mfuse.ops import _backend, loss
+
+DETAIL = "output head + cross-entropy"
+_REPLACEMENT = "to fuse it anyway, use loss = mfuse.ops.linear_cross_entropy(hidden, head.weight, labels)"
+_FEWEST_CLASSES = 32
+_PLAIN = (Tensor, torch.nn.Parameter)
+_MODIFIED = "the logits were modified in place"
+_ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
+# These go to a tensor's memory without passing the dispatcher.
+_NEED_MEMORY = frozenset((
+    Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.share_memory_,
+    Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__,
+    Tensor.data.__get__, Tensor.__cuda_array_interface__.__get__,  # type: ignore[attr-defined]
+))  # fmt: skip
+
+
+def is_head(weight_shape: Sequence[int], vocabularies: frozenset[int]) -> bool:
+    """Whether a product outside the blocks is worth deferring. A wrong guess costs a copy, never a result."""
+    classes, width = map(int, weight_shape)
+    return classes in vocabularies or (classes >= _FEWEST_CLASSES and classes != width)
+
+
+class Source:
+    """One call of a head."""
+
+    def __init__(self, hidden: Tensor, head: loss.Head, site: Site, is_vocabulary: bool) -> None:
+        self.hidden, self.head, self.site, self.scope = hidden, head, site, running.scope
+        self.node: Any = None  # the logits' gradient function
+        self.obstacle: str | None = None  # why a loss must now go through the logits themselves
+        self.loss_taken = False
+        self.is_vocabulary = is_vocabulary  # as opposed to a product that is only wide
+        self.is_computed = False
+        self.family: list[weakref.ref[DeferredLogits]] = []  # its tensors without values, oldest first
+
+    def note(self, outcome: _backend.Choice | str) -> None:
+        if self.scope is not None:
+            self.scope.note(self.site, f"{outcome}; {_REPLACEMENT}" if isinstance(outcome, str) else outcome)
+
+
+class _Defer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, _bias: Tensor | None, source: Source) -> Tensor:
+        classes, bias = weight.shape[0], source.head.bias_values
+        ctx.values = hidden.detach(), source.head.weight_values[:classes]
+        ctx.set_materialize_grads(False)
+        compute = functools.partial(F.linear, *ctx.values, None if bias is None else bias[:classes])
+        like = torch.empty((*hidden.shape[:-1], classes), dtype=hidden.dtype, device="meta")
+        return DeferredLogits(like, source, Steps(hidden.dim() - 1, classes), compute)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        (hidden, weight), wanted, rows = ctx.values, ctx.needs_input_grad, grad.flatten(0, -2)
+        return (
+            grad @ weight if wanted[0] else None,
+            rows.t() @ hidden.flatten(0, -2) if wanted[1] else None,
+            rows.sum(0) if wanted[2] else None,
+            None,
+        )
+
+
+class _Compute(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx: Any, logits: "DeferredLogits") -> Tensor:
+        return logits.computed().detach()
+
+    @staticmethod
+    def backward(_ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def defer(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, site: Site, vocabularies: frozenset[int]) -> Tensor:
+    """Stands for `linear(x, weight, bias)` in `dtype`."""
+    tensors = [x, weight] if bias is None else [x, weight, bias]
+    learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    # Without gradients and with few rows, as in generation, the copy of the weights would outweigh the logits.
+    worthwhile = x.numel() > 0 and (learns or x.numel() >= x.shape[-1] ** 2) and not torch.is_inference_mode_enabled()
+    if not worthwhile or any(type(tensor) not in _PLAIN for tensor in tensors):
+        return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    return _attach(Source(x.to(dtype, copy=True), loss.Head.of(weight, bias, dtype, snapshot=True), site, weight.shape[0] in vocabularies))
+
+
+def _attach(source: Source) -> Tensor:
+    logits: Tensor = _Defer.apply(source.hidden, source.head.weight, source.head.bias, source)
+    source.node = logits.grad_fn
+    return logits
+
+
+def _with_bias(logits: "DeferredLogits", bias: Any) -> Tensor | None:
+    """`hidden @ weight.T + bias`, written as two ops."""
+    source = logits._source
+    is_fresh = logits.grad_fn is source.node and logits._steps == Steps(logits.dim() - 1, source.head.weight.shape[0])
+    if not is_fresh or source.head.bias is not None or source.is_computed or logits.obstacle() or not logits.requires_grad:
+        return None
+    if type(bias) not in _PLAIN or bias.shape != logits.shape[-1:] or bias.device != logits.device:
+        return None
+    if not bias.is_floating_point() or logits.dtype != source.hidden.dtype:
+        return None
+    values = loss.padded_values(bias, logits.dtype, snapshot=True)
+    biased = Source(source.hidden, source.head._replace(bias=bias, bias_values=values), source.site, source.is_vocabulary)
+    biased.scope = source.scope
+    return _attach(biased).to(torch.promote_types(logits.dtype, bias.dtype))
+
+
+class DeferredLogits(Tensor):
+    _source: Source
+    _steps: Steps
+    _like: Tensor
+    _compute: Callable[[], Tensor] | None
+    _value: Tensor
+
+    @staticmethod
+    def __new__(cls, like: Tensor, source: Source, steps: Steps, compute: Callable[[], Tensor]) -> "DeferredLogits":
+        self = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=source.hidden.device
+        )
+        self._source, self._steps, self._like, self._compute = source, steps, like, compute
+        source.family.append(weakref.ref(self))
+        return self
+
+    def __init__(self, *_args: Any) -> None:
+        pass
+
+    def computed(self) -> Tensor:
+        """The values, outside autograd.
+
+        Everything that is alive of this head is computed together, as it would have been: values can be modified, and
+        a copy that was taken before must not see that.
+        """
+        self._source.is_computed = True
+        with torch.no_grad(), torch._C._DisableAutocast():
+            while self._source.family:
+                member = self._source.family[0]()
+                if member is not None and member._compute is not None:
+                    member._value, member._compute = member._compute(), None
+                self._source.family.pop(0)
+        return self._value
+
+    def plain(self) -> Tensor:
+        """An ordinary tensor with the same values, memory and gradient."""
+        self._source.obstacle = self._source.obstacle or "the logits were handed to code that needs their values"
+        with torch._C.DisableTorchFunctionSubclass():
+            return _Compute.apply(self)  # type: ignore[no-any-return]
+
+    @classmethod
+    def replace_all(cls, tree: Any) -> Any:
+        return tree_map_only(cls, cls.plain, tree)
+
+    def obstacle(self) -> str | None:
+        """Why a loss cannot go from the hidden states straight to its result, if it cannot."""
+        if self._source.obstacle or self._version:
+            return self._source.obstacle or _MODIFIED
+        node: Any = self.grad_fn
+        while self.requires_grad and node is not self._source.node:
+            if node is None or isinstance(node, BackwardCFunction) or not node.name().endswith(("Backward0", "Backward1")):
+                return "a custom gradient function or a backward hook lies between the head and the loss"
+            node = node.next_functions[0][0]
+        return None
+
+    def _fused_loss(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        source = self._source
+        result = self.obstacle()
+        if result is None:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad):
+                pending = Pending(source.hidden, source.head, self._steps, self.shape, self.dtype)
+                outcome = LOSSES[func](pending, *args, **kwargs)
+            if not isinstance(outcome, str):
+                source.loss_taken = True
+                source.note(_backend.choose(source.hidden))
+                return outcome
+            result = outcome
+        if not source.loss_taken and func in (F.cross_entropy, F.nll_loss):
+            source.note(result)
+        return None
+
+    def _run_watching_for_a_read(self, func: Any, args: Any, kwargs: Any) -> Any:
+        source, was_computed = self._source, self._source.is_computed
+        result = func(*args, **kwargs)
+        if type(result) is Tensor and result.requires_grad and source.is_computed and not source.obstacle:
+            # Their gradient must be formed anyway, so a fused loss would only repeat the products.
+            source.obstacle = f"the logits are also read by {getattr(func, '__name__', func)}"
+            if not was_computed and not source.loss_taken and source.is_vocabulary:
+                source.note(source.obstacle)
+        return result
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        first = next((leaf for leaf in (*args, *tree_leaves((args, kwargs))) if isinstance(leaf, cls)), None)
+        with torch._C.DisableTorchFunctionSubclass():
+            if first is None:
+                return func(*args, **kwargs)
+            if func in _NEED_MEMORY:
+                args, kwargs = cls.replace_all((args, kwargs))
+                return func(*args, **kwargs)
+            result = None
+            if func in (Tensor.register_hook, Tensor.retain_grad):
+                if func is Tensor.retain_grad and first._source.loss_taken:
+                    raise RuntimeError("the loss was fused, so its gradient bypasses these logits; see mfuse.unfuse")
+                first._source.obstacle = "the logits have a gradient hook"
+            elif func in LOSSES and args and args[0] is first:
+                result = first._fused_loss(func, args[1:], kwargs)
+            elif func in _ADDITIONS and len(args) == 2 and args[0] is first and not kwargs and torch.is_grad_enabled():
+                result = _with_bias(first, args[1])
+            return first._run_watching_for_a_read(func, args, kwargs) if result is None else result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            involved = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+            if func in deferred_steps.OPS and len(involved) == 1 and involved[0] is args[0]:
+                result = args[0]._followed(func, args[1:], kwargs)
+                if result is not None:
+                    return result
+            result = func(*tree_map_only(cls, cls.computed, args), **tree_map_only(cls, cls.computed, kwargs))
+            if func._schema.is_mutable and args and isinstance(args[0], cls):
+                args[0]._source.obstacle = _MODIFIED
+                return args[0]
+            return result
+
+    def _followed(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "DeferredLogits | None":
+        """The result of an op, still deferred; or None if it has to be computed."""
+        if self._version or kwargs.get("device", self.device) != self.device or kwargs.get("pin_memory"):
+            return None
+        args = tree_map_only(Tensor, Tensor.clone, args)  # an index may be changed before it is used
+        followed = deferred_steps.follow(self._steps, self._like, func, args, kwargs)
+        if followed is None:
+            return None
+        result = DeferredLogits(followed[0], self._source, followed[1], lambda: func(self._value, *args, **kwargs))
+        if self._source.is_computed:
+            result.computed()
+        return result

@@ -1,0 +1,106 @@
+"""The ways to take a loss from deferred logits. Each returns the result, or says why it cannot."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mfuse.fusion.deferred_steps import Steps
+from mfuse.ops import loss
+
+_NEVER_A_LABEL = -(2**62)
+
+
+class Pending(NamedTuple):
+    """Logits, as the makings of them."""
+
+    hidden: Tensor
+    head: loss.Head
+    steps: Steps
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def is_class_axis(self, axis: Any) -> bool:
+        axis = axis[0] if isinstance(axis, list | tuple) and len(axis) == 1 else axis
+        return isinstance(axis, int) and axis in (self.steps.class_axis, self.steps.class_axis - len(self.shape))
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return (*self.shape[: self.steps.class_axis], *self.shape[self.steps.class_axis + 1 :])
+
+    def labels_fit(self, labels: Any) -> bool:
+        is_index = type(labels) is Tensor and labels.dtype == torch.int64
+        return is_index and labels.device == self.hidden.device and labels.shape == self.row_shape
+
+    def sweep(self, labels: Tensor | None, **options: Any) -> tuple[Tensor, Tensor]:
+        rows = self.steps.rows(self.hidden).reshape(-1, self.hidden.shape[-1])
+        spec = loss.Spec(self.steps.classes, scale=self.steps.scale, cap=self.steps.cap, **options)
+        return loss.head_loss(rows, self.head, None if labels is None else labels.reshape(-1), spec)
+
+
+def _cross_entropy(
+    logits: Pending,
+    target: Any,
+    weight: Tensor | None = None,
+    size_average: Any = None,
+    ignore_index: int = -100,
+    reduce: Any = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor | str:
+    if logits.steps.sign not in (0, 1) or not logits.is_class_axis(1):
+        return "the loss is not over the head's classes"
+    if not logits.labels_fit(target):
+        return "the targets are not one class index for each token"
+    is_plain = size_average is None and reduce is None and reduction in ("mean", "sum", "none") and 0 <= label_smoothing <= 1
+    if not is_plain or (weight is not None and (label_smoothing or weight.shape != (logits.steps.classes,))):
+        return "the loss has options that the kernel lacks"
+    options = {"ignore_index": ignore_index, "label_smoothing": float(label_smoothing)}
+    result, _ = logits.sweep(target, reduction=reduction if weight is None else "none", **options)
+    if weight is not None:
+        counted = target.reshape(-1) != ignore_index
+        weights = weight[target.reshape(-1) * counted] * counted
+        result = result * weights
+        result = result if reduction == "none" else result.sum() / (weights.sum() if reduction == "mean" else 1)
+    widened = torch.is_autocast_enabled(target.device.type) and logits.dtype != torch.float64
+    return (result.view(target.shape) if reduction == "none" else result).to(torch.float32 if widened else logits.dtype)
+
+
+def _nll_loss(logits: Pending, *args: Any, **kwargs: Any) -> Tensor | str:
+    return _cross_entropy(logits, *args, **kwargs) if logits.steps.sign == 1 else "nll_loss is not given a log_softmax"
+
+
+def _gather(logits: Pending, dim: Any, index: Any, **unusual: Any) -> Tensor | str:
+    steps = logits.steps
+    picks_one = isinstance(index, Tensor) and index.dim() == len(logits.shape) and index.shape[steps.class_axis] == 1
+    if unusual or not (logits.is_class_axis(dim) and picks_one and logits.labels_fit(labels := index.squeeze(dim))):
+        return "gather does not pick one class for each token"
+    if steps.sign:
+        picked = logits.sweep(labels, reduction="none", ignore_index=_NEVER_A_LABEL)[0] * -steps.sign
+    else:
+        picked = loss.picked_logits(steps.rows(logits.hidden), logits.head, labels, steps.classes) * steps.scale
+        picked = picked.tanh() * steps.cap if steps.cap else picked
+    return picked.view(labels.shape).unsqueeze(steps.class_axis).to(logits.dtype)
+
+
+def _take_along_dim(logits: Pending, indices: Any, dim: Any = None, **unusual: Any) -> Tensor | str:
+    return _gather(logits, dim, indices, **unusual)
+
+
+def _logsumexp(logits: Pending, dim: Any, keepdim: bool = False, **unusual: Any) -> Tensor | str:
+    if unusual or logits.steps.sign or not logits.is_class_axis(dim):
+        return "logsumexp is not over the head's classes"
+    result = logits.sweep(None, reduction="none")[1].view(logits.row_shape)
+    widened = result.is_cuda and torch.is_autocast_enabled("cuda") and logits.dtype != torch.float64
+    return (result.unsqueeze(logits.steps.class_axis) if keepdim else result).to(torch.float32 if widened else logits.dtype)
+
+
+LOSSES: dict[Any, Callable[..., Tensor | str]] = {
+    F.cross_entropy: _cross_entropy,
+    F.nll_loss: _nll_loss,
+    **dict.fromkeys((torch.gather, Tensor.gather), _gather),
+    **dict.fromkeys((torch.take_along_dim, Tensor.take_along_dim), _take_along_dim),
+    **dict.fromkeys((torch.logsumexp, Tensor.logsumexp, torch.special.logsumexp), _logsumexp),
+}

@@ -1,0 +1,117 @@
+"""What has been done to deferred logits since the head, in the terms that the fused loss understands."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+_UNIT_AXES = (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
+_IDENTITIES = (aten.clone.default, aten.alias.default, aten.detach.default)
+_FACTORS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
+OPS = frozenset((
+    *_RESHAPES, *_UNIT_AXES, *_IDENTITIES, *_FACTORS, aten._to_copy.default, aten.tanh.default, aten.neg.default,
+    aten._log_softmax.default, aten.transpose.int, aten.t.default, aten.permute.default, aten.slice.Tensor,
+    aten.select.int, aten.index.Tensor,
+))  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The tensor is `sign * log_softmax(cap * tanh(scale * logits[..., :classes]))`, with tanh only if there is a cap,
+    and log_softmax only if there is a sign. `moves` rearrange the hidden states as the logits were rearranged."""
+
+    class_axis: int
+    classes: int
+    moves: tuple[Callable[[Tensor], Tensor], ...] = ()
+    scale: float = 1.0
+    cap: float = 0.0
+    sign: float = 0.0
+
+    def moved(self, class_axis: int, move: Callable[[Tensor], Tensor]) -> "Steps":
+        return dataclasses.replace(self, class_axis=class_axis, moves=(*self.moves, move))
+
+    def scaled(self, factor: float) -> "Steps":
+        name = "sign" if self.sign else "cap" if self.cap else "scale"
+        return dataclasses.replace(self, **{name: getattr(self, name) * factor})
+
+    def rows(self, hidden: Tensor) -> Tensor:
+        """The hidden state behind each row of logits, along the last axis."""
+        for move in self.moves:
+            hidden = move(hidden)
+        return hidden.movedim(self.class_axis, -1)
+
+
+def _reshaped(steps: Steps, before: torch.Size, after: torch.Size) -> Steps | None:
+    outer = math.prod(before[: steps.class_axis])
+    for axis, size in enumerate(after):
+        if size == steps.classes and math.prod(after[:axis]) == outer:
+            sizes = (*after[:axis], -1, *after[axis + 1 :])
+            return steps.moved(axis, lambda hidden: hidden.reshape(sizes))
+    return None
+
+
+def _indexed(steps: Steps, func: Any, args: tuple[Any, ...], before: torch.Size, after: torch.Size) -> Steps | None:
+    axis = (args[0] if args else 0) % len(before)
+    if axis != steps.class_axis:
+        removed = func is aten.select.int and axis < steps.class_axis
+        return steps.moved(steps.class_axis - removed, lambda hidden: func(hidden, *args))
+    # Dropping the padding of a vocabulary.
+    if func is not aten.slice.Tensor:
+        return None
+    is_prefix = not any(args[1:2]) and args[3:] in ((), (1,)) and (not steps.sign or after == before)
+    return dataclasses.replace(steps, classes=after[axis]) if is_prefix else None
+
+
+def _steps_after(steps: Steps, func: Any, args: tuple[Any, ...], before: Tensor, after: Tensor) -> Steps | None:
+    rank = before.dim()
+    if not after.is_floating_point() or after.numel() == 0:
+        return None
+    if func in _IDENTITIES or func is aten._to_copy.default:
+        return steps if after.dtype.itemsize in (2, 4) or after.dtype == before.dtype else None
+    if func in _RESHAPES or func in _UNIT_AXES:
+        return _reshaped(steps, before.shape, after.shape)
+    if func in _FACTORS:
+        is_number = isinstance(args[0], int | float) and args[0] != 0 and math.isfinite(args[0])
+        return steps.scaled(float(args[0]) ** _FACTORS[func]) if is_number else None
+    if func is aten.neg.default:
+        return steps.scaled(-1)
+    if func is aten.tanh.default:
+        return None if steps.cap or steps.sign else dataclasses.replace(steps, cap=1.0)
+    if func is aten._log_softmax.default:
+        return dataclasses.replace(steps, sign=1.0) if args[0] % rank == steps.class_axis and not steps.sign else None
+    if func in (aten.transpose.int, aten.t.default, aten.permute.default):
+        order = [axis % rank for axis in args[0]] if func is aten.permute.default else list(range(rank))
+        if func is not aten.permute.default:
+            first, second = args or (0, -1)
+            order[first], order[second] = order[second], order[first]
+        return steps.moved(order.index(steps.class_axis), lambda hidden: hidden.permute(order))
+    return _indexed(steps, func, args, before.shape, after.shape)
+
+
+def _selected_rows(steps: Steps, like: Tensor, indexes: list[Tensor | None]) -> tuple[Tensor, Steps] | None:
+    covered = sum(index.dim() if index is not None and index.dtype == torch.bool else 1 for index in indexes)
+    if steps.class_axis != like.dim() - 1 or covered >= like.dim():
+        return None
+    # How many rows a mask selects depends on its values.
+    device = next(index for index in indexes if index is not None).device
+    rows = aten.index.Tensor(torch.empty(1, device=device).expand(*like.shape[:-1], 1), indexes).shape[:-1]
+    after = like.new_empty((*rows, steps.classes))
+    return (after, steps.moved(len(rows), lambda hidden: aten.index.Tensor(hidden, indexes))) if after.numel() else None
+
+
+def follow(steps: Steps, like: Tensor, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Steps] | None:
+    """The meta tensor and the steps after `func(like, *args)`, or None if the fused loss cannot express it."""
+    if func is aten.index.Tensor:
+        return _selected_rows(steps, like, args[0])
+    if any(isinstance(argument, Tensor) for argument in args):
+        return None
+    after = func(like, *args, **{key: item for key, item in kwargs.items() if key != "device"})
+    followed = _steps_after(steps, func, args, like, after)
+    return None if followed is None else (after, followed)

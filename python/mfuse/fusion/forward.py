@@ -1,0 +1,197 @@
+"""The `forward` that `fuse` sets on a module instance. Classes, parameters and hooks are never touched."""
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from mfuse.fusion import plan, watcher
+from mfuse.fusion.capture import Capture
+from mfuse.fusion.deferred import DeferredLogits
+from mfuse.fusion.ledger import FusionError, Ledger, Scope, running
+from mfuse.fusion.patterns.context import source_line
+from mfuse.fusion.plan import Role
+from mfuse.fusion.report import GraphBreak
+
+PICKLE_VERSION = 1
+_DATA = (Tensor, int, float, str, tuple, list, dict, types.NoneType)
+_GENERATING = GraphBreak("", "", "inference with a cache object, as in generate(), runs in plain PyTorch", ())
+
+
+class FusedModel:
+    """What the modules of one fused model share."""
+
+    def __init__(self, strict: bool, vocabularies: frozenset[int]) -> None:
+        self.ledger = Ledger(strict)
+        self.vocabularies = vocabularies
+        self.captures: dict[tuple[Any, ...], Capture] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FusedModel, (self.ledger.strict, self.vocabularies)  # a copy captures its own graphs
+
+    def install(self, roles: Iterable[tuple[str, nn.Module, Role]]) -> list[nn.Module]:
+        installed = []
+        for path, module, role in roles:
+            if find(module) is None:  # a module may be reached by two paths
+                module.forward = FusedForward(self, module, path, role, vars(module).get("forward"))
+                installed.append(module)
+        return installed
+
+
+def find(module: nn.Module) -> "FusedForward | None":
+    """The module's fused forward, also under wrappers that were put around it later."""
+    forward = vars(module).get("forward")
+    for _ in range(16):
+        if isinstance(forward, FusedForward) and not forward.removed:
+            return forward
+        if forward is None:
+            break
+        forward = getattr(forward, "__wrapped__", None)
+    return None
+
+
+def uninstall(module: nn.Module) -> None:
+    fused = find(module)
+    if fused is None:
+        return
+    fused.removed = True
+    if vars(module)["forward"] is fused:
+        del module.forward
+        if fused.previous is not None:
+            module.forward = fused.previous
+
+
+def _first_hook(module: nn.Module) -> Callable[..., Any] | None:
+    for child in module._modules.values():
+        if child is None:
+            continue
+        hooks = child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks
+        if hook := next(iter(hooks.values())) if hooks else child._modules and _first_hook(child):
+            return hook
+    return None
+
+
+def _hook_inside(module: nn.Module) -> Callable[..., Any] | None:
+    everywhere = (
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+    return next(iter(everywhere.values())) if everywhere and module._modules else _first_hook(module)
+
+
+def _call_bound(_module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+class FusedForward:
+    def __init__(
+        self, model: FusedModel, module: nn.Module, path: str, role: Role, previous: Callable[..., Any] | None
+    ) -> None:
+        self.model, self.module, self.path, self.role, self.previous = model, module, path, role, previous
+        self.removed = False
+        self._opened: list[nn.Module] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = ("model", "module", "path", "previous", "removed", "_opened")
+        return {"version": PICKLE_VERSION, "role": self.role.value, **{name: getattr(self, name) for name in names}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.pop("version")) > PICKLE_VERSION:
+            raise ValueError(f"this fused model was saved in format {version}; this mfuse reads up to {PICKLE_VERSION}")
+        vars(self).update(state, role=Role(state["role"]))
+
+    @functools.cached_property
+    def scope(self) -> Scope:
+        return Scope(self.model.ledger, self.path)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The forward that the module had. Trainers read its signature."""
+        return self.previous or types.MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __name__(self) -> str:
+        return "forward"
+
+    @property
+    def __code__(self) -> types.CodeType:
+        code: types.CodeType = inspect.unwrap(self).__code__
+        return code
+
+    # Under the user's own torch.compile, this stays a call into our graphs.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.removed:
+            return self.__wrapped__(*args, **kwargs)
+        outer_scope, outer_watcher = running.scope, watcher.suspend()
+        running.scope = self.scope
+        try:
+            result = self._captured(args, kwargs) if self.role.captured else self._watched(args, kwargs)
+        finally:
+            running.scope = outer_scope
+            watcher.resume(outer_watcher)
+        if outer_scope is None and not self.model.ledger.has_run:
+            self._finish_first_call()
+        return result
+
+    def _finish_first_call(self) -> None:
+        ledger = self.model.ledger
+        ledger.has_run = True
+        if not ledger.fused and not self.path:
+            message = f"mfuse found nothing to fuse in this {type(self.module).__name__}; see mfuse.explain(model)"
+            if ledger.strict:
+                ledger.has_run = False
+                raise FusionError(message)
+            warnings.warn(message, stacklevel=2)
+
+    def _watched(self, args: Any, kwargs: Any) -> Any:
+        forward = self.__wrapped__
+        with watcher.Watcher(None if self.role.in_block else self.model.vocabularies):
+            return forward(*args, **kwargs)
+
+    def _captured(self, args: Any, kwargs: Any) -> Any:
+        if self._follow_hooks():
+            return self._watched(args, kwargs)
+        given = (*args, *kwargs.values())
+        if not torch.is_grad_enabled() and not all(isinstance(item, _DATA) for item in given):
+            # Each layer and each length would need a graph of its own, for a handful of tokens.
+            self.scope.note_break(_GENERATING)
+            return self.__wrapped__(*args, **kwargs)
+        if any(isinstance(item, DeferredLogits) for item in given):
+            if next(self.module.parameters(), None) is None:  # probably the loss
+                return self._watched(args, kwargs)
+            args, kwargs = DeferredLogits.replace_all((args, kwargs))
+
+        function, previous = type(self.module).forward, self.previous
+        if isinstance(previous, types.MethodType) and previous.__self__ is self.module:
+            function = previous.__func__
+        elif previous is not None:
+            function, args = _call_bound, (previous, *args)
+        key = function, self.role
+        if key not in self.model.captures:
+            self.model.captures[key] = Capture(None if self.role.in_block else self.model.vocabularies)
+        return self.model.captures[key].run(self.scope, function, self.module, args, kwargs)
+
+    def _follow_hooks(self) -> bool:
+        """Hooks must see real tensors, so while there is one inside this module, its children are captured instead."""
+        hook = _hook_inside(self.module)
+        if hook is not None and self._opened is None:
+            self._opened = self.model.install(plan.assign_children(self.module, self.path, in_block=self.role.in_block))
+        elif hook is None and self._opened is not None:
+            for child in self._opened:
+                for module in child.modules():
+                    uninstall(module)
+            self._opened = None
+        if hook is not None:
+            code = getattr(hook, "__code__", None)
+            source = source_line([(code.co_filename, code.co_firstlineno)]) if code else ""
+            self.scope.note_break(GraphBreak("", source, "a submodule has a hook, so only the parts are captured", None))
+        return hook is not None

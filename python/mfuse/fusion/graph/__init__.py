@@ -1,0 +1,1 @@
+"""Reading and editing the FX graphs that Dynamo captures. Nothing here knows a pattern."""

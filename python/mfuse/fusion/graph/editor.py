@@ -1,0 +1,139 @@
+"""Edits to a captured graph that keep its example values, its order and its outputs' strides right."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from mfuse.fusion.graph import nodes
+from mfuse.fusion.graph.nodes import op, value
+from mfuse.fusion.graph.spellings import REARRANGEMENTS
+
+_ORIGIN = ("nn_module_stack", "stack_trace")
+_MOVABLE = REARRANGEMENTS | {"to", "add", "mul", "neg"}  # cheap, and the same with or without autocast
+
+
+def with_axis_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    """The tensor, dense in memory with its axes in this order."""
+    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+def escapes(node: Node) -> bool:
+    """Whether code that we cannot read may see the node's strides."""
+
+    def opaque(user: Node) -> bool:
+        return nodes.CASTS not in user.meta and op(user).name in ("", "view_as_complex")
+
+    def keeps_strides(user: Node) -> bool:
+        return nodes.is_rearrangement(user) and op(user).name != "contiguous"
+
+    return any(opaque(user) for user, _ in nodes.consumers(node, keeps_strides))
+
+
+class Editor:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self._tracer = fx.proxy.GraphAppendingTracer(graph)
+        self._symbols = {
+            value(node).node.expr: node for node in graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt)
+        }
+
+    def each(self, *names: str) -> Iterator[Node]:
+        """The nodes with these ops, or all, in order. Edits on the way are allowed."""
+        for node in list(self.graph.nodes):
+            if not node._erased and (not names or op(node).name in names):
+                yield node
+
+    def size(self, size: Any) -> Any:
+        """For use inside `splice`: a size, computed from the graph's inputs rather than read off a tensor."""
+        if not isinstance(size, torch.SymInt):
+            return size
+        expression = size.node.expr
+        if expression.is_number:
+            return int(expression)
+        proxies = {symbol: fx.Proxy(self._symbols[symbol], self._tracer) for symbol in expression.free_symbols}
+        return sympy_interp(PythonReferenceAnalysis, proxies, expression)
+
+    def can_compute(self, sizes: Iterable[Any]) -> bool:
+        return all(not isinstance(s, torch.SymInt) or s.node.expr.free_symbols <= self._symbols.keys() for s in sizes)
+
+    def splice(self, before: Node, function: Callable[..., Any], *args: Any) -> Any:
+        """Traces `function(*args)` into the graph ahead of `before`, and returns the nodes of its result."""
+        previous = before.prev
+        with self.graph.inserting_before(before):
+            result = function(*fx.node.map_arg(args, lambda node: fx.Proxy(node, self._tracer)))
+            result = self._tracer.create_arg(result)
+        node = previous.next
+        while node is not before:
+            node.meta.update({key: before.meta[key] for key in _ORIGIN if key in before.meta})
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
+            target: Any = node.target
+            run = getattr(args[0], target) if node.op == "call_method" else target
+            node.meta["example_value"] = run(*args[node.op == "call_method" :], **kwargs)
+            node = node.next
+        return result
+
+    def call(
+        self,
+        before: Node,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        example: Any,
+        casts: dict[Node, torch.dtype] | None = None,
+    ) -> Node:
+        """Adds a call to a fused op, which takes any strides and casts some inputs to the given dtypes."""
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(function, tuple(args))
+        node.meta.update({"example_value": example, nodes.CASTS: casts or {}})
+        return node
+
+    def item(self, results: Node, index: int) -> Node:
+        with self.graph.inserting_after(results):
+            node = self.graph.call_function(operator.getitem, (results, index))
+        node.meta["example_value"] = value(results)[index]
+        return node
+
+    def redirect(self, old: Node, new: Node, users: Iterable[Node]) -> None:
+        for user in list(users):
+            user.replace_input_with(old, new)
+            if old in user.meta.get(nodes.CASTS, ()):
+                user.meta[nodes.CASTS][new] = user.meta[nodes.CASTS].pop(old)
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Gives `old`'s users `new`, a plain op with the same strides, and removes what is then unused."""
+        self.redirect(old, new, [user for user in old.users if user is not new])
+        self.prune(old)
+
+    def replace_fused(self, old: Node, new: Node) -> None:
+        """Like `replace`, for a result whose strides may differ from the original's."""
+        example = value(old)
+        if escapes(old) and torch._prims_common.is_non_overlapping_and_dense_or_false(example):
+            order = tuple(example.dim_order())
+            new = self.call(new.next, with_axis_order, (new, order), value(new))
+        self.replace(old, new)
+
+    def prune(self, start: Node) -> None:
+        pending = [start]
+        while pending:
+            node = pending.pop()
+            if node._erased or node.users or not (node is start or op(node).name):
+                continue
+            pending += node.all_input_nodes
+            self.graph.erase_node(node)
+
+    def hoist(self, needed: Iterable[Any], before: Node) -> bool:
+        """Moves the computation of `needed` ahead of `before`, if that is safe."""
+        late = nodes.reachable(
+            [node for node in needed if isinstance(node, Node) and node >= before],
+            lambda node: (source for source in node.all_input_nodes if source >= before),
+        )
+        if any(node is before or op(node).name not in _MOVABLE for node in late):
+            return False
+        for node in late:
+            before.prepend(node)
+        return True

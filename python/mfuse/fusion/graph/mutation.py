@@ -1,0 +1,112 @@
+"""In-place ops. One that only touches a fresh temporary is made functional; the others freeze what they could affect."""
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from mfuse.fusion.graph import nodes, spellings
+from mfuse.fusion.graph.editor import Editor
+from mfuse.fusion.graph.nodes import value
+
+MODIFIED = "its tensors are modified in place afterwards"
+_AUGMENTED = {
+    getattr(operator, f"i{name}"): getattr(operator, name if name not in ("and", "or") else f"{name}_")
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+}
+_TAKE_INPLACE = {"dropout": 3, "relu": 1, "silu": 1}  # the position of their `inplace` argument
+
+
+def _name(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def _storages(node: Node) -> set[int]:
+    tensors = [leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+    return {tensor.untyped_storage()._cdata for tensor in tensors}
+
+
+def _asks_for_inplace(node: Node) -> bool:
+    position = _TAKE_INPLACE.get(_name(node), len(node.args))
+    return bool(node.kwargs.get("inplace") or any(node.args[position : position + 1]))
+
+
+def _modifies_first_argument(node: Node) -> bool:
+    name = _name(node)
+    if node.op not in ("call_function", "call_method") or not node.args or not nodes.is_tensor(node.args[0]):
+        return False
+    if node.target in _AUGMENTED or node.target is operator.setitem or _asks_for_inplace(node):
+        return True
+    return name.endswith("_") and not name.endswith("__") and node.target not in (operator.and_, operator.or_)
+
+
+def _functional_form(node: Node) -> tuple[str, Any, tuple[Any, ...], dict[str, Any]]:
+    args, kwargs = node.args, {key: item for key, item in node.kwargs.items() if key != "inplace"}
+    if node.target is operator.setitem:
+        return "call_function", spellings.assign, args, kwargs
+    if _asks_for_inplace(node):
+        return node.op, node.target, args[: _TAKE_INPLACE.get(_name(node))], kwargs
+    if node.target in _AUGMENTED:
+        return "call_function", _AUGMENTED[node.target], args, kwargs
+    return "call_method", _name(node)[:-1], args, kwargs
+
+
+def _make_functional(editor: Editor, node: Node, aliases: list[Node]) -> bool:
+    target = node.args[0]
+    assert isinstance(target, Node)
+    earlier = [alias for alias in aliases if alias < node and not alias._erased]
+    # A result of the same op is the same tensor; any other alias must not be looked at again.
+    same = [alias for alias in earlier if value(alias) is value(target)]
+    others_live = any(user > node for alias in earlier if alias not in same for user in alias.users)
+    if others_live or not earlier or not all(nodes.op(alias).name for alias in earlier):
+        return False
+    original = node.op, node.target, node.args, node.kwargs
+    node.op, node.target, node.args, node.kwargs = _functional_form(node)
+    if not nodes.op(node).name:
+        node.op, node.target, node.args, node.kwargs = original
+        return False
+
+    example = value(target)
+    result = node
+    floats = [value(source) for source in node.all_input_nodes if nodes.is_tensor(source)]
+    node.meta["example_value"] = example
+    if node.target is not spellings.assign and any(t.dtype not in (example.dtype, torch.bool) for t in floats):
+        result = editor.splice(node.next, lambda wide: wide.to(example.dtype), node)
+        result.meta["example_value"] = example
+        editor.redirect(node, result, [user for user in node.users if user is not result])
+    for alias in same:
+        editor.redirect(alias, result, [user for user in alias.users if user > result])
+    aliases[:] = [result, *(alias for alias in aliases if alias > node)]
+    return True
+
+
+def settle_mutations(editor: Editor) -> None:
+    """After this, a node that is not frozen may be computed later than it was written, with the same result."""
+    aliases: dict[int, list[Node]] = defaultdict(list)
+    storages = {node: _storages(node) for node in editor.each()}
+    for node, held in storages.items():
+        for storage in held:
+            aliases[storage].append(node)
+
+    last_write: dict[int, Node] = {}
+    for node in storages:
+        if node.op in ("placeholder", "output"):
+            continue
+        if _modifies_first_argument(node):
+            written = storages.get(node.args[0]) or _storages(node.args[0])  # type: ignore[arg-type,call-overload]
+            if not all(_make_functional(editor, node, aliases[storage]) for storage in written):
+                last_write.update(dict.fromkeys(written, node))
+        elif not nodes.op(node).name:
+            # An op that we cannot read may be what changed a tensor's version.
+            for source in node.all_input_nodes:
+                if any(isinstance(leaf, Tensor) and leaf._version for leaf in tree_leaves(value(source))):
+                    last_write.update(dict.fromkeys(_storages(source), node))
+
+    for node in editor.each():
+        touched = set().union(*(_storages(each) for each in (node, *node.all_input_nodes)))
+        if any(storage in last_write and last_write[storage] >= node for storage in touched):
+            node.meta[nodes.FROZEN] = MODIFIED

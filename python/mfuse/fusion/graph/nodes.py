@@ -1,0 +1,177 @@
+"""Questions about a node, answered from its op and from the fake tensor that Dynamo attached to it."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from mfuse.fusion.graph import spellings
+from mfuse.fusion.graph.spellings import PERMUTATIONS, UNKNOWN, Op
+
+FROZEN = "mfuse_frozen"  # in a node's meta: why no pattern may take it
+CASTS = "mfuse_casts"  # in a fused node's meta: {input: the dtype that the op casts it to}
+
+
+def op(node: Any) -> Op:
+    return spellings.read(node) if isinstance(node, Node) and FROZEN not in node.meta else UNKNOWN
+
+
+def value(node: Any) -> Any:
+    """The example value of a node; anything else stands for itself."""
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), Tensor)
+
+
+def is_float(node: Any) -> bool:
+    return is_tensor(node) and bool(value(node).is_floating_point())
+
+
+def shape(node: Node) -> torch.Size:
+    size: torch.Size = value(node).shape
+    return size
+
+
+def dtype(node: Node) -> torch.dtype:
+    result: torch.dtype = value(node).dtype
+    return result
+
+
+def rank(node: Node) -> int:
+    return len(shape(node))
+
+
+def equal(first: Any, second: Any) -> bool:
+    """Whether two sizes are equal for every input of this graph. Adds no guard."""
+    return statically_known_true(first == second)
+
+
+def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(map(equal, first, second))
+
+
+def broadcasts_to(small: Sequence[Any], large: Sequence[Any]) -> bool:
+    pairs = zip(reversed(small), reversed(large), strict=False)
+    return len(small) <= len(large) and all(equal(have, 1) or equal(have, want) for have, want in pairs)
+
+
+def is_last_axis(axis: Any, node: Node) -> bool:
+    if isinstance(axis, list | tuple) and len(axis) == 1:
+        axis = axis[0]
+    return isinstance(axis, int) and axis in (-1, rank(node) - 1)
+
+
+def is_vector(node: Any, like: Node) -> bool:
+    """Whether `node` has one entry for each column of `like`."""
+    if not is_float(node) or not 1 <= rank(node) <= rank(like):
+        return False
+    return equal(shape(node)[-1], shape(like)[-1]) and all(equal(size, 1) for size in shape(node)[:-1])
+
+
+def is_cast(node: Any) -> bool:
+    """A change of floating-point type, and nothing else."""
+    call = op(node)
+    return call.name == "to" and is_float(call.x) and is_float(node) and value(call.x).device == value(node).device
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def skip_casts(node: Node) -> Node:
+    """The source of a chain of casts whose links have no other use. `node` itself must have at most one."""
+    while is_cast(node) and len(op(node).x.users) == 1:
+        node = op(node).x
+    return node
+
+
+def permutation(node: Node) -> list[int] | None:
+    """For a transposition, which axis of its input each axis of the result is."""
+    call = op(node)
+    if call.name not in PERMUTATIONS:
+        return None
+    order = list(range(rank(node)))
+    if call.name == "permute":
+        given = call.keywords.get("dims", call.rest)
+        return [order[axis] for axis in (given[0] if isinstance(given[0], list | tuple) else given)]
+    if call.name in ("t", "T"):
+        return order[::-1]
+    first, second = (call.dim0, call.dim1) if call.name == "transpose" else (-2, -1)
+    order[first], order[second] = order[second], order[first]
+    return order
+
+
+def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """The starts and all that `neighbours` leads to from them, in graph order."""
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        fresh = set(neighbours(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return sorted(found)
+
+
+def between(source: Node, result: Node, members: Collection[Node]) -> list[Node]:
+    """The members, apart from `source`, that `result` is computed from; `result` comes last."""
+    return reachable([result], lambda node: (n for n in node.all_input_nodes if n in members and n is not source))
+
+
+def is_private(region: Sequence[Node]) -> bool:
+    """Whether nothing outside the region uses any node of it but the last."""
+    inside = set(region)
+    return all(user in inside for node in region[:-1] for user in node.users)
+
+
+def consumers(node: Node, through: Callable[[Node], bool]) -> Iterator[tuple[Node, Node]]:
+    """Pairs (user, what it uses) at the ends of the paths that lead from `node` through the given ops."""
+    for passed in reachable([node], lambda current: filter(through, current.users)):
+        yield from ((user, passed) for user in passed.users if not through(user))
+
+
+def is_rearrangement(node: Node) -> bool:
+    call = op(node)
+    if call.name == "getitem":  # with a tensor index, the gradient is a sum
+        return not any(map(is_tensor, node.all_input_nodes[1:]))
+    return call.name in spellings.REARRANGEMENTS
+
+
+def _dtype_used(user: Node, used: Node) -> torch.dtype | None:
+    if CASTS in user.meta:
+        wanted: torch.dtype | None = user.meta[CASTS].get(used)
+        return wanted
+    is_product = op(user).name in ("linear", "matmul", "einsum", "baddbmm", "scaled_dot_product_attention")
+    return dtype(user) if is_product or is_cast(user) else None
+
+
+def needed_dtype(node: Node) -> torch.dtype:
+    """The node's dtype, or the narrower one that all its consumers cast it to, as products do under autocast."""
+    wanted = {_dtype_used(user, used) for user, used in consumers(node, is_rearrangement)}
+    only = wanted.pop() if len(wanted) == 1 else None
+    return only if only is not None and dtype(node) == torch.float32 and only.itemsize == 2 else dtype(node)
+
+
+def column_range(node: Node) -> tuple[Node, int, int] | None:
+    """(whole, start, stop) if `node` is a run of the columns of `whole`, however it was cut out."""
+    call = op(node)
+    if call.name == "narrow" and is_last_axis(call.dim, node) and isinstance(call.start, int) and call.start >= 0:
+        return call.x, call.start, call.start + int(shape(node)[-1])
+    if call.name != "getitem":
+        return None
+    cut = op(call.x)
+    if cut.name in ("split", "chunk") and isinstance(call.index, int) and is_last_axis(cut.dim, node):
+        start = sum(int(part.shape[-1]) for part in value(call.x)[: call.index])
+        return cut.x, start, start + int(shape(node)[-1])
+    if not is_tensor(call.x) or not isinstance(call.index, tuple) or len(node.all_input_nodes) > 1 or not call.index:
+        return None
+    *leading, last = call.index
+    spans_rank = Ellipsis in leading or len(call.index) == rank(call.x)
+    if not spans_rank or not isinstance(last, slice) or any(item not in (Ellipsis, slice(None)) for item in leading):
+        return None
+    start, stop, step = last.indices(int(shape(call.x)[-1]))
+    return (call.x, start, stop) if step == 1 else None

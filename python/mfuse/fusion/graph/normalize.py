@@ -1,0 +1,212 @@
+"""Rewrites equivalent spellings into one, so that each pattern is written once."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from mfuse.fusion.graph import evaluate, nodes
+from mfuse.fusion.graph.editor import Editor
+from mfuse.fusion.graph.multi_head import expand_multi_head_attention
+from mfuse.fusion.graph.mutation import settle_mutations
+from mfuse.fusion.graph.nodes import op, shape, value
+from mfuse.fusion.graph.spellings import RESHAPES, linear_einsum
+
+_FILLS = {"zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1, "full_like": None, "new_full": None}
+
+
+def _freeze_other_grad_modes(editor: Editor) -> None:
+    ambient = enabled = torch.is_grad_enabled()
+    for node in editor.each():
+        if node.target is torch._C._set_grad_enabled:
+            enabled = bool(node.args[0])
+        elif enabled != ambient:
+            node.meta[nodes.FROZEN] = "it runs with gradients switched " + ("on" if enabled else "off")
+
+
+def _detach_metadata(editor: Editor) -> None:
+    """A tensor that only lends its shape or dtype is not a use of its values, and must not stop a fusion."""
+    for node in editor.each():
+        example, call = value(node), op(node)
+        if nodes.FROZEN in node.meta or node.op in ("placeholder", "output"):
+            continue
+        reads_size = node.target in ("size", "numel") or (node.target is getattr and node.args[1] == "shape")
+        if reads_size:
+            sizes = example if isinstance(example, tuple) else (example,)
+            if example is not None and editor.can_compute(sizes):
+                computed = editor.splice(node, lambda sizes=sizes: tuple(editor.size(size) for size in sizes))
+                replacement = computed if isinstance(example, tuple) else computed[0]
+                if isinstance(replacement, tuple):
+                    replacement = editor.call(node, torch.Size, (replacement,), example)
+                _substitute(editor, node, replacement)
+        elif call.name == "type_as" or (call.name == "to" and any(map(nodes.is_tensor, node.all_input_nodes[1:]))):
+            editor.replace(node, editor.splice(node, lambda x, e=example: x.to(e.device, e.dtype), call.x))
+        elif call.name in ("view_as", "expand_as") and editor.can_compute(example.shape):
+            method = "reshape" if call.name == "view_as" else "expand"
+            sizes = editor.splice(node, lambda e=example: [editor.size(size) for size in e.shape])
+            editor.replace(node, editor.splice(node, lambda x, s, m=method: getattr(x, m)(s), call.x, sizes))
+        else:
+            _detach_factory(editor, node)
+
+
+def _detach_factory(editor: Editor, node: Node) -> None:
+    name = op(node).name or node.target
+    if name not in _FILLS or not editor.can_compute(shape(node)) or value(node).requires_grad:
+        return
+    fill = _FILLS[name]  # type: ignore[index]
+    if fill is None:
+        fill = node.kwargs.get("fill_value", node.args[-1])  # type: ignore[assignment]
+    if isinstance(fill, int | float):
+        sizes = editor.splice(node, lambda: [editor.size(size) for size in shape(node)])
+        node.op, node.target, node.args = "call_function", torch.full, (sizes, fill)
+        node.kwargs = {"dtype": nodes.dtype(node), "device": value(node).device}
+
+
+def _substitute(editor: Editor, node: Node, replacement: Any) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = torch.fx.node.map_arg(  # type: ignore[assignment,misc]
+            (user.args, user.kwargs), lambda argument: replacement if argument is node else argument
+        )
+    editor.graph.erase_node(node)
+
+
+def _drop_no_ops(editor: Editor) -> None:
+    for node in editor.each("to"):
+        source = op(node).x
+        if value(source) is value(node) or (nodes.is_cast(node) and nodes.dtype(source) == nodes.dtype(node)):
+            if not op(node).keywords.keys() & {"copy", "memory_format"} and not any(r is True for r in op(node).rest):
+                editor.replace(node, source)
+    for node in reversed(list(editor.each())):
+        if not node._erased and op(node).name and not node.users:
+            editor.prune(node)
+
+
+def _is_weight(node: Any) -> bool:
+    while op(node).name in ("to", "t", "T", "mT", "transpose", "permute", "contiguous"):
+        node = op(node).x
+    return nodes.is_float(node) and nodes.rank(node) == 2 and isinstance(value(node), torch.nn.Parameter)
+
+
+def _as_linear(node: Node) -> tuple[Node, Node, bool, Node | None] | None:
+    """(x, matrix, whether it is laid out [in, out], bias) for a product with a weight."""
+    call = op(node)
+    if call.name == "matmul" and _is_weight(call.other):
+        return call.x, call.other, True, None
+    if call.name == "addmm" and call.alpha == call.beta == 1 and nodes.is_vector(call.bias, node):
+        return (call.x, call.other, True, call.bias) if nodes.rank(call.bias) == 1 else None
+    if call.name == "einsum" and (transposed := linear_einsum(call.x)) is not None:
+        operands = call.rest[0] if len(call.rest) == 1 else call.rest
+        if not isinstance(operands, Node) and _is_weight(operands[1]):
+            return operands[0], operands[1], transposed, None
+    return None
+
+
+def _spell_linears(editor: Editor) -> None:
+    for node in editor.each("matmul", "addmm", "einsum"):
+        found = _as_linear(node)
+        if found is None or not nodes.is_float(node) or nodes.rank(found[0]) < 2:
+            continue
+        x, weight, transposed, bias = found
+        if transposed:
+            undone = nodes.permutation(weight) == [1, 0]
+            weight = op(weight).x if undone else editor.splice(node, lambda matrix: matrix.t(), weight)
+        _swap_in_linear(editor, node, x, weight, bias)
+
+    for node in editor.each("linear"):
+        call, user = op(node), nodes.only_user(node)
+        # linear(x.view(-1, width)).view(..., width)
+        if user and op(user).name in RESHAPES and op(call.x).name in RESHAPES:
+            x = op(call.x).x
+            if nodes.same_shape(shape(x)[:-1], shape(user)[:-1]) and nodes.equal(shape(x)[-1], shape(call.x)[-1]):
+                node = _swap_in_linear(editor, user, x, call.weight, call.bias, like=node)
+                call, user = op(node), nodes.only_user(node)
+        # linear(x) + bias
+        addition = op(user)
+        if user and call.bias is None and addition.name == "add" and addition.alpha == 1:
+            bias = addition.other if addition.x is node else addition.x
+            is_bias = nodes.is_vector(bias, node) and isinstance(value(bias), torch.nn.Parameter)
+            if is_bias and nodes.rank(bias) == 1 and nodes.dtype(bias) == nodes.dtype(call.weight):
+                _swap_in_linear(editor, user, call.x, call.weight, bias, like=node)
+
+
+def _swap_in_linear(editor: Editor, old: Node, x: Node, weight: Node, bias: Node | None, like: Node | None = None) -> Node:
+    """`like` is the original product: the new one goes beside it, under the same autocast."""
+    like = like or old
+    with editor.graph.inserting_before(like):
+        linear = editor.graph.call_function(F.linear, (x, weight, bias))
+    linear.meta.update(like.meta, example_value=value(old).to(nodes.dtype(like)))
+    same_dtype = nodes.dtype(old) == nodes.dtype(like)
+    editor.replace(old, linear if same_dtype else editor.splice(old, lambda y: y.to(nodes.dtype(old)), linear))
+    return linear
+
+
+def _row_maximum_of(node: Any) -> Node | None:
+    if op(node).name == "detach":
+        node = op(node).x
+    if op(node).name == "getitem" and op(node).index == 0 and op(op(node).x).name == "max":
+        node = op(node).x
+    call = op(node)
+    if call.name in ("max", "amax") and call.keepdim and nodes.is_last_axis(call.dim, call.x):
+        return op(call.x).x if op(call.x).name == "detach" else call.x  # type: ignore[no-any-return]
+    return None
+
+
+def _without_shift(node: Node) -> Node:
+    """`x` for `x - x.max(-1)`, which softmax does not notice."""
+    call = op(node)
+    shifted = call.name == "sub" and call.alpha == 1 and _row_maximum_of(call.other) is call.x
+    return call.x if shifted else node
+
+
+def _spell_softmaxes(editor: Editor) -> None:
+    for node in editor.each("div"):
+        weights, total = op(node).x, op(op(node).other)
+        sums_rows = total.name == "sum" and total.x is weights and total.keepdim
+        if op(weights).name == "exp" and sums_rows and nodes.is_last_axis(total.dim, node):
+            dtype = nodes.dtype(node)
+            editor.replace(node, editor.splice(node, lambda x, d=dtype: x.softmax(-1, dtype=d), op(weights).x))
+    for node in editor.each("softmax"):
+        scores = op(node).x
+        if nodes.is_last_axis(op(node).dim, node) and _without_shift(scores) is not scores:
+            editor.redirect(scores, _without_shift(scores), [node])
+            editor.prune(scores)
+
+
+def _spell_masked_fills(editor: Editor) -> None:
+    for node in editor.each("where"):
+        call = op(node)
+        for kept, filler, inverted in ((call.x, call.other, True), (call.other, call.x, False)):
+            fill = evaluate.constant(filler)
+            if fill is None or evaluate.constant(kept) is not None or not nodes.is_float(kept):
+                continue
+            if nodes.same_shape(shape(kept), shape(node)) and nodes.dtype(kept) == nodes.dtype(node):
+                fill = float(evaluate.probe(fill).to(nodes.dtype(node)))
+
+                def fill_where(x: Any, mask: Any, fill: float = fill, inverted: bool = inverted) -> Any:
+                    return x.masked_fill(~mask if inverted else mask, fill)
+
+                editor.replace(node, editor.splice(node, fill_where, kept, call.condition))
+                break
+
+
+def _relax_views(editor: Editor) -> None:
+    """Fused results may have other strides, which `view` could refuse."""
+    for node in editor.each("view"):
+        if nodes.dtype(node) == nodes.dtype(op(node).x) and not any(isinstance(r, torch.dtype) for r in node.args):
+            shape_keyword = tuple(node.kwargs.values())
+            node.op, node.target, node.args, node.kwargs = "call_method", "reshape", (*node.args, *shape_keyword), {}
+        else:
+            node.meta[nodes.FROZEN] = "it reinterprets bits"
+
+
+def normalize(editor: Editor) -> None:
+    _freeze_other_grad_modes(editor)
+    expand_multi_head_attention(editor)
+    settle_mutations(editor)
+    _relax_views(editor)
+    _detach_metadata(editor)
+    _drop_no_ops(editor)
+    _spell_linears(editor)
+    _spell_softmaxes(editor)
+    _spell_masked_fills(editor)

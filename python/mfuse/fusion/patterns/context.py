@@ -1,0 +1,72 @@
+"""What a pattern works with: the graph's editor, and the means to say what it fused or had to leave."""
+
+import collections
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import fx
+from torch.fx import Node
+
+from mfuse.fusion.graph import nodes
+from mfuse.fusion.graph.editor import Editor
+from mfuse.fusion.ledger import Site
+from mfuse.fusion.report import GraphBreak
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH_NN = os.path.join("torch", "nn", "")
+
+
+class Surroundings(NamedTuple):
+    """What is known about a graph apart from its nodes."""
+
+    module_paths: Mapping[str, str]  # by the id of the module, as text
+    vocabularies: frozenset[int] | None  # None inside a block, where no product is an output head
+    break_before: GraphBreak | None
+    break_after: GraphBreak | None
+
+
+def source_line(frames: Iterable[tuple[str, Any]]) -> str:
+    """The innermost frame that is the model's own code, as "file:line"."""
+    listed = list(frames)
+    own = [frame for frame in listed if _TORCH_NN not in frame[0] and not frame[0].startswith("<")] or listed
+    return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""
+
+
+class Context(Editor):
+    def __init__(self, graph: fx.Graph, surroundings: Surroundings) -> None:
+        super().__init__(graph)
+        self.surroundings = surroundings
+        self.skips: list[tuple[Site, str]] = []
+        self.costs: dict[GraphBreak, list[str]] = collections.defaultdict(list)
+        self._ordinals: collections.Counter[tuple[str, str, str]] = collections.Counter()
+
+    def module_of(self, *members: Node) -> str:
+        """The innermost module that holds all these nodes."""
+        paths = []
+        for node in members:
+            path = ""
+            for key, (spelled, _) in (node.meta.get("nn_module_stack") or {}).items():
+                guessed = spelled.removeprefix("L['module'].") if spelled.startswith("L['module'].") else path
+                path = self.surroundings.module_paths.get(key.split("@")[0], guessed)
+            paths.append(path.split("."))
+        return ".".join(os.path.commonprefix(paths))
+
+    def site(self, kind: str, detail: str, anchor: Node, *others: Node) -> Site:
+        key = kind, self.module_of(anchor, *others), source_line(_FRAME.findall(anchor.meta.get("stack_trace") or ""))
+        self._ordinals[key] += 1
+        return Site(*key, detail, self._ordinals[key])
+
+    def skip(self, kind: str, anchor: Node, reason: str) -> None:
+        self.skips.append((self.site(kind, "", anchor), reason))
+
+    def cut(self, kind: str, anchor: Node, edge: Node) -> bool:
+        """If `edge` crosses a graph break, records that the break cost this fusion."""
+        enters = edge.op == "placeholder"
+        leaves = any(user.op == "output" for user, _ in nodes.consumers(edge, nodes.is_rearrangement))
+        found = self.surroundings.break_before if enters else self.surroundings.break_after if leaves else None
+        if found is not None:
+            self.costs[found].append(kind)
+            self.skip(kind, anchor, f"the graph break at {found.source} cuts it")
+        return found is not None

@@ -1,0 +1,44 @@
+"""The output head. Its product is deferred, so that a loss taken from it, here or later, never forms the logits."""
+
+from torch import Tensor
+from torch.fx import Node
+
+from mfuse.fusion import deferred
+from mfuse.fusion.graph import evaluate, nodes
+from mfuse.fusion.graph.nodes import op, value
+from mfuse.fusion.patterns import linear
+from mfuse.fusion.patterns.context import Context
+
+_LOSSES = ("cross_entropy", "nll_loss", "gather", "logsumexp")
+
+
+def _stays_deferred(node: Node) -> bool:
+    call = op(node)
+    if call.name in ("mul", "div"):
+        return evaluate.scalar(call.other) is not None or (call.name == "mul" and evaluate.scalar(call.x) is not None)
+    return call.name in ("tanh", "neg", "log_softmax", "getitem") or nodes.is_cast(node) or nodes.is_rearrangement(node)
+
+
+def _replace(context: Context, product: Node) -> None:
+    call, dtype, site = op(product), nodes.dtype(product), context.site("loss", deferred.DETAIL, product)
+    vocabularies = context.surroundings.vocabularies or frozenset()
+
+    def deferred_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return deferred.defer(x, weight, bias, dtype, site, vocabularies)
+
+    for node in nodes.reachable(product.users, lambda n: n.users if _stays_deferred(n) else ()):
+        node.meta[nodes.FROZEN] = ""  # these must meet the deferred tensor as written
+    fused = context.call(product, deferred_head, (call.x, call.weight, call.bias), value(product), {call.x: dtype})
+    context.replace(product, fused)
+
+
+def fuse_heads(context: Context) -> None:
+    vocabularies = context.surroundings.vocabularies
+    for product in filter(linear.is_linear, context.each("linear")):
+        ends = [user for user, _ in nodes.consumers(product, _stays_deferred)]
+        returned = vocabularies is not None and any(user.op == "output" for user in ends)
+        if any(op(user).name in _LOSSES[:2] for user in ends) or (
+            (returned or any(op(user).name in _LOSSES for user in ends))
+            and deferred.is_head(value(op(product).weight).shape, vocabularies or frozenset())
+        ):
+            _replace(context, product)

@@ -1,0 +1,146 @@
+"""Bias + activation, plain or gated. An activation is recognised by its values, so any spelling of it counts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from mfuse.fusion.graph import evaluate, nodes
+from mfuse.fusion.graph.nodes import op, shape, value
+from mfuse.fusion.patterns import linear
+from mfuse.fusion.patterns.context import Context
+from mfuse.ops import activation
+
+_NONLINEAR = frozenset("tanh sigmoid erf erfc exp relu silu gelu".split())
+# Constants typed to six digits, such as 1.41421, pass. The two forms of GELU differ a hundred times more.
+_TOLERANCE = 2e-6
+
+
+class _Match(NamedTuple):
+    name: str
+    region: list[Node]
+    up: Node | None
+
+
+def _elementwise_closure(x: Node) -> list[Node]:
+    """What is computed from `x` and constants alone, an element at a time."""
+    members = [x]
+    for node in nodes.reachable([x], lambda n: (u for u in n.users if op(u).name in evaluate.ELEMENTWISE))[1:]:
+        known = all(source in members or evaluate.scalar(source) is not None for source in node.all_input_nodes)
+        if known and nodes.is_float(node) and (op(node).name != "to" or nodes.is_cast(node)):
+            members.append(node)
+    return members
+
+
+def _identify(x: Node, region: list[Node], up: Node | None) -> str | None:
+    if not any(op(node).name in _NONLINEAR for node in region) or evaluate.adds_rounding(x, region):
+        return None
+    near = torch.linspace(-12, 12, 769, dtype=torch.float64, device="cpu")
+    points = torch.cat((near, evaluate.probe([-300, -50, 50, 300])))
+    gated = evaluate.probe(1) if up is None else 1.5 + points.sin()
+    got = evaluate.run(region, {x: points} | ({} if up is None else {up: gated})) / gated
+    for name, function in activation.FUNCTIONS.items():
+        if torch.allclose(got, function(points), rtol=_TOLERANCE, atol=_TOLERANCE):
+            return name
+    return None
+
+
+def _gated_regions(x: Node, members: list[Node]) -> list[tuple[list[Node], Node]]:
+    """Products of a member and one other tensor, with any further factors that are members: `up * x * sigmoid(x)`."""
+    found = []
+    for product in sorted({user for member in members for user in member.users if user not in members}):
+        others = [source for source in product.all_input_nodes if source not in members]
+        if op(product).name != "mul" or len(others) != 1 or not nodes.is_float(others[0]):
+            continue
+        if not nodes.same_shape(shape(others[0]), shape(x)):
+            continue
+        chain = [product]
+        while (user := nodes.only_user(chain[-1])) and op(user).name == "mul" and op(user).x is not op(user).other:
+            if not all(s is chain[-1] or s in members or evaluate.scalar(s) is not None for s in user.all_input_nodes):
+                break
+            chain.append(user)
+        found += [(nodes.between(x, end, members + chain), others[0]) for end in reversed(chain)]
+    return found
+
+
+def _match(context: Context, x: Node) -> _Match | None:
+    members = _elementwise_closure(x)
+    if not any(op(node).name in _NONLINEAR for node in members[1:]):
+        return None
+    plain = [(nodes.between(x, end, members), None) for end in reversed(members[1:])]
+    shared = None
+    for region, up in [*_gated_regions(x, members), *plain]:
+        name = _identify(x, region, up)
+        if name and nodes.is_private(region):
+            return _Match(name, region, up)
+        shared = shared or (region if name and up is None else None)
+    if shared:
+        exposed = next(node for node in shared if not set(node.users) <= set(shared))
+        if not context.cut("mlp", exposed, exposed):
+            context.skip("mlp", exposed, "a value inside the activation is used elsewhere")
+    return None
+
+
+def _packed_source(gate: Node, up: Node) -> tuple[Node, int] | None:
+    """The tensor whose halves they are, and which half gates."""
+    first, second = nodes.column_range(gate), nodes.column_range(up)
+    if first is None or second is None or first[0] is not second[0]:
+        return None
+    half = first[2] - first[1]
+    halves = {first[1:], second[1:]} == {(0, half), (half, 2 * half)} and nodes.equal(shape(first[0])[-1], 2 * half)
+    return (first[0], activation.GATE_FIRST if first[1] == 0 else activation.GATE_SECOND) if halves else None
+
+
+def _replace(context: Context, x: Node, match: _Match, producer: Node) -> None:
+    region, result = match.region, match.region[-1]
+    up = None if match.up is None else nodes.skip_casts(match.up) if len(match.up.users) == 1 else match.up
+    if up is not None and nodes.dtype(up).itemsize > nodes.dtype(match.up or up).itemsize:
+        up = match.up
+
+    def private_bias(node: Node | None) -> Node | None:
+        is_private = node is not None and all(user in region or user is match.up for user in node.users)
+        return linear.take_bias(node) if node and is_private else None
+
+    packing, packed = activation.UNPACKED, up and _packed_source(x, up)
+    if packed:
+        parts, (x, packing) = {x, up}, packed
+        sole = all(u in region for part in parts if part for u in part.users)
+        sole = sole and all(user in parts or set(user.users) <= parts for user in x.users)
+        bias, x_bias, up_bias, up = linear.take_bias(x) if sole else None, None, None, None
+        if bias is not None:
+            halves = context.splice(result, lambda whole: (lambda cut: (cut[0], cut[1]))(whole.chunk(2)), bias)
+            x_bias, up_bias = halves if packing == activation.GATE_FIRST else halves[::-1]
+    else:
+        x_bias, up_bias = private_bias(x), private_bias(up)
+        pair = [x, up] if up and linear.is_linear(x) and linear.is_linear(up) else []
+        if pair and all(set(node.users) <= set(region) for node in pair) and linear.can_join(context, pair):
+            x, up, packing = linear.project(context, pair, [2 * int(shape(x)[-1])])[0], None, activation.GATE_FIRST
+
+    name, dtype = match.name, nodes.needed_dtype(result)
+    # The kernel writes what it reads, so widen first where the result must be wider.
+    working = torch.promote_types(dtype, nodes.dtype(x) if up is None else torch.promote_types(nodes.dtype(x), nodes.dtype(up)))
+    parts_named = ["bias"] * (x_bias is not None) + [name if match.up is None else f"gated {name}"]
+    anchor = next(node for node in region if op(node).name in _NONLINEAR)
+    site = context.site("mlp", " + ".join(parts_named), anchor, producer)
+
+    def fused_activation(x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None) -> Tensor:
+        out = activation.activate(x.to(working), x_bias, up if up is None else up.to(working), up_bias, name, packing)
+        site.ran()
+        return out.to(dtype)
+
+    context.replace_fused(result, context.call(result, fused_activation, (x, x_bias, up, up_bias), value(result).to(dtype)))
+
+
+def fuse_mlps(context: Context) -> None:
+    for x in context.each():
+        if not nodes.is_float(x) or nodes.rank(x) < 2:
+            continue
+        producer = x
+        while nodes.is_rearrangement(producer) or nodes.is_cast(producer) or op(producer).name == "add":
+            producer = op(producer).x
+        is_input = isinstance(producer, Node) and producer.op == "placeholder"
+        if not is_input and op(producer).name not in ("linear", "matmul", "einsum", "baddbmm"):
+            continue
+        if not isinstance(value(producer), torch.nn.Parameter) and (match := _match(context, x)):
+            _replace(context, x, match, match.region[0] if is_input else producer)

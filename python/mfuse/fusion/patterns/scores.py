@@ -1,0 +1,116 @@
+"""Reads the ops around a softmax: the scales, masks and biases before it, and the casts and dropout after it."""
+
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from mfuse.fusion.graph import evaluate, nodes
+from mfuse.fusion.graph.nodes import op, shape
+from mfuse.fusion.graph.spellings import COPIES, RESHAPES
+from mfuse.fusion.patterns.residual import dropout_probability
+
+PRODUCTS = ("matmul", "einsum", "baddbmm")
+
+
+class Step(NamedTuple):
+    kind: str  # "scale", "fill" or "add"
+    amount: Any  # the factor, the fill value, or what the added tensor is multiplied by
+    operand: Node | None = None  # the mask, or the added tensor
+    node: Node | None = None
+
+
+class Scores(NamedTuple):
+    source: Node
+    steps: list[Step]  # in the order in which they apply
+    chain: list[Node]  # from the source to the softmax
+    query_factors: list[tuple[Node, bool]]  # tensors that scale whole rows, and whether each divides
+
+
+class Probabilities(NamedTuple):
+    chain: list[Node]  # from the softmax on
+    dropout_p: float
+    has_dropout: bool
+
+
+def _keeps_rows(node: Node, *, reshapes: bool) -> bool:
+    """An op that leaves each row of scores as it is."""
+    call = op(node)
+    if nodes.is_cast(node) or call.name in COPIES:
+        return True
+    return reshapes and call.name in RESHAPES and nodes.same_shape(shape(call.x)[-2:], shape(node)[-2:])
+
+
+def leads_to_product(node: Any) -> bool:
+    for _ in range(12):
+        if op(node).name in PRODUCTS:
+            return True
+        node = next((s for s in getattr(node, "all_input_nodes", ()) if nodes.is_float(s) and nodes.rank(s) >= 3), None)
+    return False
+
+
+def _is_number(operand: Any) -> bool:
+    return isinstance(operand, Node) and not nodes.is_tensor(operand)
+
+
+def _step_before(node: Node) -> tuple[Node, Step] | None:
+    call = op(node)
+    if call.name == "masked_fill" and (fill := evaluate.constant(call.value)) is not None:
+        return call.x, Step("fill", float(evaluate.probe(fill).to(nodes.dtype(node))), call.mask, node)
+    if call.name not in ("mul", "div", "add", "sub") or getattr(call, "alpha", 1) != 1 or call.x is call.other:
+        return None
+    orders = [(call.x, call.other), (call.other, call.x)][: 2 if call.name in ("mul", "add") else 1]
+    orders = [pair for pair in orders if nodes.is_float(pair[0]) and nodes.same_shape(shape(pair[0]), shape(node))]
+    if not orders:
+        return None
+    inner, operand = max(orders, key=lambda pair: leads_to_product(pair[0]))
+    if call.name in ("add", "sub"):
+        return (inner, Step("add", 1 if call.name == "add" else -1, operand, node)) if nodes.is_tensor(operand) else None
+    if factor := evaluate.scalar(operand):
+        return inner, Step("scale", factor if call.name == "mul" else 1 / factor)
+    per_row = _is_number(operand) or (nodes.is_float(operand) and all(nodes.equal(s, 1) for s in shape(operand)[-1:]))
+    return (inner, Step("query", call.name == "div", operand, node)) if per_row else None
+
+
+def read_scores(softmax: Node, *, for_attention: bool) -> Scores:
+    """Only attention can take reshapes, and factors that are not constants, which it moves onto the query."""
+    node, steps, chain, factors = op(softmax).x, [], [softmax], []
+    while len(node.users) == 1:
+        if _keeps_rows(node, reshapes=for_attention):
+            inner = op(node).x
+        elif found := _step_before(node):
+            inner, step = found
+            if not nodes.same_shape(shape(inner), shape(node)) or (step.kind == "query" and not for_attention):
+                break
+            if step.kind == "query":
+                factors.append((step.operand, step.amount))
+            elif factors and step.kind != "scale":
+                break  # the factor would have to scale this mask too
+            else:
+                steps.append(step)
+        else:
+            break
+        chain.append(node)
+        node = inner
+    return Scores(node, steps[::-1], [node, *chain[::-1]], factors)  # type: ignore[arg-type]
+
+
+def read_probabilities(softmax: Node, *, for_attention: bool) -> Probabilities:
+    chain, p = [softmax], None
+    while user := nodes.only_user(chain[-1]):
+        dropped = dropout_probability(user)
+        if dropped is not None and not (dropped and p):
+            p = dropped or p or 0.0
+        elif not _keeps_rows(user, reshapes=for_attention):
+            break
+        chain.append(user)
+    return Probabilities(chain, p or 0.0, p is not None)
+
+
+def reaches_product(node: Node) -> bool:
+    """Whether a product follows within a few ops."""
+    frontier = [node]
+    for _ in range(4):
+        frontier = [user for current in frontier for user in current.users]
+        if any(op(user).name in PRODUCTS for user in frontier):
+            return True
+    return False

@@ -1,0 +1,142 @@
+"""Swaps single calls in the code around the blocks: the final norm, and the output head."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mfuse.fusion import deferred
+from mfuse.fusion.graph.evaluate import default_rms_eps
+from mfuse.fusion.graph.spellings import linear_einsum
+from mfuse.fusion.ledger import Site
+from mfuse.fusion.patterns.context import source_line
+from mfuse.ops import norm
+from mfuse.ops._layout import product_dtype
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_NOT_FROM_A_HEAD = (
+    "its logits do not come straight from a linear layer; replace the head and the loss with"
+    " loss = mfuse.ops.linear_cross_entropy(hidden, head.weight, labels)"
+)
+_INLINE_NORM = "it is written out between the blocks; as a module of its own it would be fused"
+
+
+@functools.cache
+def _site(kind: str, detail: str, filename: str, line: int) -> Site:
+    return Site(kind, "", source_line([(filename, line)]), detail)
+
+
+def _here(kind: str, detail: str = "") -> Site:
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "mfuse"):
+        frame = frame.f_back
+    return _site(kind, detail, frame.f_code.co_filename, frame.f_lineno)
+
+
+def _saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def _norm(kind: int, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Tensor | None:
+    vectors = [vector for vector in (weight, bias) if vector is not None]
+    fits = all(v.shape == x.shape[-1:] and v.device == x.device for v in vectors)
+    if type(x) not in _PLAIN or not x.is_floating_point() or tuple(shape) != x.shape[-1:] or not fits:
+        return None
+    dtype = _norm_dtype(kind, x.device, x.dtype, tuple(v.dtype for v in vectors), torch.is_autocast_enabled(x.device.type))
+    out = norm.add_norm(x, None, None, weight, bias, norm.Spec(norm.Formula(kind, eps), 0.0, x.dtype, dtype, False))[0]
+    _here("norm", "LayerNorm" if kind == norm.LAYER_NORM else "RMSNorm").ran()
+    return out
+
+
+@functools.cache
+def _norm_dtype(kind: int, device: torch.device, dtype: torch.dtype, vectors: Any, _autocast: bool) -> torch.dtype:
+    """Asks PyTorch, whose autocast rules for norms differ between devices and releases."""
+    function: Any = F.layer_norm if kind == norm.LAYER_NORM else F.rms_norm
+    ones = [torch.ones(8, dtype=each, device=device) for each in (dtype, *vectors)]
+    result: torch.dtype = function(ones[0], (8,), *ones[1:]).dtype
+    return result
+
+
+class Watcher(TorchFunctionMode):
+    """Active while one watched module's forward runs."""
+
+    def __init__(self, vocabularies: frozenset[int] | None) -> None:
+        super().__init__()
+        self._vocabularies = vocabularies
+        self._hooks = _saved_tensor_hooks()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and func in _HANDLERS:
+            # A checkpoint opened inside this forward is replayed without us, and must save the same tensors then.
+            result = _HANDLERS[func](self, *args, **kwargs) if _saved_tensor_hooks() == self._hooks else None
+            if result is not None:
+                return result
+        return func(*args, **kwargs)
+
+    def layer_norm(self, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+        return _norm(norm.LAYER_NORM, input, normalized_shape, weight, bias, eps)
+
+    def rms_norm(self, input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+        return _norm(norm.RMS_NORM, input, normalized_shape, weight, None, default_rms_eps(input.dtype) if eps is None else eps)
+
+    def linear(self, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
+        if self._vocabularies is None or type(input) not in _PLAIN or not isinstance(weight, Tensor):
+            return None
+        if weight.dim() != 2 or input.dim() < 2 or not deferred.is_head(weight.shape, self._vocabularies):
+            return None
+        dtype = product_dtype(input)
+        operands = [input, weight] if bias is None else [input, weight, bias]
+        valid = input.shape[-1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
+        if not valid or any(not t.is_floating_point() or product_dtype(t) != dtype or t.device != input.device for t in operands):
+            return None  # PyTorch has the error message
+        return deferred.defer(input, weight, bias, dtype, _here("loss", deferred.DETAIL), self._vocabularies)
+
+    def matmul(self, input: Any, other: Any, out: Any = None) -> Tensor | None:
+        is_matrix = out is None and type(other) in _PLAIN and other.dim() == 2
+        is_weight = is_matrix and isinstance(other if other._base is None else other._base, torch.nn.Parameter)
+        return self.linear(input, other.t()) if is_weight else None
+
+    def einsum(self, equation: Any, *operands: Any) -> Tensor | None:
+        operands = operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
+        transposed = linear_einsum(equation) if len(operands) == 2 and type(operands[1]) in _PLAIN else None
+        return None if transposed is None else self.matmul(operands[0], operands[1] if transposed else operands[1].t())
+
+    def cross_entropy(self, input: Any, *_args: Any, **_kwargs: Any) -> None:
+        if type(input) is Tensor and input.requires_grad and input.dim() > 1 and input.shape[1] in (self._vocabularies or ()):
+            _here("loss").skip(_NOT_FROM_A_HEAD)
+
+    def rsqrt(self, input: Any, **_kwargs: Any) -> None:
+        if type(input) is Tensor and input.requires_grad and input.dim() == 3 and input.shape[-1] == 1:
+            _here("norm").skip(_INLINE_NORM)
+
+
+_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    F.layer_norm: Watcher.layer_norm,
+    F.rms_norm: Watcher.rms_norm,
+    torch.rms_norm: Watcher.rms_norm,
+    F.linear: Watcher.linear,
+    torch.einsum: Watcher.einsum,
+    F.cross_entropy: Watcher.cross_entropy,
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm), Watcher.matmul),
+    **dict.fromkeys((torch.rsqrt, Tensor.rsqrt), Watcher.rsqrt),
+}
+
+
+def suspend() -> Watcher | None:
+    """Takes the caller's watcher, if it is the innermost mode, off the stack."""
+    count = torch._C._len_torch_function_stack()
+    if count and isinstance(torch._C._get_function_stack_at(count - 1), Watcher):
+        watcher: Watcher = torch._C._pop_torch_function_stack()
+        return watcher
+    return None
+
+
+def resume(watcher: Watcher | None) -> None:
+    if watcher is not None:
+        torch._C._push_on_torch_function_stack(watcher)
