@@ -114,7 +114,9 @@ class Editor:
         example = value(old)
         if escapes(old) and torch._prims_common.is_non_overlapping_and_dense_or_false(example):
             order = tuple(example.dim_order())
-            new = self.call(new.next, with_axis_order, (new, order), value(new))
+            in_order = order == tuple(range(len(order)))
+            restore, args = (Tensor.contiguous, (new,)) if in_order else (with_axis_order, (new, order))
+            new = self.call(new.next, restore, args, value(new))
         self.replace(old, new)
 
     def prune(self, start: Node) -> None:

@@ -1,5 +1,6 @@
 """Attention: product, scale, mask, softmax, dropout and product become one flash call, where the mask allows it."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -83,17 +84,17 @@ def _fuse_written_out(context: Context, softmax: Node, recipes: _Recipes) -> boo
         return False  # the values would broadcast the probabilities
     out_axes = value_batch + out_row + outer.pop()
 
-    steps = read.steps
+    steps, factors = read.steps, [step for step in read.steps if step.kind in scores.FACTORS]
     if op(read.source).name == "baddbmm":
         call = op(read.source)
-        if read.query_factors or not isinstance(call.alpha, int | float) or not isinstance(call.beta, int | float):
+        if not isinstance(call.alpha, int | float) or not isinstance(call.beta, int | float):
             return False
         steps = [Step("scale", call.alpha), *[Step("add", call.beta, call.bias, read.source)] * (call.beta != 0), *steps]
     widest = max([*read.chain, *after.chain], key=nodes.rank)
     unreshaped = all(nodes.same_shape(shape(node), shape(widest)) for node in (*read.chain, *after.chain))
     if not all(context.can_compute(shape(node)) for node in (*read.chain, *after.chain)):
         return False
-    if read.query_factors and not unreshaped:
+    if factors and not unreshaped:
         return False
 
     grouped = unreshaped and len(batch) == 2
@@ -102,12 +103,14 @@ def _fuse_written_out(context: Context, softmax: Node, recipes: _Recipes) -> boo
     values, _ = heads.trace_back(values, value_batch[1] if grouped else None, scales=False)
     scale, dtype, p = masks.total_scale(steps) * query_factor * key_factor, nodes.dtype(result), after.dropout_p
     query_axes, key_axes, value_axes = batch + row + inner, batch + column + inner, value_batch + summed + out_axes[-1]
+    # Factors go onto the query, and onto a mask only if they follow it.
+    steps = list(itertools.dropwhile(lambda step: step.kind not in ("fill", "add"), steps))
     recipe = recipes.of(steps)
     masking = [step for step in steps if step.operand is not None]
     bias_rounds = any(s.kind == "add" and s.node and nodes.dtype(s.node).itemsize > dtype.itemsize for s in masking)
     # Where the model rounds the biased scores anyway, a rounded bias loses nothing more.
     bias_rounds = bias_rounds and not any(nodes.dtype(n) == dtype for n in read.chain[1:-1] if n > masking[-1].node)  # type: ignore[operator]
-    divides = [divide for _, divide in read.query_factors]
+    divides = [step.kind == "over" for step in factors]
     parts = ["product", *["mask"] * bool(masking), "softmax", *["dropout"] * after.has_dropout, "product"]
     flash_site = context.site("attention", " + ".join(parts), softmax)
     softmax_site = context.site("softmax", " + ".join(parts[1:-1]), softmax)
@@ -128,7 +131,8 @@ def _fuse_written_out(context: Context, softmax: Node, recipes: _Recipes) -> boo
         def build() -> Mask:
             if recipe is None:
                 return _NO_MASK
-            pairs = zip(recipe.operands(*sources), mask_leads, strict=True)
+            tensors = (t if isinstance(t, Tensor) else q.new_full((), t).float() for t in recipe.operands(*sources))
+            pairs = zip(tensors, mask_leads, strict=True)
             return masks.combine(steps, [as_heads(operand, own, leading, broadcasts=True) for operand, own in pairs])
 
         verdict = recipe.verdict(sources, q, k.shape[2], build) if recipe else Verdict.NOTHING_HIDDEN
@@ -144,7 +148,7 @@ def _fuse_written_out(context: Context, softmax: Node, recipes: _Recipes) -> boo
     owners = [widest, read.source, weights.node, *(step.node for step in masking if step.node)]
     leads = tuple(_sizes(context, result, shape(owner)[:-2]) for owner in owners)
     operands = (query.node, key.node, values.node)
-    arguments = (*operands, [factor for factor, _ in read.query_factors], leads, recipe.sources if recipe else [])
+    arguments = (*operands, [step.operand for step in factors], leads, recipe.sources if recipe else [])
     casts = dict.fromkeys(operands[bool(divides) :], dtype)
     context.replace_fused(result, context.call(result, fused_attention, arguments, value(result), casts))
     return True

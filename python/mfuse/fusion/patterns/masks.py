@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.nodes import op, value
-from mfuse.fusion.patterns.scores import Step
+from mfuse.fusion.patterns.scores import FACTORS, Step
 from mfuse.ops import _backend
 
 # A score lowered this far has no weight. -10000, a common choice, is -9984 in bf16.
@@ -60,6 +60,9 @@ def combine(steps: Sequence[Step], operands: Sequence[Tensor]) -> Mask:
         hidden, fill, bias = mask
         if step.kind == "scale":
             mask = Mask(hidden, fill * step.amount, None if bias is None else bias * step.amount)
+        elif step.kind in FACTORS:
+            factor = next(remaining)
+            mask = Mask(hidden, 0.0, mask.on_zeros() * factor if step.kind == "times" else mask.on_zeros() / factor)
         elif step.kind == "add":
             added = next(remaining)
             added = added if added.is_floating_point() else added.float()
@@ -127,7 +130,7 @@ class MaskRecipe:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output([copies[operand] for operand in operands])
         self.operands: Callable[..., list[Tensor]] = fx.GraphModule(torch.nn.Module(), graph).forward
-        self._learned = any(value(operand).requires_grad for operand in operands)
+        self._learned = any(nodes.is_tensor(operand) and value(operand).requires_grad for operand in operands)
         self._from_buffers = all(not nodes.is_tensor(n) or "_buffers_" in str(n.target) for n in self.sources)
         self._known: dict[tuple[Any, ...], _Known] = {}
 

@@ -9,11 +9,12 @@ from mfuse.fusion.graph.nodes import op, shape
 from mfuse.fusion.graph.spellings import COPIES, RESHAPES
 from mfuse.fusion.patterns.residual import dropout_probability
 
+FACTORS = ("times", "over")
 PRODUCTS = ("matmul", "einsum", "baddbmm")
 
 
 class Step(NamedTuple):
-    kind: str  # "scale", "fill" or "add"
+    kind: str  # "scale", "fill", "add", or "times" and "over" for a factor that is not a constant
     amount: Any  # the factor, the fill value, or what the added tensor is multiplied by
     operand: Node | None = None  # the mask, or the added tensor
     node: Node | None = None
@@ -23,7 +24,6 @@ class Scores(NamedTuple):
     source: Node
     steps: list[Step]  # in the order in which they apply
     chain: list[Node]  # from the source to the softmax
-    query_factors: list[tuple[Node, bool]]  # tensors that scale whole rows, and whether each divides
 
 
 class Probabilities(NamedTuple):
@@ -68,30 +68,25 @@ def _step_before(node: Node) -> tuple[Node, Step] | None:
     if factor := evaluate.scalar(operand):
         return inner, Step("scale", factor if call.name == "mul" else 1 / factor)
     per_row = _is_number(operand) or (nodes.is_float(operand) and all(nodes.equal(s, 1) for s in shape(operand)[-1:]))
-    return (inner, Step("query", call.name == "div", operand, node)) if per_row else None
+    return (inner, Step("over" if call.name == "div" else "times", None, operand, node)) if per_row else None
 
 
 def read_scores(softmax: Node, *, for_attention: bool) -> Scores:
     """Only attention can take reshapes, and factors that are not constants, which it moves onto the query."""
-    node, steps, chain, factors = op(softmax).x, [], [softmax], []
+    node, steps, chain = op(softmax).x, [], [softmax]
     while len(node.users) == 1:
         if _keeps_rows(node, reshapes=for_attention):
             inner = op(node).x
         elif found := _step_before(node):
             inner, step = found
-            if not nodes.same_shape(shape(inner), shape(node)) or (step.kind == "query" and not for_attention):
+            if not nodes.same_shape(shape(inner), shape(node)) or (step.kind in FACTORS and not for_attention):
                 break
-            if step.kind == "query":
-                factors.append((step.operand, step.amount))
-            elif factors and step.kind != "scale":
-                break  # the factor would have to scale this mask too
-            else:
-                steps.append(step)
+            steps.append(step)
         else:
             break
         chain.append(node)
         node = inner
-    return Scores(node, steps[::-1], [node, *chain[::-1]], factors)  # type: ignore[arg-type]
+    return Scores(node, steps[::-1], [node, *chain[::-1]])
 
 
 def read_probabilities(softmax: Node, *, for_attention: bool) -> Probabilities:
