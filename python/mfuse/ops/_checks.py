@@ -33,7 +33,7 @@ def shaped(name: str, value: Tensor | None, shape: tuple[int, ...], like: Tensor
 
 def broadcasts(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
     pairs = zip(reversed(value.shape), reversed(shape), strict=False)
-    if value.dim() > len(shape) or any(have != 1 and have != want for have, want in pairs):  # noqa: PLR1714
+    if value.dim() > len(shape) or any(have != 1 and have != want for have, want in pairs):
         raise ValueError(f"{name} has shape {tuple(value.shape)}, which does not broadcast to {tuple(shape)}")
 
 

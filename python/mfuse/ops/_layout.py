@@ -1,9 +1,11 @@
 """Brings tensors into the layouts that kernels address, copying only when they must."""
 
-from typing import overload
+from contextlib import AbstractContextManager
+from typing import Any, overload
 
 import torch
 from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
 
 
 @overload
@@ -55,6 +57,14 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 def product_dtype(x: Tensor) -> torch.dtype:
     """The type in which PyTorch would run a matrix product of `x` here."""
     device = x.device.type
-    if x.dtype != torch.float64 and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    has_autocast = device in ("cuda", "cpu") or is_autocast_available(device)  # Dynamo cannot trace the call
+    if x.dtype != torch.float64 and has_autocast and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return x.dtype
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    """The guard takes less host time than `torch.autocast`, but Dynamo cannot trace it."""
+    if torch.compiler.is_compiling():
+        return torch.autocast(like.device.type, enabled=False)
+    return torch._C._DisableAutocast()

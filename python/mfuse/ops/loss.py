@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import once_differentiable
 
 from mfuse.ops import _backend, _checks
-from mfuse.ops._layout import product_dtype, working_dtype
+from mfuse.ops._layout import product_dtype, without_autocast, working_dtype
 from mfuse.ops._native import Kernel, launcher
 from mfuse.ops.projection import join_columns
 
@@ -145,17 +145,19 @@ def _sweep_head(
         if weight_grad is not None:
             _accumulate(weight_grad, logits.t(), rows, first=start == 0)
         if bias_grad is not None:
-            bias_grad += join_columns([logits], torch.float32)[1]
+            _, column_sums = join_columns([logits], torch.float32)
+            assert column_sums is not None
+            bias_grad += column_sums
     if finish_check is not None:
         finish_check()
     return loss, log_sum, hidden_grad, weight_grad, bias_grad
 
 
-def _token_share(labels: Tensor, spec: Spec) -> Tensor:
-    """The reduced loss's derivative by each token's loss."""
+def _divisor(labels: Tensor, spec: Spec) -> Tensor:
+    """What the reduction divides the sum of the tokens' losses by."""
     if spec.reduction == "sum":
         return labels.new_ones((), dtype=torch.float32)
-    return (labels != spec.ignore_index).sum().to(torch.float32).reciprocal()
+    return (labels != spec.ignore_index).sum().to(torch.float32)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -173,7 +175,8 @@ class _HeadLoss(torch.autograd.Function):
         spec: Spec,
         ahead: bool,
     ) -> tuple[Tensor, Tensor]:
-        share = None if labels is None or spec.reduction == "none" else _token_share(labels, spec)
+        divisor = None if labels is None or spec.reduction == "none" else _divisor(labels, spec)
+        share = None if divisor is None else divisor.reciprocal()
         wanted = list(ctx.needs_input_grad[:3]) if ahead else [False] * 3
         loss_grad = share.expand(hidden.shape[0]) if ahead and share is not None else None
         loss, log_sum, *grads = _sweep_head(
@@ -183,7 +186,8 @@ class _HeadLoss(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight_values, bias_values, labels, share)
         ctx.set_materialize_grads(False)
         ctx.spec, ctx.height, ctx.grads = spec, weight.shape[0], grads if ahead else None
-        return loss if share is None else loss.sum() * share, log_sum
+        # In fp64, so that the result is rounded once.
+        return loss if divisor is None else (loss.sum(dtype=torch.float64) / divisor).float(), log_sum
 
     @staticmethod
     @once_differentiable
@@ -227,7 +231,7 @@ class _TakeValues(torch.autograd.Function):
 def logits_of(hidden: Tensor, head: Head) -> Tensor:
     """The head's full output, differentiable."""
     bias = None if head.bias is None or head.bias_values is None else _with_values(head.bias, head.bias_values)
-    with torch._C._DisableAutocast():
+    with without_autocast(hidden):
         return F.linear(hidden, _with_values(head.weight, head.weight_values), bias)
 
 

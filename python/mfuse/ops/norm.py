@@ -46,7 +46,7 @@ def normalize(rows: Tensor, formula: Formula) -> Tensor:
         deviation = rows.norm(dim=-1, keepdim=True) * (formula.variance_scale / max(rows.shape[-1], 1)) ** 0.5
     else:
         deviation = (rows.square().mean(-1, keepdim=True) * formula.variance_scale + formula.eps).sqrt()
-    return rows / (deviation + formula.outer_eps).clamp(min=formula.least_deviation)
+    return rows.div((deviation + formula.outer_eps).clamp(min=formula.least_deviation))
 
 
 def reference(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mfuse.ops import _backend
-from mfuse.ops._layout import empty_vector, even_rows
+from mfuse.ops._layout import empty_vector, even_rows, without_autocast
 from mfuse.ops._native import Kernel, launcher, workspace_for
 
 MOST_OUTPUTS = 4
@@ -88,7 +88,7 @@ class _Projection(torch.autograd.Function):
         grad = parts[0] if joined is None else joined
 
         x_grad = weight_grad = None
-        with torch._C._DisableAutocast():
+        with without_autocast(grad):
             if weights:
                 x_grad = torch.mm(grad, _stacked(weights, grad.dtype)).view(ctx.x_shape)
             if ctx.weights_learn and ctx.column_major:
