@@ -1,0 +1,123 @@
+"""Reaches every instantiation of every kernel with as little work as possible. scripts/sanitize runs this file.
+
+Accuracy is tested elsewhere. Here, results must be finite.
+"""
+
+from functools import partial
+
+import pytest
+import torch
+from accuracy_rule import both_passes
+from op_catalog import OPS, each_op
+from op_target import BF16, CLIPPED_ADAMW, FP32, JOIN, LOSS, ROPE, both_sizes, every_dtype
+from tensor_layouts import unaligned
+
+import mfuse
+from mfuse import ops
+
+both_alignments = pytest.mark.parametrize("layout", [lambda tensor: tensor, unaligned], ids=["aligned", "unaligned"])
+
+
+def run(gpu, kernels, function, inputs, layout=lambda tensor: tensor):
+    def out_grads_for(outputs):
+        return [layout(torch.randn_like(output)) for output in outputs]
+
+    with gpu.launching(kernels):
+        results = both_passes(function, {name: layout(tensor) for name, tensor in inputs.items()}, out_grads_for)
+    assert all(tensor.isfinite().all() for tensor in results.values())
+
+
+def multiprocessors():
+    return torch.cuda.get_device_properties().multi_processor_count
+
+
+# Rows that share a warp, fill several, fill the block, and are too wide to stage; each with a ragged twin.
+@each_op("add_rms_norm", "softmax")
+@every_dtype
+@pytest.mark.parametrize("width", [24, 27, 1032, 1035, 8192, 8200, 8203])
+def test_row_kernels(gpu, op, dtype, width):
+    run(gpu, op.kernels, partial(op.fused, dropout_p=0.1), op.inputs(gpu, (7, width), dtype))
+
+
+@each_op("layer_norm", "dropout_add", "softmax")
+@both_sizes
+@pytest.mark.parametrize("width", [1032, 8200])
+def test_row_kernels_on_unaligned_pointers(gpu, op, dtype, width):
+    run(gpu, op.kernels, op.fused, op.inputs(gpu, (3, width), dtype), unaligned)
+
+
+@each_op("layer_norm", "softmax")
+@pytest.mark.parametrize(
+    ("dtype", "width", "rows_per_block", "turns"),
+    [(BF16, 8, 512, 1), (BF16, 4104, 1, 5), (FP32, 1032, 5, 3), (BF16, 8200, 1, 1)],
+    ids=["narrow", "staged", "staged-teams", "streamed"],
+)
+def test_blocks_loop_over_rows_and_reuse_their_stages(gpu, op, dtype, width, rows_per_block, turns):
+    rows = multiprocessors() * rows_per_block * turns + 3
+
+    run(gpu, op.kernels, op.fused, op.inputs(gpu, (rows, width), dtype))
+
+
+@each_op("bias_gelu", "swiglu")
+@every_dtype
+@pytest.mark.parametrize("width", [264, 35])
+def test_activations(gpu, op, dtype, width):
+    run(gpu, op.kernels, op.fused, op.inputs(gpu, (37, width), dtype))
+
+
+@each_op("bias_gelu", "swiglu", "projection")
+def test_blocks_that_sum_columns_loop_over_rows(gpu, op):
+    blocks, rows_per_turn = 16 * multiprocessors(), 32
+
+    run(gpu, op.kernels, op.fused, op.inputs(gpu, (blocks * rows_per_turn + 3, 8), BF16))
+
+
+@every_dtype
+@both_alignments
+def test_join(gpu, dtype, layout):
+    run(gpu, JOIN, OPS["projection"].fused, OPS["projection"].inputs(gpu, (37, 16), dtype), layout)
+
+
+@every_dtype
+@both_alignments
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("columns", [16, 32], ids=["per-pair", "per-column"])
+def test_rope(gpu, dtype, layout, interleaved, columns):
+    inputs = {"x": gpu.leaf((2, 5, 3, 48), dtype)} | {name: gpu.normal((3, columns), dtype) for name in ("cos", "sin")}
+
+    run(gpu, ROPE, partial(ops.rope, interleaved=interleaved, rotary_dim=32), inputs, layout)
+
+
+@every_dtype
+@pytest.mark.parametrize(("classes", "softcap"), [(37, None), (37, 5.0), (50257, None)])
+def test_loss(gpu, dtype, classes, softcap):
+    labels = torch.tensor([0, classes - 1, -100], device=gpu.device)
+    width = 8 if softcap is None else 7  # the hidden gradient is then no whole number of packs
+    inputs = {"hidden": gpu.leaf((3, width), dtype), "weight": gpu.leaf((classes, width), dtype), "labels": labels}
+    kernels = (*LOSS, "rescale") if dtype != torch.float16 else LOSS
+
+    run(gpu, kernels, partial(ops.linear_cross_entropy, softcap=softcap, label_smoothing=0.1), inputs)
+
+
+@every_dtype
+@both_alignments
+def test_adamw(gpu, dtype, layout):
+    parameters = [layout(gpu.leaf((count,), dtype)) for count in (1, 4099, 16387)]
+    for parameter in parameters:
+        parameter.grad = layout(gpu.normal(parameter.shape, dtype))
+
+    with gpu.launching(CLIPPED_ADAMW):
+        mfuse.AdamW(parameters, eps=0.01, max_grad_norm=1.0, amsgrad=layout is unaligned).step()
+
+    assert all(parameter.isfinite().all() for parameter in parameters)
+
+
+def test_adamw_over_two_launches(gpu):
+    parameters = [row.requires_grad_() for row in gpu.normal((130, 5), FP32)]
+    for parameter, grad in zip(parameters, gpu.normal((130, 5), FP32), strict=True):
+        parameter.grad = grad
+
+    with gpu.launching(CLIPPED_ADAMW):
+        mfuse.AdamW(parameters, max_grad_norm=1.0).step()
+
+    assert torch.stack(parameters).isfinite().all()
