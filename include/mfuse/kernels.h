@@ -40,7 +40,7 @@ typedef struct {
 } mfuse_tensor;
 
 /* The mask is a function of the seed (device memory, so that a CUDA graph can renew it) and of the position, so the
- * backward call regenerates it. `p` is rounded to a multiple of 2^-16, and the scale follows the rounded value. */
+ * backward call regenerates it. The chance of a drop is `p` rounded to a multiple of 2^-16. */
 typedef struct {
   const uint64_t* seed;
   double p;

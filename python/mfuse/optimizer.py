@@ -1,6 +1,8 @@
 """AdamW with gradient clipping, in two passes over memory and with no wait for the GPU."""
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -74,23 +76,41 @@ class AdamW(torch.optim.AdamW):
                 )
         return entry
 
+    @functools.cached_property
+    def _remembered(self) -> dict[tuple[int, bool], tuple[list[list[Any]], list[adamw.KernelList]]]:
+        """By group, the kernel lists of the last step and their fingerprint. Made on demand, as copies lack it."""
+        return {}
+
+    def _lists(self, index: int, group: dict[str, Any]) -> Sequence[adamw.KernelList | adamw.ReferenceList]:
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        states, key = [self.state[parameter] for parameter in parameters], (index, group["amsgrad"])
+        if key in self._remembered:
+            before, kernel_lists = self._remembered[key]
+            if all(map(operator.eq, before, adamw.fingerprint(parameters, states))):
+                for each in kernel_lists:
+                    each.follow_gradients()
+                return kernel_lists
+            del self._remembered[key]
+        lists = adamw.partition([self._entry(parameter, parameter.grad, group["amsgrad"]) for parameter in parameters])
+        kernel_lists = [each for each in lists if isinstance(each, adamw.KernelList)]
+        if len(kernel_lists) == len(lists):
+            self._remembered[key] = list(adamw.fingerprint(parameters, states)), kernel_lists
+        return lists
+
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        lists = []
-        for group in self.param_groups:
-            stepped = [self._entry(p, grad, group["amsgrad"]) for p in group["params"] if (grad := p.grad) is not None]
-            lists += [(group, device, entries) for device, entries in adamw.partition(stepped)]
+        lists = [(group, each) for index, group in enumerate(self.param_groups) for each in self._lists(index, group)]
         scaling = adamw.Scaling(getattr(self, "grad_scale", None), getattr(self, "found_inf", None), None)
         self.grad_norm = None
-        if any(group["max_grad_norm"] for group, _, _ in lists):
-            norms = [entries.norm(scaling.to(device).grad_scale).reshape(()) for _, device, entries in lists]
+        if any(group["max_grad_norm"] for group, _ in lists):
+            norms = [each.norm(scaling.to(each.device).grad_scale).reshape(()) for _, each in lists]
             self.grad_norm = norms[0] if len(norms) == 1 else torch.stack([n.to(norms[0]) for n in norms]).norm()
-        for group, device, entries in lists:
-            entries.update(group, scaling._replace(norm=self.grad_norm if group["max_grad_norm"] else None).to(device))
+        for group, each in lists:
+            each.update(group, scaling._replace(norm=self.grad_norm if group["max_grad_norm"] else None).to(each.device))
         return loss
 
     def state_dict(self) -> dict[str, Any]:

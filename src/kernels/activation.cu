@@ -33,10 +33,12 @@ struct Point {
 template <bool kPrecise>
 __device__ __forceinline__ Point sigmoid_gated(float x, float linear, float cubic) {
   const float square = x * x;
-  const float denominator = 1 + fast_exp2(x * ((-kLog2E * linear) + (-kLog2E * cubic * square)));
-  const float gate = kPrecise ? 1 / denominator : fast_reciprocal(denominator);
+  const float odds = kPrecise ? expf(-x * (linear + (cubic * square)))
+                              : fast_exp2(x * ((-kLog2E * linear) + (-kLog2E * cubic * square)));
+  const float gate = kPrecise ? 1 / (1 + odds) : fast_reciprocal(1 + odds);
+  const float rest = kPrecise && x > 0 ? odds * gate : 1 - gate;  // the difference cancels as the gate nears 1
   const float value = x * gate;
-  return {value, gate + (value * (1 - gate) * (linear + (3 * cubic * square)))};
+  return {value, gate + (value * rest * (linear + (3 * cubic * square)))};
 }
 
 template <bool kPrecise>

@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kThreads) sum_gradient_squares(const __grid_co
 #pragma unroll
     for (int i = 0; i < pack(); ++i) sum += (grad[i] * unscale) * (grad[i] * unscale);
   });
-  sum = Team(kThreads).sum(sum);
+  sum = Team().sum(sum);
   if (threadIdx.x == 0) p.partials[blockIdx.x] = sum;
 }
 
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kFinishThreads) finish_gradient_norm(const Fin
   double sum = 0;
 #pragma unroll 8
   for (std::int64_t i = threadIdx.x; i < p.count; i += kFinishThreads) sum += p.partials[i];
-  const float total = Team(kFinishThreads).sum(static_cast<float>(sum));
+  const float total = Team().sum(static_cast<float>(sum));
   if (threadIdx.x == 0) *p.norm = sqrtf(total);
 }
 
@@ -126,7 +126,7 @@ struct UpdateParams {
   const float *grad_scale, *found_inf, *norm, *device_lr;
   float direction;
   float lr, eps, weight_decay, max_norm;
-  float beta2, one_minus_beta1, one_minus_beta2, log_beta1, log_beta2;
+  float beta1, beta2, one_minus_beta1, one_minus_beta2, log_beta1, log_beta2;
 
   [[nodiscard]] __device__ bool skipped() const { return found_inf != nullptr && *found_inf != 0; }
 };
@@ -161,7 +161,9 @@ __global__ void __launch_bounds__(kThreads, 4) adamw_update(const __grid_constan
 #pragma unroll
     for (int i = 0; i < pack(); ++i) {
       const float clipped = grad[i] * grad_factor;
-      mean[i] += p.one_minus_beta1 * (clipped - mean[i]);
+      // From the nearer end, as torch.lerp does: otherwise a small gradient is lost to cancellation when beta1 is small.
+      const float change = clipped - mean[i];
+      mean[i] = p.one_minus_beta1 < 0.5F ? mean[i] + (p.one_minus_beta1 * change) : clipped - (p.beta1 * change);
       square[i] = (p.beta2 * square[i]) + (p.one_minus_beta2 * clipped * clipped);
     }
     store<type()>(tensor.exp_avg, at, mean);
@@ -209,6 +211,7 @@ void adamw(const mfuse_adamw_args& args, void* stream) {
                               .eps = static_cast<float>(args.eps),
                               .weight_decay = static_cast<float>(args.weight_decay),
                               .max_norm = static_cast<float>(args.max_norm),
+                              .beta1 = static_cast<float>(args.beta1),
                               .beta2 = static_cast<float>(args.beta2),
                               .one_minus_beta1 = static_cast<float>(1 - args.beta1),
                               .one_minus_beta2 = static_cast<float>(1 - args.beta2),

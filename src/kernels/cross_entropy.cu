@@ -81,7 +81,7 @@ __device__ __forceinline__ RowSummary summarize(const Params& p, const char* row
     mine.exp_sum = (mine.exp_sum * fast_exp(mine.largest - largest)) + exp_sum;
     mine.largest = largest;
   });
-  Team block(static_cast<int>(blockDim.x));
+  Team block;
   const float largest = block.max(mine.largest);
   const float2 sums = block.sum({mine.exp_sum * fast_exp(mine.largest - largest), mine.score_sum});
   return {largest, sums.x, sums.y};

@@ -30,8 +30,7 @@ __global__ void __launch_bounds__(kTileThreads) join_columns(const __grid_consta
         p.shape.rows, [&](std::uint32_t row) { return load<kType, kPack>(source.flat_row(row), source_column); },
         [&](std::uint32_t row, const Stored<kType, kPack>& stored) {
           const Floats<kPack> values = decode(stored);
-#pragma unroll
-          for (int i = 0; i < kPack; ++i) sums[i] += values[i];
+          sums += values;
           if (p.out) store<kType>(p.out.flat_row(row), column, values);
         });
   }

@@ -29,68 +29,65 @@ __device__ float projection_weight(const NormFormula& formula, float scale) {
   return deviation_share > 1e-6F ? formula.variance_scale / deviation_share : 0;
 }
 
-template <int kPack, bool kStaged>
-__global__ void __launch_bounds__(kRowBlock, 1) norm_backward(const __grid_constant__ Params p) {
-  using Walker = Rows<kPack, kStaged, 3>;
+template <class V>
+__global__ void __launch_bounds__(V::kThreads, 1) norm_backward(const __grid_constant__ Params p) {
+  constexpr Dtype kBranch = V::kFirst;
+  constexpr Dtype kStream = V::kSecond;
+  using Walker = Rows<V, V::kThird, kStream, kStream>;
+  using Values = typename Walker::Values;
   Walker rows(p.plan);
   const DropoutMask dropout(p.dropout);
   typename Walker::ColumnSums weight_grad(rows, p.weight_partials);
   typename Walker::ColumnSums bias_grad(rows, p.bias_partials);
   typename Walker::ColumnSums x_bias_grad(rows, p.x_bias_partials);
-  const auto weight = rows.keep([&](auto columns) {
-    Fragment values = columns.read_vector(p.weight, 1);
-    if (p.weight) each_element([&](int i) { values[i] += p.formula.weight_offset; });
+  const auto weight = rows.keep([&](Pack pack) {
+    Values values = p.weight ? rows.vector(p.weight, pack) : Values{};
+    rows.each_element([&](int i) { values[i] += p.weight ? p.formula.weight_offset : 1; });
     return values;
   });
 
-  const auto finish_row = [&](auto columns, Fragment grad) {
-    if (p.residual_grad) rows.write(p.residual_grad, columns, grad);
-    dropout.apply(grad, rows.row(), columns);
-    x_bias_grad.add(columns, [&](int i) { return grad[i]; });
-    if (p.x_grad) rows.write(p.x_grad, columns, grad);
-  };
-
   rows.each_row(p.statistics, [&](float2 saved) {
-    if (!p.formula.normalizes) {
-      rows.each_segment([&](auto columns) { finish_row(columns, rows.read(kSumGrad, columns)); });
-      return;
-    }
     const float mean = saved.x;
     const float scale = saved.y;
     // Read twice rather than kept: the three column sums leave no registers to spare.
-    const auto normalized = [&](auto columns) {
-      Fragment values = rows.read(kSum, columns);
-      each_element([&](int i) { values[i] = (values[i] - mean) * scale; });
+    const auto normalized = [&](Pack pack) {
+      Values values = read<kSum>(rows, pack);
+      rows.each_element([&](int i) { values[i] = (values[i] - mean) * scale; });
       return values;
     };
 
     float2 sums{0, 0};
-    rows.each_segment([&](auto columns) {
-      const Fragment grad = rows.read(kOutGrad, columns);
-      const Fragment unit = normalized(columns);
-      const Fragment times = weight(columns);
-      bias_grad.add(columns, [&](int i) { return grad[i]; });
-      weight_grad.add(columns, [&](int i) { return grad[i] * unit[i]; });
-      each_element([&](int i) {
-        const float weighted = grad[i] * times[i];
-        sums.x += weighted;
-        sums.y += weighted * unit[i];
+    if (p.formula.normalizes) {
+      rows.each_pack([&](Pack pack) {
+        const Values grad = read<kOutGrad>(rows, pack);
+        const Values unit = normalized(pack);
+        const Values times = weight(pack);
+        bias_grad.add(pack, [&](int i) { return grad[i]; });
+        weight_grad.add(pack, [&](int i) { return grad[i] * unit[i]; });
+        rows.each_element([&](int i) {
+          const float weighted = grad[i] * times[i];
+          sums.x += weighted;
+          sums.y += weighted * unit[i];
+        });
       });
-    });
-    sums = rows.sum(sums);
+      sums = rows.sum(sums);
+    }
     const float along_ones = p.formula.centers ? sums.x * p.formula.per_column : 0;
     const float along_row = sums.y * p.formula.per_column * projection_weight(p.formula, scale);
 
-    rows.each_segment([&](auto columns) {
-      Fragment grad = rows.read(kOutGrad, columns);
-      const Fragment unit = normalized(columns);
-      const Fragment times = weight(columns);
-      each_element([&](int i) { grad[i] = ((grad[i] * times[i]) - along_ones - (unit[i] * along_row)) * scale; });
-      if (rows.has(kSumGrad)) {
-        const Fragment direct = rows.read(kSumGrad, columns);
-        each_element([&](int i) { grad[i] += direct[i]; });
+    rows.each_pack([&](Pack pack) {
+      Values grad = rows.has(kSumGrad) ? read<kSumGrad>(rows, pack) : Values{};
+      if (p.formula.normalizes) {
+        const Values out_grad = read<kOutGrad>(rows, pack);
+        const Values unit = normalized(pack);
+        const Values times = weight(pack);
+        rows.each_element(
+            [&](int i) { grad[i] += ((out_grad[i] * times[i]) - along_ones - (unit[i] * along_row)) * scale; });
       }
-      finish_row(columns, grad);
+      if (p.residual_grad) write<kStream>(rows, p.residual_grad, pack, grad);
+      dropout.apply(grad, rows.row(), pack.column);
+      x_bias_grad.add(pack, [&](int i) { return grad[i]; });
+      if (p.x_grad) write<kBranch>(rows, p.x_grad, pack, grad);
     });
   });
   weight_grad.finish();
@@ -111,28 +108,43 @@ void run(const mfuse_norm_backward_args& args, void* stream) {
   const Operand out_grad = rows_of(args.out_grad, shape, "out_grad");
   const Operand sum = rows_of(args.sum, shape, "sum");
   const Operand sum_grad = rows_of(args.sum_grad, shape, "sum_grad");
-  const Operand x_grad = flat_rows_of(args.x_grad, shape, "x_grad");
-  const Operand residual_grad = flat_rows_of(args.residual_grad, shape, "residual_grad");
+  Operand x_grad = flat_rows_of(args.x_grad, shape, "x_grad");
+  Operand residual_grad = flat_rows_of(args.residual_grad, shape, "residual_grad");
   if (formula.normalizes) {
     require(out_grad && sum && args.statistics != nullptr, "out_grad, sum and statistics are required with a norm");
   } else {
     require(static_cast<bool>(sum_grad), "sum_grad is required without a norm");
   }
 
-  const RowPlan<3> plan(shape, {out_grad, sum, sum_grad}, {x_grad, residual_grad});
-  const PartialSums sums(vectors, args.workspace, static_cast<int>(plan.blocks), shape.width);
-  const Params params{.plan = plan,
-                      .weight = vector_of(args.weight, shape, "weight"),
-                      .x_grad = x_grad,
-                      .residual_grad = residual_grad,
-                      .weight_partials = sums.partials[0],
-                      .bias_partials = sums.partials[1],
-                      .x_bias_partials = sums.partials[2],
-                      .statistics = reinterpret_cast<const float2*>(args.statistics),
-                      .dropout = dropout,
-                      .formula = formula};
-  plan.dispatch([&](auto pack, auto staged) { launch(norm_backward<pack(), staged()>, plan.on(stream), params); });
-  sums.add_up(stream);
+  const Operand weight = vector_of(args.weight, shape, "weight");
+  // Without dropout the two gradients are equal, and a lone one can take the role whose type it has.
+  if (!residual_grad && dropout.seed == nullptr && x_grad.dtype == (sum ? sum : sum_grad).dtype) {
+    std::swap(x_grad, residual_grad);
+  }
+
+  const auto run_variant = [&](auto variant) {
+    const RowPlan<3> plan(variant, shape, {out_grad, sum, sum_grad}, true);
+    const PartialSums sums(vectors, args.workspace, static_cast<int>(plan.blocks), shape.width);
+    launch(norm_backward<decltype(variant)>, plan.on(stream),
+           Params{.plan = plan,
+                  .weight = weight,
+                  .x_grad = x_grad,
+                  .residual_grad = residual_grad,
+                  .weight_partials = sums.partials[0],
+                  .bias_partials = sums.partials[1],
+                  .x_bias_partials = sums.partials[2],
+                  .statistics = reinterpret_cast<const float2*>(args.statistics),
+                  .dropout = dropout,
+                  .formula = formula});
+    sums.add_up(stream);
+  };
+  with_types(shape.width, {x_grad}, {sum, sum_grad, residual_grad}, {out_grad}, {weight}, [&]<class T>(T /*types*/) {
+    if constexpr (T::kIsFast) {
+      using Staged = Variant<Walk::kStaged, T, 16 / T::kPack>;
+      if (shape.width <= Staged::kWidest) return run_variant(Staged{});
+    }
+    run_variant(Variant<Walk::kStreamed, T, 4>{});
+  });
 }
 
 }  // namespace

@@ -18,61 +18,40 @@ struct Params {
   NormFormula formula;
 };
 
-template <int kPack, bool kStaged>
-__global__ void __launch_bounds__(kRowBlock, 1) norm_forward(const __grid_constant__ Params p) {
-  Rows<kPack, kStaged, 2> rows(p.plan);
+template <class V>
+__global__ void __launch_bounds__(V::kThreads) norm_forward(const __grid_constant__ Params p) {
+  constexpr Dtype kBranch = V::kFirst;
+  constexpr Dtype kStream = V::kSecond;
+  Rows<V, kBranch, kStream> rows(p.plan);
   const DropoutMask dropout(p.dropout);
-  const auto x_bias = rows.keep([&](auto columns) { return columns.read_vector(p.x_bias, 0); });
-  const auto bias = rows.keep([&](auto columns) { return columns.read_vector(p.bias, 0); });
-  const auto weight = rows.keep([&](auto columns) {
-    Fragment values = columns.read_vector(p.weight, 1);
-    if (p.weight) each_element([&](int i) { values[i] += p.formula.weight_offset; });
-    return values;
-  });
 
   rows.each_row(nullptr, [&](float2 /*saved*/) {
-    const auto sum = rows.keep([&](auto columns) {
-      Fragment values = rows.read(kX, columns);
-      if (p.x_bias) {
-        const Fragment added = x_bias(columns);
-        each_element([&](int i) { values[i] += added[i]; });
-      }
-      dropout.apply(values, rows.row(), columns);
-      if (rows.has(kResidual)) {
-        const Fragment residual = rows.read(kResidual, columns);
-        each_element([&](int i) { values[i] += residual[i]; });
-      }
+    const auto sum = rows.keep([&](Pack pack) {
+      if (!rows.has(kX)) return read<kResidual>(rows, pack);
+      auto values = read<kX>(rows, pack);
+      if (p.x_bias) values += rows.vector(p.x_bias, pack);
+      dropout.apply(values, rows.row(), pack.column);
+      if (rows.has(kResidual)) values += read<kResidual>(rows, pack);
       // The backward pass sees only the stored sum, so that is the one to normalise.
-      if (p.sum) round_to(p.sum.dtype, values);
+      if (p.sum) with_known<kStream>(p.sum.dtype, [&](auto type) { values = decode(encode<type()>(values)); });
       return values;
     });
-    if (p.sum) rows.each_segment([&](auto columns) { rows.write(p.sum, columns, sum(columns)); });
+    if (p.sum) rows.each_pack([&](Pack pack) { write<kStream>(rows, p.sum, pack, sum(pack)); });
     if (!p.formula.normalizes) return;
 
     float rough_mean = 0;
     if (p.formula.centers) {
-      rows.each_segment([&](auto columns) {
-        const Fragment values = sum(columns);
-        each_element([&](int i) { rough_mean += values[i]; });
-      });
+      rows.each_pack([&](Pack pack) { rough_mean += sum(pack).total(); });
       rough_mean = rows.sum(rough_mean) * p.formula.per_column;
     }
-    const auto centered = rows.keep([&](auto columns) {
-      Fragment values = sum(columns);
-      if (p.formula.centers) {
-        each_element([&](int i) { values[i] -= rough_mean; });
-        columns.pad(values, 0);
-      }
-      return values;
-    });
-
     // Summing the centred values again recovers what rounding took from a large mean.
     float2 moments{0, 0};
-    rows.each_segment([&](auto columns) {
-      const Fragment values = centered(columns);
-      each_element([&](int i) {
-        moments.x += values[i];
-        moments.y += values[i] * values[i];
+    rows.each_pack([&](Pack pack) {
+      const auto values = sum(pack);
+      rows.each_element([&](int i) {
+        const float centered = values[i] - rough_mean;
+        moments.x += centered;
+        moments.y += centered * centered;
       });
     });
     moments = rows.sum(moments);
@@ -80,15 +59,18 @@ __global__ void __launch_bounds__(kRowBlock, 1) norm_forward(const __grid_consta
     const float variance = fabsf((moments.y * p.formula.per_column) - (correction * correction));
     float scale = 1.0F / (sqrtf((variance * p.formula.variance_scale) + p.formula.eps) + p.formula.outer_eps);
     if (scale > p.formula.largest_scale) scale = p.formula.largest_scale;
-    rows.save(p.statistics, {rough_mean + correction, scale});
+    const float mean = rough_mean + correction;
+    rows.save(p.statistics, {mean, scale});
 
-    rows.each_segment([&](auto columns) {
-      Fragment values = centered(columns);
-      const Fragment times = weight(columns);
-      const Fragment plus = bias(columns);
-      const float shift = -correction * scale;
-      each_element([&](int i) { values[i] = (((values[i] * scale) + shift) * times[i]) + plus[i]; });
-      rows.write(p.out, columns, values);
+    rows.each_pack([&](Pack pack) {
+      auto values = sum(pack);
+      rows.each_element([&](int i) { values[i] = (values[i] - mean) * scale; });
+      if (p.weight) {
+        const auto weight = rows.vector(p.weight, pack);
+        rows.each_element([&](int i) { values[i] *= weight[i] + p.formula.weight_offset; });
+      }
+      if (p.bias) values += rows.vector(p.bias, pack);
+      write<V::kThird>(rows, p.out, pack, values);
     });
   });
 }
@@ -98,24 +80,33 @@ void run(const mfuse_norm_forward_args& args, void* stream) {
   const NormFormula formula(args.formula, shape.width);
   const Dropout dropout(args.dropout);
   if (shape.empty()) return;
-  const Operand x = rows_of(args.x, shape, "x");
-  const Operand residual = rows_of(args.residual, shape, "residual");
+  Operand x = rows_of(args.x, shape, "x");
+  Operand residual = rows_of(args.residual, shape, "residual");
   const Operand sum = flat_rows_of(args.sum, shape, "sum");
   const Operand out = flat_rows_of(args.out, shape, "out");
   require(static_cast<bool>(x), "x is required");
   require(static_cast<bool>(formula.normalizes ? out : sum), "out is required with a norm, and sum without one");
 
-  const Params params{.plan = RowPlan<2>(shape, {x, residual}, {sum, out}),
-                      .x_bias = vector_of(args.x_bias, shape, "x_bias"),
-                      .weight = vector_of(args.weight, shape, "weight"),
-                      .bias = vector_of(args.bias, shape, "bias"),
-                      .sum = sum,
-                      .out = out,
-                      .statistics = reinterpret_cast<float2*>(args.statistics),
-                      .dropout = dropout,
-                      .formula = formula};
-  params.plan.dispatch(
-      [&](auto pack, auto staged) { launch(norm_forward<pack(), staged()>, params.plan.on(stream), params); });
+  const Operand x_bias = vector_of(args.x_bias, shape, "x_bias");
+  const Operand weight = vector_of(args.weight, shape, "weight");
+  const Operand bias = vector_of(args.bias, shape, "bias");
+  // A norm alone reads the residual stream, and so shares that role's types.
+  if (!residual && !x_bias && !sum && dropout.seed == nullptr) std::swap(x, residual);
+
+  with_types(shape.width, {x}, {residual, sum}, {out}, {x_bias, weight, bias}, [&](auto types) {
+    held_or_streamed<4>(types, shape.width, [&](auto variant) {
+      const Params params{.plan = RowPlan<2>(variant, shape, {x, residual}),
+                          .x_bias = x_bias,
+                          .weight = weight,
+                          .bias = bias,
+                          .sum = sum,
+                          .out = out,
+                          .statistics = reinterpret_cast<float2*>(args.statistics),
+                          .dropout = dropout,
+                          .formula = formula};
+      launch(norm_forward<decltype(variant)>, params.plan.on(stream), params);
+    });
+  });
 }
 
 }  // namespace

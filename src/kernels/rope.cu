@@ -18,7 +18,7 @@ struct Params {
   int shared_axis;           // the tables are constant along it
   std::uint32_t shared_size;
   int width, rotary_width;
-  std::uint32_t threads_per_row;
+  Divisor per_row, middle, inner;  // threads
   bool table_per_pair, transpose;
   float sin_sign;
 };
@@ -58,11 +58,10 @@ struct Pairs {
 
 template <Dtype kType, int kPack, bool kInterleaved>
 __global__ void __launch_bounds__(kThreads, 2) rope(const __grid_constant__ Params p) {
-  const std::uint32_t thread = (blockIdx.x * kThreads) + threadIdx.x;
-  const auto in_row = static_cast<int>(thread % p.threads_per_row);
-  const std::uint32_t row = thread / p.threads_per_row;
-  const std::uint32_t index[3] = {row / p.threads[2] / p.threads[1], row / p.threads[2] % p.threads[1],
-                                  row % p.threads[2]};
+  std::uint32_t index[3] = {(blockIdx.x * kThreads) + threadIdx.x};
+  const auto in_row = static_cast<int>(p.per_row.take_from(index[0]));
+  index[2] = p.inner.take_from(index[0]);
+  index[1] = p.middle.take_from(index[0]);
   if (index[0] >= p.threads[0]) return;
   const auto start_of = [&](const Operand& operand) {
     return operand.data + (index[0] * operand.stride[0]) + (index[1] * operand.stride[1]) +
@@ -141,7 +140,9 @@ void run(const mfuse_rope_args& args, void* stream) {
            .shared_size = 0,
            .width = shape.width,
            .rotary_width = static_cast<int>(args.rotary_width),
-           .threads_per_row = 0,
+           .per_row = {},
+.middle = {},
+.inner = {},
            .table_per_pair = args.table_width != args.rotary_width,
            .transpose = args.transpose != 0,
            .sin_sign = args.clockwise != 0 ? -1.0F : 1.0F};
@@ -149,7 +150,9 @@ void run(const mfuse_rope_args& args, void* stream) {
   require(p.x.dtype == p.out.dtype, "x and out must have one type");
 
   for (int axis = 0; axis < 3; ++axis) {
-    if (p.cos.stride[axis] != 0 || p.sin.stride[axis] != 0 || shape.sizes[axis] < p.shared_size) continue;
+    // The innermost such axis that is long enough keeps a thread's rows close together in memory.
+    if (p.cos.stride[axis] != 0 || p.sin.stride[axis] != 0) continue;
+    if (shape.sizes[axis] < std::min<std::uint32_t>(p.shared_size, kRowsPerThread)) continue;
     p.shared_axis = axis;
     p.shared_size = shape.sizes[axis];
   }
@@ -159,11 +162,14 @@ void run(const mfuse_rope_args& args, void* stream) {
     p.threads[p.shared_axis] = ceil_div<std::uint32_t>(p.shared_size, kRowsPerThread);
   }
 
+  p.middle = Divisor(p.threads[1]);
+  p.inner = Divisor(p.threads[2]);
+
   with_dtype(p.x.dtype, [&](auto type) {
     const auto with_pack = [&](auto pack) {
-      p.threads_per_row = ((p.rotary_width / 2) + p.width - p.rotary_width) / pack();
-      const std::uint64_t threads = std::uint64_t{p.threads[0]} * p.threads[1] * p.threads[2] * p.threads_per_row;
-      require(threads < (std::uint64_t{1} << 32) - kThreads, "shape is too large for one call");
+      p.per_row = Divisor((p.width - (p.rotary_width / 2)) / pack());
+      const std::uint64_t threads = std::uint64_t{p.threads[0]} * p.threads[1] * p.threads[2] * p.per_row.value;
+      require(threads < (std::uint64_t{1} << 31) - kThreads, "shape is too large for one call");
       launch(args.interleaved != 0 ? rope<type(), pack(), true> : rope<type(), pack(), false>,
              {.grid = ceil_div<unsigned>(threads, kThreads), .block = kThreads, .stream = stream}, p);
     };

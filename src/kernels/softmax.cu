@@ -26,139 +26,136 @@ struct Params {
   float scale, fill;
 };
 
-template <class Walker, class Cols>
-__device__ __forceinline__ void fill_masked(const Walker& rows, const Cols& columns, Fragment& values, float fill) {
+template <class Walker>
+__device__ __forceinline__ void fill_masked(const Walker& rows, Pack pack, typename Walker::Values& values, float fill) {
   if (!rows.has(kMask)) return;
-  const Fragment mask = rows.read_mask(kMask, columns);
-  each_element([&](int i) { values[i] = is_set(mask[i]) ? fill : values[i]; });
+  const auto mask = read<kMask>(rows, pack);
+  rows.each_element([&](int i) { values[i] = is_set(mask[i]) ? fill : values[i]; });
 }
 
-template <class Walker, class Cols>
-__device__ __forceinline__ Fragment logits_of(const Walker& rows, const Cols& columns, float scale, float fill) {
-  Fragment values = rows.read(kScores, columns);
+template <class Walker>
+__device__ __forceinline__ auto logits_of(const Walker& rows, Pack pack, float scale, float fill) {
+  auto values = read<kScores>(rows, pack);
   // Rounded on its own: fused into a later subtraction, the product could differ between the passes.
-  each_element([&](int i) { values[i] = __fmul_rn(values[i], scale); });
-  fill_masked(rows, columns, values, fill);
-  if (rows.has(kBias)) {
-    const Fragment bias = rows.read(kBias, columns);
-    each_element([&](int i) { values[i] += bias[i]; });
-  }
-  columns.pad(values, kMinusInfinity);
+  rows.each_element([&](int i) { values[i] = __fmul_rn(values[i], scale); });
+  fill_masked(rows, pack, values, fill);
+  if (rows.has(kBias)) values += read<kBias>(rows, pack);
   return values;
 }
 
-template <int kPack, bool kStaged>
-__global__ void __launch_bounds__(kRowBlock, 1) softmax_forward(const __grid_constant__ Params<3> p) {
-  Rows<kPack, kStaged, 3> rows(p.plan);
+// The roles of V are the scores, the bias and the probabilities.
+template <class V>
+__global__ void __launch_bounds__(V::kThreads) softmax_forward(const __grid_constant__ Params<3> p) {
+  Rows<V, V::kFirst, Dtype::kBool, V::kSecond> rows(p.plan);
   const DropoutMask dropout(p.dropout);
   rows.each_row(nullptr, [&](float2 /*saved*/) {
-    const auto logits = rows.keep([&](auto columns) { return logits_of(rows, columns, p.scale, p.fill); });
+    const auto logits = rows.keep([&](Pack pack) { return logits_of(rows, pack, p.scale, p.fill); });
     float largest = kMinusInfinity;
-    rows.each_segment([&](auto columns) {
-      const Fragment values = logits(columns);
-      each_element([&](int i) { largest = fmaxf(largest, values[i]); });
+    rows.each_pack([&](Pack pack) {
+      const auto values = logits(pack);
+      rows.each_element([&](int i) { largest = fmaxf(largest, values[i]); });
     });
     largest = rows.max(largest);
 
-    const auto weights = rows.keep([&](auto columns) {
-      Fragment values = logits(columns);
-      each_element([&](int i) { values[i] = fast_exp(values[i] - largest); });
+    const auto weights = rows.keep([&](Pack pack) {
+      auto values = logits(pack);
+      rows.each_element([&](int i) { values[i] = fast_exp(values[i] - largest); });
       return values;
     });
     float total = 0;
-    rows.each_segment([&](auto columns) {
-      const Fragment values = weights(columns);
-      each_element([&](int i) { total += values[i]; });
-    });
+    rows.each_pack([&](Pack pack) { total += weights(pack).total(); });
     const float share = 1.0F / rows.sum(total);
     rows.save(p.statistics, {largest, share});
 
-    rows.each_segment([&](auto columns) {
-      Fragment values = weights(columns);
-      each_element([&](int i) { values[i] *= share; });
-      dropout.apply(values, rows.row(), columns);
-      rows.write(p.out, columns, values);
+    rows.each_pack([&](Pack pack) {
+      auto values = weights(pack);
+      dropout.apply(values, rows.row(), pack.column, share);
+      write<V::kThird>(rows, p.out, pack, values);
     });
   });
 }
 
+template <int kPack>
 struct BackwardTerms {
-  Fragment probability;
-  Fragment grad;
+  Floats<kPack> probability;
+  Floats<kPack> grad;
 };
 
-template <int kPack, bool kStaged>
-__global__ void __launch_bounds__(kRowBlock, 1) softmax_backward(const __grid_constant__ Params<4> p) {
-  Rows<kPack, kStaged, 4> rows(p.plan);
+template <class V>
+__global__ void __launch_bounds__(V::kThreads) softmax_backward(const __grid_constant__ Params<4> p) {
+  Rows<V, V::kFirst, Dtype::kBool, V::kSecond, V::kThird> rows(p.plan);
   const DropoutMask dropout(p.dropout);
   rows.each_row(p.statistics, [&](float2 saved) {
-    const auto terms = rows.keep([&](auto columns) {
-      BackwardTerms both{logits_of(rows, columns, p.scale, p.fill), rows.read(kOutGrad, columns)};
-      each_element([&](int i) { both.probability[i] = fast_exp(both.probability[i] - saved.x) * saved.y; });
-      dropout.apply(both.grad, rows.row(), columns);
+    const auto terms = rows.keep([&](Pack pack) {
+      BackwardTerms<V::kPack> both{logits_of(rows, pack, p.scale, p.fill), read<kOutGrad>(rows, pack)};
+      rows.each_element([&](int i) { both.probability[i] = fast_exp(both.probability[i] - saved.x) * saved.y; });
+      dropout.apply(both.grad, rows.row(), pack.column);
       return both;
     });
     float expected = 0;
-    rows.each_segment([&](auto columns) {
-      const BackwardTerms both = terms(columns);
-      each_element([&](int i) { expected += both.probability[i] * both.grad[i]; });
+    rows.each_pack([&](Pack pack) {
+      const auto both = terms(pack);
+      rows.each_element([&](int i) { expected += both.probability[i] * both.grad[i]; });
     });
     expected = rows.sum(expected);
 
-    rows.each_segment([&](auto columns) {
-      const BackwardTerms both = terms(columns);
-      Fragment grad;
-      each_element([&](int i) { grad[i] = both.probability[i] * (both.grad[i] - expected); });
-      if (p.logits_grad) rows.write(p.logits_grad, columns, grad);
-      each_element([&](int i) { grad[i] *= p.scale; });
-      fill_masked(rows, columns, grad, 0);
-      rows.write(p.out, columns, grad);
+    rows.each_pack([&](Pack pack) {
+      auto [grad, upstream] = terms(pack);
+      for (int i = 0; i < V::kPack; ++i) grad[i] *= upstream[i] - expected;
+      if (p.logits_grad) write<V::kSecond>(rows, p.logits_grad, pack, grad);
+      for (int i = 0; i < V::kPack; ++i) grad[i] *= p.scale;
+      fill_masked(rows, pack, grad, 0);
+      write<V::kFirst>(rows, p.out, pack, grad);
     });
   });
 }
 
-template <int kInputs>
-Params<kInputs> params_of(const mfuse_softmax_args& args, const Shape& shape, Operand out, Operand logits_grad) {
-  std::array<Operand, kInputs> inputs{rows_of(args.scores, shape, "scores"), mask_rows_of(args.mask, shape, "mask"),
-                                      rows_of(args.bias, shape, "bias")};
-  if constexpr (kInputs > kOutGrad) inputs[kOutGrad] = rows_of(args.out_grad, shape, "out_grad");
-  require(static_cast<bool>(inputs[kScores]), "scores is required");
-  return {.plan = RowPlan<kInputs>(shape, inputs, {out, logits_grad}),
-          .out = out,
-          .logits_grad = logits_grad,
-          .statistics = reinterpret_cast<float2*>(args.statistics),
-          .dropout = Dropout(args.dropout),
-          .scale = static_cast<float>(args.scale),
-          .fill = static_cast<float>(args.fill)};
-}
-
-void forward(const mfuse_softmax_args& args, void* stream) {
+template <bool kBackward>
+void run(const mfuse_softmax_args& args, void* stream) {
   const Shape shape(args.shape);
+  const Dropout dropout(args.dropout);
   if (shape.empty()) return;
-  require(args.out.data != nullptr, "out is required");
-  const auto params = params_of<3>(args, shape, flat_rows_of(args.out, shape, "out"), {});
-  params.plan.dispatch(
-      [&](auto pack, auto staged) { launch(softmax_forward<pack(), staged()>, params.plan.on(stream), params); });
-}
+  const Operand scores = rows_of(args.scores, shape, "scores");
+  const Operand mask = mask_rows_of(args.mask, shape, "mask");
+  const Operand bias = rows_of(args.bias, shape, "bias");
+  const Operand out = kBackward ? rows_of(args.out_grad, shape, "out_grad") : flat_rows_of(args.out, shape, "out");
+  const Operand scores_grad = kBackward ? flat_rows_of(args.scores_grad, shape, "scores_grad") : Operand{};
+  const Operand logits_grad = kBackward ? flat_rows_of(args.logits_grad, shape, "logits_grad") : Operand{};
+  require(static_cast<bool>(scores), "scores is required");
+  if (kBackward) {
+    require(out && scores_grad && args.statistics != nullptr, "out_grad, scores_grad and statistics are required");
+  }
+  require(static_cast<bool>(out), "out is required");
 
-void backward(const mfuse_softmax_args& args, void* stream) {
-  const Shape shape(args.shape);
-  if (shape.empty()) return;
-  require(args.out_grad.data != nullptr && args.scores_grad.data != nullptr && args.statistics != nullptr,
-          "out_grad, scores_grad and statistics are required");
-  const auto params = params_of<4>(args, shape, flat_rows_of(args.scores_grad, shape, "scores_grad"),
-                                   flat_rows_of(args.logits_grad, shape, "logits_grad"));
-  params.plan.dispatch(
-      [&](auto pack, auto staged) { launch(softmax_backward<pack(), staged()>, params.plan.on(stream), params); });
+  constexpr int kInputs = kBackward ? 4 : 3;
+  std::array<Operand, kInputs> inputs{scores, mask, bias};
+  if constexpr (kBackward) inputs[kOutGrad] = out;
+  with_types(shape.width, {scores, scores_grad}, {bias, logits_grad}, {out}, {mask}, [&]<class T>(T types) {
+    // The backward pass holds two values for each element.
+    held_or_streamed<kBackward ? 16 / T::kPack : 4>(types, shape.width, [&]<class V>(V variant) {
+      const Params<kInputs> params{.plan = RowPlan<kInputs>(variant, shape, inputs),
+                                   .out = kBackward ? scores_grad : out,
+                                   .logits_grad = logits_grad,
+                                   .statistics = reinterpret_cast<float2*>(args.statistics),
+                                   .dropout = dropout,
+                                   .scale = static_cast<float>(args.scale),
+                                   .fill = static_cast<float>(args.fill)};
+      if constexpr (kBackward) {
+        launch(softmax_backward<V>, params.plan.on(stream), params);
+      } else {
+        launch(softmax_forward<V>, params.plan.on(stream), params);
+      }
+    });
+  });
 }
 
 }  // namespace
 }  // namespace mfuse::kernels
 
 mfuse_status mfuse_softmax_forward(const mfuse_softmax_args* args, void* stream) {
-  return mfuse::kernels::guarded(args, [&](const auto& checked) { mfuse::kernels::forward(checked, stream); });
+  return mfuse::kernels::guarded(args, [&](const auto& checked) { mfuse::kernels::run<false>(checked, stream); });
 }
 
 mfuse_status mfuse_softmax_backward(const mfuse_softmax_args* args, void* stream) {
-  return mfuse::kernels::guarded(args, [&](const auto& checked) { mfuse::kernels::backward(checked, stream); });
+  return mfuse::kernels::guarded(args, [&](const auto& checked) { mfuse::kernels::run<true>(checked, stream); });
 }

@@ -29,7 +29,7 @@ def emulated_kernels():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_library, "load", lambda: emulator)
         patch.setattr(_backend, "_device_choice", lambda device: _backend.KERNEL)
-        patch.setattr(_native, "call_on", lambda device, function, args: function(args, None))
+        patch.setattr(_native, "current_stream", lambda device: None)
         try:
             yield
         finally:

@@ -1,7 +1,9 @@
 """Captures a module's forward with Dynamo. Layers of one class share the result."""
 
+import contextlib
 import itertools
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from traceback import FrameSummary
 from typing import Any
@@ -17,11 +19,18 @@ from mfuse.fusion.patterns.context import Surroundings, source_line
 from mfuse.fusion.report import GraphBreak
 from mfuse.fusion.rewrite import rewrite
 
-# A layer that indexes a cache by its number needs a graph of its own, hence the limits. Patterns need constant floats.
 # Unlike config.patch, which takes 30 microseconds a call, this is cheap enough to wrap every layer.
 _apply_settings = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
-    recompile_limit=1024, accumulated_recompile_limit=4096, specialize_float=True
+    # A layer that indexes a cache by its number needs a graph of its own.
+    recompile_limit=1024,
+    accumulated_recompile_limit=4096,
+    # Patterns need constant floats.
+    specialize_float=True,
+    # These shortcuts would miss a parameter that is frozen, thawed or cast in place.
+    skip_tensor_guards_with_matching_dict_tags=False,
+    use_recursive_dict_tags_for_guards=False,
 )
+_NOTHING = contextlib.nullcontext()
 _serial = itertools.count()
 
 
@@ -37,7 +46,19 @@ def _fresh_entry() -> Callable[..., Any]:
 
 def _graph_break(reason: str, stack: Sequence[FrameSummary] | None) -> GraphBreak:
     source = source_line((frame.filename, frame.lineno) for frame in stack or ())
-    return GraphBreak("", source, reason.strip().split("\n")[0], None)
+    headline, *lines = [line.strip() for line in reason.strip().split("\n")]
+    explanations = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
+    return GraphBreak("", source, ". ".join([headline.rstrip("."), *explanations[:1]]), None)
+
+
+def _without_dynamos_own_warning() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo provokes a warning and hides it, in a way that fails where warnings are errors."""
+    if not any(action == "error" and issubclass(UserWarning, category) for action, _, category, *_ in warnings.filters):
+        return _NOTHING
+    stack = contextlib.ExitStack()
+    stack.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
+    return stack
 
 
 class Capture:
@@ -64,18 +85,21 @@ class Capture:
         revert = _apply_settings()
         self._module, self._latest_break = module, None
         try:
-            if self._first_break is None:
-                try:
-                    return self._whole(function, module, args, kwargs)
-                except TorchDynamoException as error:  # raised while tracing, so nothing has run yet
-                    found = _graph_break(str(error), getattr(error, "real_stack", None))
-            else:
-                found = self._first_break
-            with torch._dynamo.config.patch(suppress_errors=True):
-                result = self._in_pieces(function, module, args, kwargs)
-            self._first_break = found  # only now: an error in the model's own code is no graph break
-            scope.note_break(found)
-            return result
+            with _without_dynamos_own_warning():
+                return self._run(scope, (function, module, args, kwargs))
         finally:
             self._module = None
             revert()
+
+    def _run(self, scope: Scope, call: tuple[Any, ...]) -> Any:
+        found = self._first_break
+        if found is None:
+            try:
+                return self._whole(*call)
+            except TorchDynamoException as error:  # raised while tracing, so nothing has run yet
+                found = _graph_break(str(error), getattr(error, "real_stack", None))
+        with torch._dynamo.config.patch(suppress_errors=True):
+            result = self._in_pieces(*call)
+        self._first_break = found  # only now: an error in the model's own code is no graph break
+        scope.note_break(found)
+        return result

@@ -80,6 +80,12 @@ class Scope:
                 raise FusionError(f"{site.kind} in {module or 'the root module'} is not fused: {reason}")
         self._noted[site] = outcome
 
+    def note_all(self, notes: "Notes") -> None:
+        if notes not in self._noted:
+            for site, outcome in notes.taken:
+                self.note(site, outcome)
+            self._noted[notes] = True
+
     def note_break(self, found: GraphBreak) -> None:
         """`found.module` is relative. A later report of the same break may know more of its cost."""
         if found in self._noted:
@@ -92,6 +98,17 @@ class Scope:
         if cost is None and self.ledger.strict:
             raise FusionError(f"part of {key[0] or 'the root module'} is not captured: {found.reason} ({found.source})")
         self._noted[found] = True
+
+
+class Notes(Scope):
+    """Takes a scope's place during a trial run, to be passed on to each module that replays it."""
+
+    def __init__(self) -> None:
+        super().__init__(Ledger(strict=False), "")
+        self.taken: list[tuple[Site, _backend.Choice | str]] = []
+
+    def note(self, site: Site, outcome: _backend.Choice | str) -> None:
+        self.taken.append((site, outcome))
 
 
 class _Running(threading.local):

@@ -20,6 +20,7 @@ from mfuse.fusion.patterns.norm import fuse_norms
 from mfuse.fusion.patterns.residual import fuse_dropout_adds
 from mfuse.fusion.patterns.rope import fuse_ropes
 from mfuse.fusion.patterns.softmax import fuse_softmaxes
+from mfuse.fusion.replay import replayer_for
 
 # Consumers come before producers, so that each op knows the dtype in which its result is wanted.
 PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
@@ -81,9 +82,10 @@ def rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...,
     graph = _copy(module.graph)
     _restore_checkpoints(module, graph, surroundings)
     context = _apply_patterns(graph, surroundings)
+    with_replay = replayer_for(context.graph)
     for node in context.graph.nodes:
         node.meta.clear()
-    forward = fx.GraphModule(module, context.graph).forward
+    forward = with_replay(fx.GraphModule(module, context.graph).forward)
     skips = context.skips
     breaks = [
         dataclasses.replace(found, cost=tuple(dict.fromkeys(context.costs[found])))

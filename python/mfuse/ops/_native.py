@@ -1,9 +1,11 @@
 """Calls the kernels of include/mfuse/kernels.h, and registers their launchers with torch.library."""
 
 import collections
+import contextlib
 import ctypes
 import functools
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,9 +18,10 @@ from mfuse import _library
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
 _BAD_ARGUMENT = 1
 _ABSENT = (0, 0, 0, 0, 0)
+_HERE = contextlib.nullcontext()
 _LIBRARY = torch.library.Library("mfuse", "DEF")
 
-_launches: collections.Counter[str] = collections.Counter()
+launches: collections.Counter[str] = collections.Counter()
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -26,29 +29,36 @@ Result = TypeVar("Result")
 
 def launch_counts() -> dict[str, int]:
     """How often this process has called each kernel."""
-    return dict(_launches)
+    return dict(launches)
 
 
 def last_error() -> str:
     return str(_library.load().mfuse_last_error().decode())
 
 
-def call_on(device: int, function: Callable[..., int], args: bytes) -> int:
-    """Calls a kernel on the device's current stream."""
-    stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(device))
-    if torch._C._cuda_getDevice() == device:
-        return function(args, stream)
-    with torch.cuda.device(device):
-        return function(args, stream)
+def current_stream(device: int) -> ctypes.c_void_p:
+    return ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(device))
+
+
+class _Observer(threading.local):
+    current: Any = None  # the tape recorder that is running on this thread
+
+
+observer = _Observer()
 
 
 class Kernel:
     """A function of the C API whose argument struct is: size, a shape and tensors if any, pointers, scalars."""
 
     def __init__(self, name: str, *, tensors: int, pointers: int, scalars: str) -> None:
-        self._name = name
-        self._symbol = f"mfuse_{name}"
-        self._layout = struct.Struct("q" + ("4q" + "P4q" * tensors if tensors else "") + "P" * pointers + scalars)
+        self.name = name
+        self.layout = struct.Struct("q" + ("4q" + "P4q" * tensors if tensors else "") + "P" * pointers + scalars)
+
+    def function(self) -> Callable[[bytes, Any], int]:
+        return getattr(_library.load(), f"mfuse_{self.name}")  # type: ignore[no-any-return]
+
+    def error(self, status: int) -> Exception:
+        return (ValueError if status == _BAD_ARGUMENT else RuntimeError)(f"mfuse_{self.name}: {last_error()}")
 
     def __call__(
         self,
@@ -62,20 +72,28 @@ class Kernel:
             like = next(tensor for tensor in tensors if tensor is not None)
         if isinstance(like, FakeTensor):
             return
-        fields: list[Any] = [self._layout.size]
+        recorder = observer.current
+        address: Any = Tensor.data_ptr if recorder is None else lambda tensor: tensor
+        fields: list[Any] = [self.layout.size]
         if tensors:
             fields += (1, 1, 1, *like.shape)[-4:]
         for tensor in tensors:
             if tensor is None:
                 fields += _ABSENT
             else:
-                fields += (tensor.data_ptr(), DTYPE_CODES[tensor.dtype], *(0, 0, 0, *tensor.stride())[-4:-1])
-        fields += [pointer.data_ptr() if isinstance(pointer, Tensor) else pointer or 0 for pointer in pointers]
-        function = getattr(_library.load(), self._symbol)
-        status = call_on(like.get_device(), function, self._layout.pack(*fields, *scalars))
+                fields += (address(tensor), DTYPE_CODES[tensor.dtype], *(0, 0, 0, *tensor.stride())[-4:-1])
+        fields += [address(pointer) if isinstance(pointer, Tensor) else pointer or 0 for pointer in pointers]
+        fields += scalars
+        if recorder is not None:
+            recorder.launched(self, fields)
+            fields = [field.data_ptr() if isinstance(field, Tensor) else field for field in fields]
+
+        device = like.get_device()
+        with _HERE if device < 0 or device == torch._C._cuda_getDevice() else torch.cuda.device(device):
+            status = self.function()(self.layout.pack(*fields), current_stream(device))
         if status:
-            raise (ValueError if status == _BAD_ARGUMENT else RuntimeError)(f"{self._symbol}: {last_error()}")
-        _launches[self._name] += 1
+            raise self.error(status)
+        launches[self.name] += 1
 
 
 def launcher(schema: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:

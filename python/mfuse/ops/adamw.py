@@ -1,7 +1,9 @@
 """The two passes of an AdamW step over lists of tensors: the gradients' norm, then the clipped update."""
 
 import array
-from collections.abc import Sequence
+import collections
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,8 @@ from mfuse.ops._layout import working_dtype
 from mfuse.ops._native import DTYPE_CODES, Kernel
 
 _NORM_CHUNK = 16384
+_FIELDS, _GRAD, _COUNT = 8, 1, 6  # of mfuse_parameter
+_grad_of = operator.attrgetter("grad")
 _GRADIENT_NORM = Kernel("gradient_norm", tensors=0, pointers=4, scalars="q")
 _ADAMW = Kernel("adamw", tensors=0, pointers=5, scalars="2q6d")
 
@@ -39,11 +43,8 @@ class Scaling(NamedTuple):
 class ReferenceList:
     """Entries of one device and one parameter group, stepped in plain PyTorch."""
 
-    def __init__(self) -> None:
-        self.entries: list[Entry] = []
-
-    def add(self, entry: Entry) -> None:
-        self.entries.append(entry)
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self.entries, self.device = entries, entries[0].parameter.device
 
     def norm(self, grad_scale: Tensor | None) -> Tensor:
         # In fp64 on the CPU, whose fp32 sum of a large tensor loses several digits.
@@ -82,38 +83,36 @@ class ReferenceList:
             assign(entry.parameter, decayed - mean / denominator * (lr / (1 - beta1**step)))
 
 
-class KernelList(ReferenceList):
-    """The same list, stepped by the kernels."""
+class KernelList:
+    """The same, stepped by the kernels. It keeps addresses rather than gradients or state, so it can outlive a step."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._parameters, self._like = [entry.parameter for entry in entries], entries[0].step
+        self.device = self._like.device
         self._table = array.array("q")  # of mfuse_parameter
-        self._elements = 0
+        for entry in entries:
+            self._table.extend(0 if tensor is None else tensor.data_ptr() for tensor in entry)
+            self._table.extend((entry.parameter.numel(), DTYPE_CODES[entry.parameter.dtype]))
+        self._workspace_floats = sum(self._table[_COUNT::_FIELDS]) // _NORM_CHUNK + len(entries)
 
-    def add(self, entry: Entry) -> None:
-        self.entries.append(entry)
-        parameter, grad, exp_avg, exp_avg_sq, largest, step = entry
-        count = parameter.numel()
-        self._elements += count
-        self._table.extend((
-            parameter.data_ptr(), grad.data_ptr(), exp_avg.data_ptr(), exp_avg_sq.data_ptr(),
-            0 if largest is None else largest.data_ptr(), step.data_ptr(), count, DTYPE_CODES[parameter.dtype],
-        ))  # fmt: skip
+    def follow_gradients(self) -> None:
+        """Gradients get new memory in every step."""
+        self._table[_GRAD::_FIELDS] = array.array("q", map(Tensor.data_ptr, map(_grad_of, self._parameters)))
 
     def norm(self, grad_scale: Tensor | None) -> Tensor:
-        like, count = self.entries[0].step, len(self.entries)
-        norm, workspace = torch.empty_like(like), like.new_empty(self._elements // _NORM_CHUNK + count)
-        _GRADIENT_NORM((), (self._table.buffer_info()[0], grad_scale, norm, workspace), (count,), like=like)
+        norm, workspace = torch.empty_like(self._like), self._like.new_empty(self._workspace_floats)
+        pointers = self._table.buffer_info()[0], grad_scale, norm, workspace
+        _GRADIENT_NORM((), pointers, (len(self._parameters),), like=self._like)
         return norm
 
     def update(self, group: dict[str, Any], scaling: Scaling) -> None:
-        like, lr = self.entries[0].step, group["lr"]
-        device_lr = lr.to(like.device, torch.float32) if isinstance(lr, Tensor) and not lr.is_cpu else None
+        lr = group["lr"]
+        device_lr = lr.to(self.device, torch.float32) if isinstance(lr, Tensor) and not lr.is_cpu else None
         constants = (lr if device_lr is None else 0, *group["betas"], group["eps"], group["weight_decay"])
-        scalars = (len(self.entries), bool(group["maximize"]), *map(float, constants), group["max_grad_norm"] or 0.0)
-        _ADAMW((), (self._table.buffer_info()[0], *scaling, device_lr), scalars, like=like)
+        scalars = (len(self._parameters), bool(group["maximize"]), *map(float, constants), group["max_grad_norm"] or 0.0)
+        _ADAMW((), (self._table.buffer_info()[0], *scaling, device_lr), scalars, like=self._like)
         # Autograd cannot see a write through a pointer, and must still notice weights that changed under a graph.
-        torch.autograd.graph.increment_version([entry.parameter for entry in self.entries])
+        torch.autograd.graph.increment_version(self._parameters)
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -122,7 +121,7 @@ def _real(tensor: Tensor) -> Tensor:
 
 def _choose(entry: Entry) -> _backend.Choice:
     parameter = entry.parameter
-    choice = _backend.choose(parameter, entry.grad)
+    choice = _backend.choose(entry.step, parameter, entry.grad)  # the step first: an empty parameter is no obstacle
     if choice.backend != "cuda":
         return choice
     dtype, stride, contiguous = parameter.dtype, parameter.stride(), parameter.is_contiguous()
@@ -136,13 +135,22 @@ def _choose(entry: Entry) -> _backend.Choice:
     return choice
 
 
-def partition(entries: Sequence[Entry]) -> list[tuple[torch.device, ReferenceList]]:
+def partition(entries: Sequence[Entry]) -> list[KernelList | ReferenceList]:
     """Splits a group's entries by device, and by whether the kernels can take them."""
-    lists: dict[tuple[torch.device, _backend.Choice], ReferenceList] = {}
+    lists: dict[tuple[torch.device, _backend.Choice], list[Entry]] = collections.defaultdict(list)
     for entry in entries:
-        key = entry.parameter.device, _choose(entry)
-        if key not in lists:
-            _backend.record("adamw", key[1])
-            lists[key] = KernelList() if key[1].backend == "cuda" else ReferenceList()
-        lists[key].add(entry)
-    return [(device, chosen) for (device, _), chosen in lists.items()]
+        lists[entry.parameter.device, _choose(entry)].append(entry)
+    for _, choice in lists:
+        _backend.record("adamw", choice)
+    return [(KernelList if choice.backend == "cuda" else ReferenceList)(each) for (_, choice), each in lists.items()]
+
+
+def fingerprint(parameters: list[Tensor], states: list[dict[str, Tensor]]) -> Iterator[list[Any]]:
+    """All that kernel lists rely on, most basic first. Comparing it takes a fifth of the time of making them anew."""
+    grads = list(map(_grad_of, parameters))
+    yield from (list(map(id, parameters)), list(map(type, grads)), [grad.is_sparse for grad in grads])
+    kept = [*parameters, *(tensor for state in states for tensor in state.values() if isinstance(tensor, Tensor))]
+    yield list(map(Tensor.data_ptr, kept))
+    for describe in (operator.attrgetter("dtype"), Tensor.numel):
+        yield list(map(describe, kept + grads))
+    yield list(map(Tensor.stride, parameters + grads))

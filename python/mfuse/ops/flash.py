@@ -22,6 +22,8 @@ def attend(
     """`attention` from checked arguments of one dtype. `mask` is SDPA's: additive, or true where a key is visible."""
     heads = query.shape[1]
     grouped = key.shape[1] != heads or value.shape[1] != heads
+    if mask is not None and mask.is_floating_point() and torch.is_autocast_enabled(query.device.type):
+        mask = mask.to(query.dtype)  # as autocast would, but before asking which kernel takes it
     choice = _backend.CPU_REFERENCE
     if query.is_cuda and not torch.compiler.is_compiling():
         query, key, value = (t if t.stride(-1) == 1 else t.contiguous() for t in (query, key, value))
@@ -57,7 +59,8 @@ def attention(
         _checks.floats(name, tensor, query)
         if tensor.dim() != 4:
             raise ValueError(f"{name} must be [batch, heads, positions, head_dim], not {tuple(tensor.shape)}")
-    if key.shape[0] != query.shape[0] or key.shape[3] != query.shape[3] or query.shape[1] % max(key.shape[1], 1):
+    heads_fit = key.shape[1] > 0 and query.shape[1] % key.shape[1] == 0
+    if key.shape[0] != query.shape[0] or key.shape[3] != query.shape[3] or not heads_fit:
         raise ValueError(f"key has shape {tuple(key.shape)}, which does not fit the query's {tuple(query.shape)}")
     if value.shape[:3] != key.shape[:3]:
         raise ValueError(f"value has shape {tuple(value.shape)}, which does not fit the key's {tuple(key.shape)}")

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "kernels/support/fragment.cuh"
+#include "kernels/support/pack.cuh"
 #include "kernels/support/status.h"
 
 namespace mfuse::kernels {
@@ -19,7 +19,7 @@ struct Dropout {
     seed = dropout.seed;
     // At p = 1 the zero scale does the dropping: 2^16 has no place in the upper half of a word.
     threshold = dropped == kLevels ? 0 : dropped << 16;
-    scale = dropped == kLevels ? 0 : static_cast<float>(double{kLevels} / (kLevels - dropped));
+    scale = dropped == kLevels ? 0 : static_cast<float>(1 / (1 - dropout.p));
   }
 
   const std::uint64_t* seed = nullptr;
@@ -27,11 +27,12 @@ struct Dropout {
   float scale = 1;
 };
 
-// cuRAND's device Philox carries a 64-byte state and ten rounds; seven already pass BigCrush.
+// cuRAND's device Philox carries a 64-byte state and ten rounds; seven already pass BigCrush. The seed is part of the
+// counter, which leaves the keys constant and saves a third of the instructions.
 __device__ __forceinline__ uint4 philox(std::uint64_t seed, std::uint32_t row, std::uint32_t group) {
-  uint4 state{row, group, 0, 0};
-  auto key_low = static_cast<std::uint32_t>(seed);
-  auto key_high = static_cast<std::uint32_t>(seed >> 32);
+  uint4 state{row, static_cast<std::uint32_t>(seed), group, static_cast<std::uint32_t>(seed >> 32)};
+  std::uint32_t key_low = 0x243F6A88U;
+  std::uint32_t key_high = 0x85A308D3U;
 #pragma unroll
   for (int round = 0; round < 7; ++round) {
     const std::uint64_t first = std::uint64_t{0xD2511F53U} * state.x;
@@ -49,22 +50,24 @@ class DropoutMask {
   __device__ explicit DropoutMask(const Dropout& dropout)
       : dropout_(dropout), seed_(dropout.seed != nullptr ? *dropout.seed : 0) {}
 
-  // An element's fate depends on its row and column alone, not on the pack size, which may differ in backward.
+  // Also multiplies by `factor`. An element's fate depends on its row and column alone, not on the pack size, which may differ in backward.
   template <int kPack>
-  __device__ __forceinline__ void apply(Fragment& fragment, std::uint32_t row, const Columns<kPack>& columns) const {
-    if (dropout_.seed == nullptr) return;
+  __device__ __forceinline__ void apply(Floats<kPack>& values, std::uint32_t row, std::uint32_t column, float factor = 1) const {
+    if (dropout_.seed == nullptr) {
 #pragma unroll
-    for (int pack = 0; pack < Columns<kPack>::kPacks; ++pack) {
-      const auto column = static_cast<std::uint32_t>(columns.of(pack));
-      const uint4 bits = philox(seed_, row, column / 8);
-      const bool upper = kPack == 4 && column % 8 != 0;
-      const std::uint32_t words[4] = {upper ? bits.z : bits.x, upper ? bits.w : bits.y, bits.z, bits.w};
+      for (int i = 0; i < kPack; ++i) values[i] *= factor;
+      return;
+    }
+    factor *= dropout_.scale;
+    const uint4 bits = philox(seed_, row, column / 8);
+    const bool upper = kPack < 8 && (column & 4U) != 0;
+    std::uint32_t words[4] = {upper ? bits.z : bits.x, upper ? bits.w : bits.y, bits.z, bits.w};
+    if constexpr (kPack == 1) words[0] = ((column & 2U) == 0 ? words[0] : words[1]) >> (column % 2 * 16);
 #pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        const std::uint32_t draw = i % 2 == 0 ? words[i / 2] << 16 : words[i / 2];
-        // A product rather than a choice, so that an overflow stays visible to a gradient scaler.
-        fragment[(pack * kPack) + i] *= draw >= dropout_.threshold ? dropout_.scale : 0.0F;
-      }
+    for (int i = 0; i < kPack; ++i) {
+      const std::uint32_t draw = i % 2 == 0 ? words[i / 2] << 16 : words[i / 2];
+      // A product rather than a choice, so that an overflow stays visible to a gradient scaler.
+      values[i] *= draw >= dropout_.threshold ? factor : 0.0F;
     }
   }
 

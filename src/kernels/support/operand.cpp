@@ -44,6 +44,9 @@ Shape::Shape(const std::int64_t (&shape)[4]) {
   require(shape[3] >= 0 && shape[3] < kRowLimit / 2, "shape has a negative width, or 2^30 columns or more");
   rows = static_cast<std::uint32_t>(count);
   width = static_cast<int>(shape[3]);
+  if (rows == 0) return;
+  middle = Divisor(sizes[1]);
+  inner = Divisor(sizes[2]);
 }
 
 Dtype float_dtype(std::int64_t code, const char* name) {

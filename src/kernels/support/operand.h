@@ -1,6 +1,7 @@
 // The caller's tensors, checked and put into the form that kernels address.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "mfuse/kernels.h"
@@ -12,10 +13,11 @@ enum class Dtype : std::uint8_t {
   kFloat16 = MFUSE_FLOAT16,
   kBfloat16 = MFUSE_BFLOAT16,
   kBool = MFUSE_BOOL,
+  kAny,  // in a template argument: a floating type that only the operand knows, held as fp32 once loaded
 };
 
 constexpr int bytes_of(Dtype dtype) {
-  if (dtype == Dtype::kFloat32) return 4;
+  if (dtype == Dtype::kFloat32 || dtype == Dtype::kAny) return 4;
   return dtype == Dtype::kBool ? 1 : 2;
 }
 
@@ -24,11 +26,32 @@ constexpr T ceil_div(T dividend, T divisor) {
   return (dividend + divisor - 1) / divisor;
 }
 
+// Division of a number under 2^31 by a fixed one, as a product and a shift: a GPU has no divider.
+struct Divisor {
+  Divisor() = default;
+  explicit Divisor(std::uint32_t divisor)
+      : value(divisor),
+        shift(31 + std::bit_width(divisor - 1)),
+        factor(static_cast<std::uint32_t>(ceil_div<std::uint64_t>(std::uint64_t{1} << shift, divisor))) {}
+
+  // Returns the remainder, and leaves the quotient in `number`.
+  constexpr std::uint32_t take_from(std::uint32_t& number) const {
+    const std::uint32_t whole = number;
+    number = static_cast<std::uint32_t>((std::uint64_t{whole} * factor) >> shift);
+    return whole - (number * value);
+  }
+
+  std::uint32_t value = 1;
+  std::uint32_t shift = 0;
+  std::uint32_t factor = 1;
+};
+
 struct Shape {
   explicit Shape(const std::int64_t (&shape)[4]);
   [[nodiscard]] bool empty() const { return rows == 0 || width == 0; }
 
   std::uint32_t sizes[3]{};
+  Divisor middle, inner;  // sizes[1] and sizes[2]
   std::uint32_t rows = 0;
   int width = 0;
 };
@@ -44,10 +67,9 @@ struct Operand {
   [[nodiscard]] constexpr char* flat_row(std::uint32_t row) const { return data + (row * stride[2]); }
   [[nodiscard]] constexpr char* row(const Shape& shape, std::uint32_t row) const {
     if (flat) return flat_row(row);
-    const std::uint32_t rest = row / shape.sizes[2];
-    const std::uint32_t outer = rest / shape.sizes[1];
-    return data + (outer * stride[0]) + ((rest - (outer * shape.sizes[1])) * stride[1]) +
-           ((row - (rest * shape.sizes[2])) * stride[2]);
+    const std::uint32_t inner = shape.inner.take_from(row);
+    const std::uint32_t middle = shape.middle.take_from(row);
+    return data + (row * stride[0]) + (middle * stride[1]) + (inner * stride[2]);
   }
 };
 

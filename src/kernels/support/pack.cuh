@@ -17,14 +17,27 @@ struct Floats {
   float values[kCount];
   __device__ float& operator[](int index) { return values[index]; }
   __device__ const float& operator[](int index) const { return values[index]; }
+
+  __device__ __forceinline__ Floats& operator+=(const Floats& other) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] += other[i];
+    return *this;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float total() const {
+    float sum = values[0];
+#pragma unroll
+    for (int i = 1; i < kCount; ++i) sum += values[i];
+    return sum;
+  }
 };
 
 // The same elements as memory holds them. Decoding is a step of its own so that several loads can be in flight.
 template <Dtype kType, int kCount>
 struct alignas(kCount * bytes_of(kType) < 16 ? kCount * bytes_of(kType) : 16) Stored {
   static constexpr int kBytes = kCount * bytes_of(kType);
-  static_assert(kBytes >= 2, "a lone bool has no word to live in");
-  std::conditional_t<kBytes == 2, std::uint16_t, std::uint32_t> words[ceil_div(kBytes, 4)];
+  using Small = std::conditional_t<kBytes == 1, std::uint8_t, std::uint16_t>;
+  std::conditional_t<(kBytes < 4), Small, std::uint32_t> words[ceil_div(kBytes, 4)];
 };
 
 template <Dtype kType>
@@ -47,13 +60,23 @@ __host__ __device__ __forceinline__ void with_dtype(Dtype dtype, Body body) {
   }
 }
 
+// The same for a type that is known at compile time, unless it is kAny.
+template <Dtype kType, class Body>
+__device__ __forceinline__ void with_known(Dtype dtype, Body body) {
+  if constexpr (kType == Dtype::kAny) {
+    with_dtype(dtype, body);
+  } else {
+    body(DtypeTag<kType>{});
+  }
+}
+
 template <Dtype kType, int kCount>
 __device__ __forceinline__ Floats<kCount> decode(Stored<kType, kCount> stored) {
   Floats<kCount> pack;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const std::uint32_t word = stored.words[i * bytes_of(kType) / 4];
-    if constexpr (kType == Dtype::kFloat32) {
+    if constexpr (bytes_of(kType) == 4) {
       pack[i] = __uint_as_float(word);
     } else if constexpr (kType == Dtype::kBfloat16) {
       pack[i] = __uint_as_float(i % 2 == 0 ? word << 16 : word & 0xffff0000U);
@@ -71,7 +94,7 @@ __device__ __forceinline__ bool is_set(float decoded_bool) { return __float_as_u
 template <Dtype kType, int kCount>
 __device__ __forceinline__ Stored<kType, kCount> encode(const Floats<kCount>& pack) {
   Stored<kType, kCount> stored;
-  if constexpr (kType == Dtype::kFloat32) {
+  if constexpr (bytes_of(kType) == 4) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) stored.words[i] = __float_as_uint(pack[i]);
   } else {
@@ -106,6 +129,15 @@ __device__ __forceinline__ Floats<kCount> load_any(Dtype dtype, const void* row,
   Floats<kCount> pack;
   with_dtype(dtype, [&](auto type) { pack = decode(load<type(), kCount>(row, column)); });
   return pack;
+}
+
+template <Dtype kType, int kCount>
+__device__ __forceinline__ Stored<kType, kCount> load(const Operand& operand, const void* row, int column) {
+  if constexpr (kType == Dtype::kAny) {
+    return encode<kType>(load_any<kCount>(operand.dtype, row, column));
+  } else {
+    return load<kType, kCount>(row, column);
+  }
 }
 
 }  // namespace mfuse::kernels

@@ -5,12 +5,10 @@
 
 namespace mfuse::kernels {
 
-// A team is a power of two up to a warp, or whole warps. Every thread of the block must make the same calls, and every
-// thread of a team receives the same result.
+// A team is the threads with one threadIdx.y: a power of two up to a warp, or whole warps. Every thread of the block
+// must make the same calls, and every thread of a team receives the same result.
 class Team {
  public:
-  __device__ explicit Team(int size) : size_(size), first_warp_(threadIdx.x / size * size / kWarp) {}
-
   __device__ float2 sum(float2 value) {
     return reduce<true>(value, [](float a, float b) { return a + b; });
   }
@@ -33,27 +31,26 @@ class Team {
   __device__ __forceinline__ float2 reduce(float2 value, Combine combine) {
 #pragma unroll
     for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-      if (distance >= size_) continue;
+      if (distance >= static_cast<int>(blockDim.x)) continue;
       value.x = combine(value.x, __shfl_xor_sync(kWholeWarp, value.x, distance));
       if constexpr (kPair) value.y = combine(value.y, __shfl_xor_sync(kWholeWarp, value.y, distance));
     }
-    if (size_ <= kWarp) return value;
+    if (blockDim.x <= kWarp) return value;
 
-    float2* per_warp = next_buffer();
+    const unsigned warps = blockDim.x / kWarp;
+    float2* per_warp = next_buffer() + (threadIdx.y * warps);
     if (threadIdx.x % kWarp == 0) per_warp[threadIdx.x / kWarp] = value;
     __syncthreads();
-    value = per_warp[first_warp_];
-#pragma unroll 4
-    for (int warp = 1; warp < size_ / kWarp; ++warp) {
-      const float2 other = per_warp[first_warp_ + warp];
+    value = per_warp[0];
+#pragma unroll 2
+    for (unsigned warp = 1; warp < warps; ++warp) {
+      const float2 other = per_warp[warp];
       value.x = combine(value.x, other.x);
       if constexpr (kPair) value.y = combine(value.y, other.y);
     }
     return value;
   }
 
-  int size_;
-  unsigned first_warp_;
   int turn_ = 0;
 };
 

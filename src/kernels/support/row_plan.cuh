@@ -1,58 +1,111 @@
-// Host side of the row kernels (norm, softmax): how threads, rows and shared memory are laid out.
+// Host side of the row kernels (norm, softmax): which variant runs, and how threads and rows are laid out.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <initializer_list>
-#include <type_traits>
 
+#include "kernels/support/column_sums.cuh"
 #include "kernels/support/device.cuh"
-#include "kernels/support/fragment.cuh"
+#include "kernels/support/pack.cuh"
 
 namespace mfuse::kernels {
 
-constexpr int kRowBlock = 512;
-constexpr int kSegment = kRowBlock * kFragment;  // the widest row that registers can hold
+enum class Walk : std::uint8_t {
+  kHeld,      // a block takes its rows into registers and ends; many small blocks hide each other's waits
+  kStaged,    // a block stays, to sum columns in registers, and copies rows to shared memory several steps ahead
+  kStreamed,  // rows of any width, read again in each pass
+};
+
+constexpr int most_threads(Walk walk) { return walk == Walk::kStaged ? 512 : 1024; }
+
+// The types of a kernel's three roles, such as branch, residual stream and output. kAny is the slow variant that takes
+// every type and alignment, an element at a time.
+template <Dtype kFirstType, Dtype kSecondType, Dtype kThirdType>
+struct Types {
+  static constexpr Dtype kFirst = kFirstType;
+  static constexpr Dtype kSecond = kSecondType;
+  static constexpr Dtype kThird = kThirdType;
+  static constexpr bool kIsFast = kFirst != Dtype::kAny;
+  // No access exceeds 16 bytes, so that each of a warp's covers whole sectors.
+  static constexpr int kPack = kIsFast ? 16 / std::max({bytes_of(kFirst), bytes_of(kSecond), bytes_of(kThird)}) : 1;
+};
+using AnyTypes = Types<Dtype::kAny, Dtype::kAny, Dtype::kAny>;
+
+using Role = std::initializer_list<Operand>;
+
+// Calls body(Types) for the first fast variant that the operands fit, else body(AnyTypes). `others` need only align.
+template <class Body>
+void with_types(int width, Role first, Role second, Role third, Role others, Body body) {
+  const auto fits = [](Role role, Dtype dtype) {
+    return std::ranges::all_of(role, [&](const Operand& each) { return !each || (each.dtype == dtype && each.aligned); });
+  };
+  const auto attempt = [&]<Dtype kFirst, Dtype kSecond, Dtype kThird>(Types<kFirst, kSecond, kThird> types) {
+    const bool fit = width % types.kPack == 0 && fits(first, kFirst) && fits(second, kSecond) && fits(third, kThird);
+    if (fit) body(types);
+    return fit;
+  };
+  constexpr Dtype kFull = Dtype::kFloat32;
+  const auto attempt_half = [&]<Dtype kHalf>(DtypeTag<kHalf>) {
+    return attempt(Types<kHalf, kHalf, kHalf>{}) || attempt(Types<kHalf, kFull, kHalf>{}) ||
+           attempt(Types<kHalf, kHalf, kFull>{}) || attempt(Types<kHalf, kFull, kFull>{});
+  };
+  if (!std::ranges::all_of(others, &Operand::aligned) ||
+      !(attempt_half(DtypeTag<Dtype::kBfloat16>{}) || attempt_half(DtypeTag<Dtype::kFloat16>{}) ||
+        attempt(Types<kFull, kFull, kFull>{}))) {
+    body(AnyTypes{});
+  }
+}
+
+// A variant of a row kernel. A thread takes kPacks packs of a row; when streaming, that many at a time.
+template <Walk kHow, class TypesOfRoles, int kPacksPerThread>
+struct Variant : TypesOfRoles {
+  static constexpr Walk kWalk = kHow;
+  static constexpr int kPacks = kPacksPerThread;
+  static constexpr int kThreads = most_threads(kHow);
+  static constexpr int kWidest = kThreads * kPacks * TypesOfRoles::kPack;
+};
+
+// Calls body(Variant): rows in registers if they fit, else streamed.
+template <int kPacks, class TypesOfRoles, class Body>
+void held_or_streamed(TypesOfRoles /*types*/, int width, Body body) {
+  using Held = Variant<Walk::kHeld, TypesOfRoles, TypesOfRoles::kIsFast ? kPacks : 8>;
+  if (width <= Held::kWidest) return body(Held{});
+  body(Variant<Walk::kStreamed, AnyTypes, 8>{});
+}
 
 template <int kInputs>
 struct RowPlan {
-  RowPlan(const Shape& all, const std::array<Operand, kInputs>& read, std::initializer_list<Operand> written)
+  template <class V>
+  RowPlan(V /*variant*/, const Shape& all, const std::array<Operand, kInputs>& read, bool sums_columns = false)
       : shape(all) {
-    const int needed = ceil_div(std::min(shape.width, kSegment), kFragment);
-    team = needed <= kWarp ? static_cast<int>(std::bit_ceil(static_cast<unsigned>(needed)))
-                           : ceil_div(needed, kWarp) * kWarp;
-    teams = kRowBlock / team;
-
-    const auto is_float32 = [](const Operand& operand) { return operand && operand.dtype == Dtype::kFloat32; };
-    short_packs = std::ranges::any_of(read, is_float32) || std::ranges::any_of(written, is_float32);
-    for (int i = 0; i < kInputs; ++i) {
-      inputs[i] = read[i];
-      stage_offset[i] = stage_bytes;
-      if (read[i]) stage_bytes += kSegment * bytes_of(read[i].dtype);
+    std::ranges::copy(read, inputs);
+    const int needed = std::min(ceil_div(shape.width, V::kPack * V::kPacks), V::kThreads);
+    team = ceil_div(needed, kWarp) * kWarp;
+    if constexpr (V::kWalk != Walk::kStreamed) {
+      if (needed < kWarp) team = static_cast<int>(std::bit_ceil(static_cast<unsigned>(needed)));
+      teams = std::max(1, (V::kWalk == Walk::kStaged ? V::kThreads : 128) / team);
     }
-    // Covering the latency of device memory takes about this much in flight while one more stage is being used.
-    constexpr int kBytesInFlight = 64 * 1024;
-    if (shape.width <= kSegment) {
+    blocks = ceil_div<unsigned>(shape.rows, teams);
+    if constexpr (V::kWalk == Walk::kStaged) {
+      blocks = std::min<unsigned>(blocks, multiprocessor_count());
+      for (int i = 0; i < kInputs; ++i) {
+        stage_offset[i] = stage_bytes;
+        if (read[i]) stage_bytes += V::kWidest * bytes_of(read[i].dtype);
+      }
+      // Covering the latency of device memory takes about this much in flight while one more stage is being used.
+      constexpr int kBytesInFlight = 64 * 1024;
       stages = std::min(1 + ceil_div(kBytesInFlight, stage_bytes), shared_memory_limit() / stage_bytes);
+      require(stages > 0, "the device has too little shared memory");
+    } else if (sums_columns) {
+      blocks = std::min<unsigned>(blocks, PartialSums::most_rows(shape.width));
     }
-    if (stages == 0) {
-      team = kRowBlock;
-      teams = 1;
-    }
-    blocks = std::min<unsigned>(multiprocessor_count(), ceil_div<unsigned>(shape.rows, teams));
-  }
-
-  // Calls body(pack size, staged?) with both as types.
-  template <class Body>
-  void dispatch(Body body) const {
-    const auto with_pack = [&](auto pack) { stages > 0 ? body(pack, std::true_type{}) : body(pack, std::false_type{}); };
-    short_packs ? with_pack(std::integral_constant<int, 4>{}) : with_pack(std::integral_constant<int, 8>{});
   }
 
   [[nodiscard]] Launch on(void* stream) const {
     return {.grid = blocks,
-            .block = static_cast<unsigned>(team * teams),
+            .block = dim3(team, teams),
             .stream = stream,
             .shared_bytes = static_cast<std::size_t>(stages) * stage_bytes};
   }
@@ -60,12 +113,11 @@ struct RowPlan {
   Shape shape;
   Operand inputs[kInputs];
   int team = 0;   // threads that share a row
-  int teams = 0;  // rows that a block works on at once
+  int teams = 1;  // rows that a block works on at once
   unsigned blocks = 0;
-  bool short_packs = false;
   int stage_offset[kInputs]{};
   int stage_bytes = 0;
-  int stages = 0;  // 0: the rows are too wide to stage, and are read again for each pass
+  int stages = 0;
 };
 
 }  // namespace mfuse::kernels

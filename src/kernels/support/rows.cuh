@@ -1,15 +1,16 @@
-// Device side of the row kernels. A kernel is written once, as passes over a row, against either of two walkers:
+// Device side of the row kernels. A kernel is written once, as passes over a row, and runs under any Walk:
 //
-//   walker.each_row(statistics, [&](float2 saved) {
-//     auto x = walker.keep([&](auto columns) { return walker.read(kInput, columns); });
-//     walker.each_segment([&](auto columns) { ... x(columns) ... });
+//   rows.each_row(statistics, [&](float2 saved) {
+//     auto x = rows.keep([&](Pack pack) { return read<kInput>(rows, pack); });
+//     rows.each_pack([&](Pack pack) { ... x(pack) ... });
 //   });
 //
-// StagedRows copies rows to shared memory several steps ahead, and `keep` holds values in registers. StreamedRows takes
-// rows of any width, and `keep` computes them again in each pass.
+// `keep` holds values in registers, or, when rows are streamed, computes them again in each pass.
 #pragma once
 
 #include <cuda_pipeline.h>
+
+#include <utility>
 
 #include "kernels/support/reduce.cuh"
 #include "kernels/support/row_plan.cuh"
@@ -18,249 +19,238 @@ namespace mfuse::kernels {
 
 extern __shared__ uint4 row_stages[];
 
-template <int kPack, int kInputs>
-class RowWalker : public Team {
+// One of a thread's packs in the current row. A team's packs interleave, so that a warp's accesses coalesce.
+struct Pack {
+  int index;
+  int column;
+};
+
+template <class V, Dtype... kInputTypes>
+class Rows : public Team {
+  static constexpr int kInputs = sizeof...(kInputTypes);
+  static constexpr int kPack = V::kPack;
+  static constexpr int kPacks = V::kPacks;
+  static constexpr Walk kWalk = V::kWalk;
+  static constexpr std::array<Dtype, kInputs> kTypes{kInputTypes...};
+  template <int kInput>
+  static constexpr Dtype kTypeOf = kTypes[kInput];
+
  public:
-  __device__ explicit RowWalker(const RowPlan<kInputs>& plan)
-      : Team(plan.team), plan_(plan), row_((blockIdx.x * plan.teams) + (threadIdx.x / plan.team)),
-        first_column_(static_cast<int>(threadIdx.x % plan.team) * kPack) {}
+  using Values = Floats<kPack>;
+
+  __device__ explicit Rows(const RowPlan<kInputs>& plan)
+      : plan_(plan),
+        row_((blockIdx.x * plan.teams) + threadIdx.y),
+        first_column_(static_cast<int>(threadIdx.x) * kPack) {
+    // The first rows start to arrive while the kernel sets itself up.
+    if constexpr (kWalk == Walk::kHeld) hold();
+    if constexpr (kWalk == Walk::kStaged) {
+#pragma unroll 1
+      for (int stage = 0; stage < plan.stages; ++stage) fetch(stage, row_ + (stage * row_step()));
+    }
+  }
+
+  template <class Body>
+  __device__ __forceinline__ static void each_element(Body body) {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) body(i);
+  }
 
   [[nodiscard]] __device__ std::uint32_t row() const { return row_; }
   [[nodiscard]] __device__ bool has(int input) const { return static_cast<bool>(plan_.inputs[input]); }
 
-  __device__ void write(const Operand& output, const Columns<kPack>& columns, const Fragment& fragment) const {
-    columns.write(output, output.flat_row(row_), fragment);
+  // Teams past the last row still run the body, with no packs, as they share barriers with the others.
+  template <class Body>
+  __device__ __forceinline__ void each_row(const float2* statistics, Body body) {
+    const auto saved_for = [&](std::uint32_t row) {
+      return statistics != nullptr && row < plan_.shape.rows ? statistics[row] : float2{0, 0};
+    };
+    float2 saved = saved_for(row_);
+    if constexpr (kWalk == Walk::kHeld) {
+      body(saved);
+    } else {
+      for (std::uint32_t first = blockIdx.x * plan_.teams; first < plan_.shape.rows; first += row_step()) {
+        const float2 next = saved_for(row_ + row_step());
+        if constexpr (kWalk == Walk::kStaged) __pipeline_wait_prior(plan_.stages - 1);
+        body(saved);
+        if constexpr (kWalk == Walk::kStaged) {
+          fetch(stage_, row_ + (plan_.stages * row_step()));
+          stage_ = stage_ + 1 == plan_.stages ? 0 : stage_ + 1;
+        }
+        saved = next;
+        row_ += row_step();
+      }
+    }
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void each_pack(Body body) const {
+    each_pack_of(row_, body);
+  }
+
+  template <class Value>
+  struct Kept {
+    Value values[kPacks];
+    __device__ const Value& operator()(Pack pack) const { return values[pack.index]; }
+  };
+
+  template <class Compute>
+  __device__ __forceinline__ auto keep(Compute compute) const {
+    if constexpr (kWalk == Walk::kStreamed) {
+      return compute;
+    } else {
+      Kept<decltype(compute(Pack{}))> kept;
+      each_pack([&](Pack pack) { kept.values[pack.index] = compute(pack); });
+      return kept;
+    }
+  }
+
+  template <int kInput>
+  [[nodiscard]] __device__ __forceinline__ Values input(Pack pack) const {
+    constexpr Dtype kType = kTypeOf<kInput>;
+    if constexpr (kWalk == Walk::kStaged) return decode(*slot<kInput>(stage_, pack));
+    Stored<kType, kPack> stored;
+    if constexpr (kWalk == Walk::kHeld) {
+      memcpy(&stored, &held_[kInput][pack.index], sizeof(stored));
+    } else {
+      const Operand& operand = plan_.inputs[kInput];
+      stored = load<kType, kPack>(operand, operand.row(plan_.shape, row_), pack.column);
+    }
+    return decode(stored);
+  }
+
+  // A per-column vector, of any floating type.
+  [[nodiscard]] __device__ __forceinline__ static Values vector(const Operand& operand, Pack pack) {
+    return load_any<kPack>(operand.dtype, operand.data, pack.column);
   }
 
   __device__ void save(float2* statistics, float2 value) const {
     if (statistics != nullptr && first_column_ == 0 && row_ < plan_.shape.rows) statistics[row_] = value;
   }
 
- protected:
+  // Sums of each column over this block's rows, into row blockIdx.x of `partials`, unless that is null.
+  class ColumnSums {
+   public:
+    __device__ ColumnSums(const Rows& rows, float* partials) : rows_(rows), partials_(partials) {}
+
+    template <class Term>
+    __device__ __forceinline__ void add(Pack pack, Term term) {
+      if (partials_ == nullptr) return;
+      if constexpr (kWalk == Walk::kStaged) {
+        each_element([&](int i) { sums_[pack.index][i] += term(i); });
+      } else {  // the block is one team, so each thread alone touches its columns
+        Values sums{};
+        if (rows_.row_ != blockIdx.x) sums = decode(load<Dtype::kFloat32, kPack>(own_row(), pack.column));
+        each_element([&](int i) { sums[i] += term(i); });
+        store<Dtype::kFloat32>(own_row(), pack.column, sums);
+      }
+    }
+
+    // Every thread of the block must call it, after the last row.
+    __device__ __forceinline__ void finish() {
+      if (kWalk != Walk::kStaged || partials_ == nullptr) return;
+      const auto& plan = rows_.plan_;
+      const int width = plan.shape.width;
+      auto* per_team = reinterpret_cast<float*>(row_stages);
+      __syncthreads();
+      rows_.each_pack_of(0, [&](Pack pack) {
+        store<Dtype::kFloat32>(per_team, (threadIdx.y * width) + pack.column, sums_[pack.index]);
+      });
+      __syncthreads();
+      for (auto column = thread() * 4; column < width; column += plan.team * plan.teams * 4) {
+        double total[4]{};
+        for (int team = 0; team < plan.teams; ++team) {
+          const auto part = decode(load<Dtype::kFloat32, 4>(per_team, (team * width) + column));
+#pragma unroll
+          for (int i = 0; i < 4; ++i) total[i] += part[i];
+        }
+        Floats<4> rounded;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) rounded[i] = static_cast<float>(total[i]);
+        store<Dtype::kFloat32>(own_row(), column, rounded);
+      }
+    }
+
+   private:
+    [[nodiscard]] __device__ float* own_row() const {
+      return partials_ + (std::int64_t{blockIdx.x} * rows_.plan_.shape.width);
+    }
+
+    const Rows& rows_;
+    float* partials_;
+    Values sums_[kPacks]{};
+  };
+
+ private:
+  __device__ static int thread() { return static_cast<int>((threadIdx.y * blockDim.x) + threadIdx.x); }
   [[nodiscard]] __device__ std::uint32_t row_step() const { return gridDim.x * plan_.teams; }
 
-  [[nodiscard]] __device__ Columns<kPack> columns_of(std::uint32_t row, int segment_start = 0) const {
-    return {segment_start + first_column_, plan_.team * kPack, row < plan_.shape.rows ? plan_.shape.width : 0};
+  template <class Body>
+  __device__ __forceinline__ void each_pack_of(std::uint32_t row, Body body) const {
+    const int end = row < plan_.shape.rows ? plan_.shape.width : 0;
+    const int step = plan_.team * kPack;
+    if constexpr (kWalk == Walk::kStreamed) {
+#pragma unroll 2
+      for (int column = first_column_; column < end; column += step) body(Pack{0, column});
+    } else {
+#pragma unroll
+      for (int index = 0; index < kPacks; ++index) {
+        if (first_column_ + (index * step) < end) body(Pack{index, first_column_ + (index * step)});
+      }
+    }
   }
 
-  // Teams past the last row still run the body, with no columns, as they share barriers with the others.
+  // Calls body(input, start of its row) for the inputs that are present.
   template <class Body>
-  __device__ __forceinline__ void walk(const float2* statistics, Body body) {
-    const auto saved_for = [&](std::uint32_t row) {
-      return statistics != nullptr && row < plan_.shape.rows ? statistics[row] : float2{0, 0};
-    };
-    float2 saved = saved_for(row_);
-    for (std::uint32_t first = blockIdx.x * plan_.teams; first < plan_.shape.rows; first += row_step()) {
-      const float2 next = saved_for(row_ + row_step());
-      body(saved);
-      saved = next;
-      row_ += row_step();
-    }
+  __device__ __forceinline__ void each_input(std::uint32_t row, Body body) const {
+    [&]<int... kInput>(std::integer_sequence<int, kInput...>) {
+      ((has(kInput) ? body(std::integral_constant<int, kInput>{}, plan_.inputs[kInput].row(plan_.shape, row)) : void()),
+       ...);
+    }(std::make_integer_sequence<int, kInputs>{});
+  }
+
+  __device__ __forceinline__ void hold() {
+    each_input(row_, [&](auto input, const char* source) {
+      each_pack([&](Pack pack) {
+        const auto stored = load<kTypeOf<input()>, kPack>(plan_.inputs[input()], source, pack.column);
+        memcpy(&held_[input()][pack.index], &stored, sizeof(stored));
+      });
+    });
+  }
+
+  // A thread reads only the slots that it filled itself, so the stages need no barrier.
+  template <int kInput>
+  [[nodiscard]] __device__ auto* slot(int stage, Pack pack) const {
+    char* base = reinterpret_cast<char*>(row_stages) + (stage * plan_.stage_bytes) + plan_.stage_offset[kInput];
+    return reinterpret_cast<Stored<kTypeOf<kInput>, kPack>*>(base) + thread() + (pack.index * V::kThreads);
+  }
+
+  __device__ __forceinline__ void fetch(int stage, std::uint32_t row) const {
+    each_input(row, [&](auto input, const char* source) {
+      each_pack_of(row, [&](Pack pack) {
+        auto* destination = slot<input()>(stage, pack);
+        __pipeline_memcpy_async(destination, source + (pack.column * bytes_of(kTypeOf<input()>)), sizeof(*destination));
+      });
+    });
+    __pipeline_commit();
   }
 
   const RowPlan<kInputs>& plan_;
   std::uint32_t row_;
   int first_column_;
-};
-
-template <int kPack, int kInputs>
-class StagedRows : public RowWalker<kPack, kInputs> {
-  using Base = RowWalker<kPack, kInputs>;
-  using Base::plan_, Base::row_;
-  using Cols = Columns<kPack>;
-
- public:
-  // The first rows start to arrive while the kernel reads its per-column vectors.
-  __device__ explicit StagedRows(const RowPlan<kInputs>& plan) : Base(plan) {
-#pragma unroll 1
-    for (int stage = 0; stage < plan.stages; ++stage) fetch(stage, row_ + (stage * this->row_step()));
-  }
-
-  template <class Body>
-  __device__ __forceinline__ void each_row(const float2* statistics, Body body) {
-    this->walk(statistics, [&](float2 saved) {
-      __pipeline_wait_prior(plan_.stages - 1);
-      body(saved);
-      fetch(stage_, row_ + (plan_.stages * this->row_step()));
-      stage_ = stage_ + 1 == plan_.stages ? 0 : stage_ + 1;
-    });
-  }
-
-  template <class Body>
-  __device__ __forceinline__ void each_segment(Body body) const {
-    body(this->columns_of(row_));
-  }
-
-  template <class Compute>
-  __device__ __forceinline__ auto keep(Compute compute) const {
-    return [value = compute(this->columns_of(row_))](const Cols&) { return value; };
-  }
-
-  // Elements past the end of the row read as 0.
-  [[nodiscard]] __device__ __forceinline__ Fragment read(int input, const Cols& columns) const {
-    Fragment fragment;
-    Cols::with_type(plan_.inputs[input].dtype, [&](auto type) { fragment = read_as<type()>(input, columns); });
-    return fragment;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Fragment read_mask(int input, const Cols& columns) const {
-    return read_as<Dtype::kBool>(input, columns);
-  }
-
-  // Sums of each column over this block's rows, into row blockIdx.x of `partials`.
-  class ColumnSums {
-   public:
-    __device__ ColumnSums(const StagedRows& walker, float* partials) : walker_(walker), partials_(partials) {}
-
-    template <class Term>
-    __device__ __forceinline__ void add(const Cols& /*columns*/, Term term) {
-      if (partials_ != nullptr) each_element([&](int i) { sums_[i] += term(i); });
-    }
-
-    __device__ __forceinline__ void finish() {
-      if (partials_ == nullptr) return;
-      const auto& plan = walker_.plan_;
-      const Cols columns = walker_.columns_of(0);
-      const int padded_width = plan.team * kFragment;
-      auto* per_team = reinterpret_cast<float*>(row_stages);
-      __syncthreads();
-#pragma unroll
-      for (int pack = 0; pack < Cols::kPacks; ++pack) {
-        store<Dtype::kFloat32>(per_team, (threadIdx.x / plan.team * padded_width) + columns.of(pack),
-                               Cols::get(sums_, pack));
-      }
-      __syncthreads();
-      for (unsigned column = threadIdx.x; column < static_cast<unsigned>(plan.shape.width); column += blockDim.x) {
-        float sum = 0;
-        for (int team = 0; team < plan.teams; ++team) sum += per_team[(team * padded_width) + column];
-        partials_[(blockIdx.x * plan.shape.width) + column] = sum;
-      }
-    }
-
-   private:
-    const StagedRows& walker_;
-    float* partials_;
-    Fragment sums_{};
-  };
-
- private:
-  // A thread reads only the slots that it filled itself, so the stages need no barrier.
-  template <Dtype kType>
-  [[nodiscard]] __device__ Stored<kType, kPack>* slot(int stage, int input, int pack) const {
-    char* base = reinterpret_cast<char*>(row_stages) + (stage * plan_.stage_bytes) + plan_.stage_offset[input];
-    return reinterpret_cast<Stored<kType, kPack>*>(base) + threadIdx.x + (pack * kRowBlock);
-  }
-
-  template <Dtype kType>
-  [[nodiscard]] __device__ __forceinline__ Fragment read_as(int input, const Cols& columns) const {
-    Fragment fragment;
-#pragma unroll
-    for (int pack = 0; pack < Cols::kPacks; ++pack) {
-      Stored<kType, kPack> stored{};
-      if (columns.has(pack)) stored = *slot<kType>(stage_, input, pack);
-      Cols::put(fragment, pack, decode(stored));
-    }
-    return fragment;
-  }
-
-  __device__ __forceinline__ void fetch(int stage, std::uint32_t row) const {
-    const Cols columns = this->columns_of(row);
-#pragma unroll
-    for (int input = 0; input < kInputs; ++input) {
-      const Operand& operand = plan_.inputs[input];
-      if (!operand) continue;
-      const char* source = operand.row(plan_.shape, row);
-      Cols::template with_type<true>(operand.dtype, [&](auto type) {
-        if (operand.aligned) {
-#pragma unroll
-          for (int pack = 0; pack < Cols::kPacks; ++pack) {
-            if (!columns.has(pack)) continue;
-            __pipeline_memcpy_async(slot<type()>(stage, input, pack), source + (columns.of(pack) * bytes_of(type())),
-                                    sizeof(Stored<type(), kPack>));
-          }
-          return;
-        }
-#pragma unroll 1
-        for (int pack = 0; pack < Cols::kPacks && columns.has(pack); ++pack) {
-          *slot<type()>(stage, input, pack) = columns.template load_unaligned<type()>(source, pack);
-        }
-      });
-    }
-    __pipeline_commit();
-  }
-
   int stage_ = 0;
+  uint4 held_[kInputs][kPacks];
 };
 
-template <int kPack, int kInputs>
-class StreamedRows : public RowWalker<kPack, kInputs> {
-  using Base = RowWalker<kPack, kInputs>;
-  using Base::plan_, Base::row_;
-  using Cols = Columns<kPack>;
+template <int kInput, class AnyRows>
+__device__ __forceinline__ auto read(const AnyRows& rows, Pack pack) {
+  return rows.template input<kInput>(pack);
+}
 
- public:
-  __device__ explicit StreamedRows(const RowPlan<kInputs>& plan) : Base(plan) {}
-
-  template <class Body>
-  __device__ __forceinline__ void each_row(const float2* statistics, Body body) {
-    this->walk(statistics, body);
-  }
-
-  template <class Body>
-  __device__ __forceinline__ void each_segment(Body body) const {
-    for (int start = 0; start < plan_.shape.width; start += kSegment) body(this->columns_of(row_, start));
-  }
-
-  template <class Compute>
-  __device__ __forceinline__ Compute keep(Compute compute) const {
-    return compute;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Fragment read(int input, const Cols& columns) const {
-    return columns.read(plan_.inputs[input], plan_.inputs[input].row(plan_.shape, row_));
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Fragment read_mask(int input, const Cols& columns) const {
-    return read(input, columns);
-  }
-
-  // A block has one team here, and each thread alone touches its columns of the block's partial sums.
-  class ColumnSums {
-   public:
-    __device__ ColumnSums(const StreamedRows& walker, float* partials) : walker_(walker), partials_(partials) {}
-
-    template <class Term>
-    __device__ __forceinline__ void add(const Cols& columns, Term term) {
-      if (partials_ == nullptr) return;
-      const int width = walker_.plan_.shape.width;
-      float* row = partials_ + (std::int64_t{blockIdx.x} * width);
-      const Operand so_far{.data = walker_.row_ == blockIdx.x ? nullptr : reinterpret_cast<char*>(row),
-                           .dtype = Dtype::kFloat32,
-                           .aligned = width % kPack == 0};
-      Fragment sums = columns.read_vector(so_far, 0);
-      each_element([&](int i) { sums[i] += term(i); });
-      if (so_far.aligned) {
-#pragma unroll
-        for (int pack = 0; pack < Cols::kPacks; ++pack) {
-          if (columns.has(pack)) store<Dtype::kFloat32>(row, columns.of(pack), Cols::get(sums, pack));
-        }
-        return;
-      }
-      each_element([&](int i) {
-        const int column = columns.of(i / kPack) + (i % kPack);
-        if (column < columns.end) row[column] = sums[i];
-      });
-    }
-
-    __device__ void finish() {}
-
-   private:
-    const StreamedRows& walker_;
-    float* partials_;
-  };
-};
-
-template <int kPack, bool kStaged, int kInputs>
-using Rows = std::conditional_t<kStaged, StagedRows<kPack, kInputs>, StreamedRows<kPack, kInputs>>;
+template <Dtype kType, class AnyRows>
+__device__ __forceinline__ void write(const AnyRows& rows, const Operand& output, Pack pack,
+                                      const typename AnyRows::Values& values) {
+  with_known<kType>(output.dtype, [&](auto type) { store<type()>(output.flat_row(rows.row()), pack.column, values); });
+}
 
 }  // namespace mfuse::kernels

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mfuse import ops
 
-P = 0.25  # a multiple of 2^-16, to which the kernels round p
+P = 0.1
 SEED = 5
 
 DROPPING_OPS = {
@@ -97,11 +97,11 @@ def test_the_mask_is_even_and_independent(kernels, p):
     assert_binomial((keep & kept(kernels, shape, p, SEED + 1)).flatten(), (1 - p) ** 2)
 
 
-def test_the_scale_follows_the_rounded_probability(kernels):
+def test_kept_values_are_scaled_as_pytorch_scales_them(kernels):
     with kernels.launching(["norm_forward"]):
         values = ops.dropout_add(torch.ones(8, 64, device=kernels.device), dropout_p=0.1).unique()
 
-    assert values.tolist() == [0, torch.tensor(2**16 / (2**16 - round(0.1 * 2**16))).item()]
+    assert values.tolist() == [0, torch.tensor(1 / 0.9).item()]
 
 
 def test_a_probability_of_one_leaves_the_residual(target):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,9 +45,10 @@ def _why_not_flash(context: Context, softmax: Node, read: scores.Scores, after: 
     last = after.chain[-1]
     has_product = scores.leads_to_product(read.source)
     feeds_product = any(op(user).name in scores.PRODUCTS for user in last.users)
-    if feeds_product and read.source.op == "placeholder" and context.cut("attention", softmax, read.source):
+    enters = read.source.op == "placeholder" and nodes.rank(softmax) >= 3
+    if (has_product or enters) and not feeds_product and context.cut("attention", softmax, last):
         return
-    if has_product and not feeds_product and context.cut("attention", softmax, last):
+    if enters and feeds_product and context.cut("attention", softmax, read.source):
         return
     if not (has_product and (feeds_product or len(last.users) > 1 or scores.reaches_product(last))):
         return
@@ -128,20 +129,22 @@ def _fuse_written_out(context: Context, softmax: Node, recipes: _Recipes) -> boo
         head_count = math.prod(leading) // q.shape[0] if q.shape[0] else q.shape[1]
         q = flash.repeat_heads(q, head_count)
 
-        def build() -> Mask:
+        device = q.device
+
+        def build(sources: Sequence[Any]) -> Mask:
             if recipe is None:
                 return _NO_MASK
-            tensors = (t if isinstance(t, Tensor) else q.new_full((), t).float() for t in recipe.operands(*sources))
-            pairs = zip(tensors, mask_leads, strict=True)
+            operands = (t if isinstance(t, Tensor) else torch.full((), t, device=device) for t in recipe.operands(*sources))
+            pairs = zip(operands, mask_leads, strict=True)
             return masks.combine(steps, [as_heads(operand, own, leading, broadcasts=True) for operand, own in pairs])
 
-        verdict = recipe.verdict(sources, q, k.shape[2], build) if recipe else Verdict.NOTHING_HIDDEN
+        verdict = recipe.verdict(sources, q, k, build) if recipe else Verdict.NOTHING_HIDDEN
         reason = _COARSE_BIAS if verdict is Verdict.BIAS and bias_rounds else verdict.value
         if isinstance(reason, str):
             flash_site.skip(reason)
-            out = _explicit(q, k, v, build(), scale, p, softmax_site.ran)
+            out = _explicit(q, k, v, build(sources), scale, p, softmax_site.ran)
         else:
-            out = flash.attend(q, k, v, _flash_mask(verdict, build, dtype), p, verdict is Verdict.CAUSAL, scale)
+            out = flash.attend(q, k, v, _flash_mask(verdict, lambda: build(sources), dtype), p, verdict is Verdict.CAUSAL, scale)
             flash_site.ran()
         return arrange(out if len(value_lead) == 2 else out.reshape(*value_lead, *out.shape[2:]), out_axes, result_axes)
 
@@ -194,11 +197,11 @@ def _refine_sdpa(context: Context, node: Node, recipes: _Recipes) -> None:
         k, v, is_causal = arrange(k, key_axes, "bhtd"), arrange(v, value_axes, "bhtd"), causal
         if recipe is not None:
 
-            def build() -> Mask:
+            def build(sources: Sequence[Any]) -> Mask:
                 (given,) = recipe.operands(*sources)
                 return Mask(~given, -math.inf, None) if given.dtype == torch.bool else Mask(None, 0.0, given)
 
-            verdict = recipe.verdict(sources, q, k.shape[2], build)
+            verdict = recipe.verdict(sources, q, k, build)
             is_causal = verdict is Verdict.CAUSAL
             mask = None if is_causal or verdict is Verdict.NOTHING_HIDDEN else recipe.operands(*sources)[0]
         out = flash.attend(q.to(dtype), k.to(dtype), v.to(dtype), mask, p, is_causal, scale)

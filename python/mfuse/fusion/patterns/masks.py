@@ -1,10 +1,10 @@
 """Masks are data. This finds out, on their real values, whether flash attention computes the same thing."""
 
+import collections
 import enum
+import functools
 import math
-import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +14,12 @@ from torch.fx import Node
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.nodes import op, value
 from mfuse.fusion.patterns.scores import FACTORS, Step
-from mfuse.ops import _backend
+from mfuse.fusion.stamps import stamp
+from mfuse.ops import _backend, _native
 
 # A score lowered this far has no weight. -10000, a common choice, is -9984 in bf16.
 HIDDEN = -9000.0
-_AUDIT_EVERY = 64
-_MOST_VERDICTS = 1024
+_MOST_VERDICTS = 4096
 _COSTLY = frozenset("linear matmul einsum addmm baddbmm dropout softmax scaled_dot_product_attention".split())
 
 
@@ -47,6 +47,9 @@ class Mask(NamedTuple):
             return self.bias
         filled = torch.where(self.hidden, self.fill, 0.0)
         return filled if self.bias is None else filled + self.bias
+
+
+Build = Callable[[Sequence[Any]], Mask]
 
 
 def total_scale(steps: Sequence[Step]) -> float:
@@ -96,25 +99,11 @@ def _verdict(facts: list[bool], learned: bool) -> Verdict:
     return Verdict.NOTHING_HIDDEN if not hides else Verdict.CAUSAL if causal else Verdict.BOOLEAN
 
 
-@dataclass
-class _Known:
-    verdict: Verdict
-    sources: list["weakref.ref[Tensor]"]
-    uses: int = 0
-    audit: Callable[[], list[bool] | None] | None = None
-
-
-def _read_later(facts: Tensor) -> Callable[[], list[bool] | None]:
-    copy = facts.to("cpu", non_blocking=True)
-    done = torch.cuda.current_stream(facts.device).record_event() if facts.is_cuda else None
-    return lambda: copy.tolist() if done is None or done.query() else None
-
-
 class MaskRecipe:
     """The part of a graph that builds a mask, cut out so that it runs only when its result is needed.
 
     Reading a verdict waits for the GPU, so it is remembered for as long as the tensors that the mask is built from
-    keep their identity and version.
+    stay unwritten.
     """
 
     def __init__(self, operands: Sequence[Node]) -> None:
@@ -132,43 +121,28 @@ class MaskRecipe:
         self.operands: Callable[..., list[Tensor]] = fx.GraphModule(torch.nn.Module(), graph).forward
         self._learned = any(nodes.is_tensor(operand) and value(operand).requires_grad for operand in operands)
         self._from_buffers = all(not nodes.is_tensor(n) or "_buffers_" in str(n.target) for n in self.sources)
-        self._known: dict[tuple[Any, ...], _Known] = {}
+        self._known: collections.OrderedDict[tuple[Any, ...] | None, Verdict] = collections.OrderedDict()
 
-    def verdict(self, sources: Sequence[Any], query: Tensor, keys: int, build: Callable[[], Mask]) -> Verdict:
-        queries = query.shape[-2]
-        tensors = [source for source in sources if isinstance(source, Tensor)]
-        plain = all(isinstance(source, Tensor | int | float) for source in sources)
-        capturing = query.is_cuda and torch.cuda.is_current_stream_capturing()
-        key = None
+    def verdict(self, sources: Sequence[Any], query: Tensor, key: Tensor, build: Build) -> Verdict:
+        """`build` makes the mask from the sources, and must hold on to no tensor."""
+        decide = functools.partial(self._verdict, query.device, query.shape[-2], key.shape[-2], build)
+        recorder = _native.observer.current
+        verdict: Verdict = decide(sources) if recorder is None else recorder.decided(sources, decide)
+        return verdict
+
+    def _verdict(self, device: torch.device, queries: int, keys: int, build: Build, sources: Sequence[Any]) -> Verdict:
+        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         # On the CPU a fresh look costs no wait.
-        if plain and _backend.device_choice(query.device).backend == "cuda" and not any(t.is_inference() for t in tensors):
-            key = queries, keys, *((id(s), s._version, s.data_ptr()) if isinstance(s, Tensor) else s for s in sources)
-        known = self._known.get(key) if key else None
-        if known is not None and any(alive() is None for alive in known.sources):
-            known = None  # a new tensor has taken a dead one's place
-        if capturing:  # the replay may be given other inputs
-            return known.verdict if known and self._from_buffers else Verdict.UNREADABLE
+        stamps = [stamp(source) for source in sources] if _backend.device_choice(device).backend == "cuda" else [None]
+        key = None if None in stamps else (queries, keys, *stamps)
+        known = self._known.get(key)
+        if capturing:  # a replay may be given other inputs
+            return known if known and self._from_buffers else Verdict.UNREADABLE
         if known is None:
-            known = _Known(_verdict(_facts(build(), queries, keys).tolist(), self._learned), [*map(weakref.ref, tensors)])
-            if len(self._known) >= _MOST_VERDICTS:
-                self._known = {k: v for k, v in self._known.items() if all(alive() is not None for alive in v.sources)}
-                self._known = self._known if len(self._known) < _MOST_VERDICTS // 2 else {}
-            if key:
-                self._known[key] = known
-        elif tensors:
-            self._audit(known, lambda: _facts(build(), queries, keys))
-        return known.verdict
-
-    def _audit(self, known: _Known, facts: Callable[[], Tensor]) -> None:
-        """A write through `.data` leaves no trace, so now and then the mask is read again, without waiting for it."""
-        known.uses += 1
-        if known.audit is None and known.uses % _AUDIT_EVERY == 0:
-            known.audit = _read_later(facts())
-        if known.audit is not None and (read := known.audit()) is not None:
-            known.audit = None
-            if _verdict(read, self._learned) is not known.verdict:
-                self._known.clear()
-                raise RuntimeError(
-                    "an attention mask was changed through .data, which mfuse cannot see at once: up to"
-                    f" {_AUDIT_EVERY} steps may have used the old mask. Change it with copy_() or replace the tensor."
-                )
+            known = _verdict(_facts(build(sources), queries, keys).tolist(), self._learned)
+        if key is not None:
+            self._known[key] = known
+            self._known.move_to_end(key)
+            if len(self._known) > _MOST_VERDICTS:
+                self._known.popitem(last=False)
+        return known

@@ -30,6 +30,8 @@ def _candidates(function: Callable[[Tensor], Tensor], width: int) -> tuple[list[
     if not (0 < gain < math.inf and 0 < tiny_gain < math.inf):
         return [], 0
     scale, floor = (1 / (gain * root_mean_square)) ** 2, 1e-60 / tiny_gain
+    if not 1e-10 < scale < 1e10 or floor > 1e6:  # a linear map, such as centring alone, is the limit of a norm
+        return [], 0
     scale, floor = 1.0 if abs(scale - 1) < _TOLERANCE else scale, floor if floor > 1e-40 else 0.0
     places = [{"eps": float(f"{floor**2:.12g}")}, {"outer_eps": floor}, {"least_deviation": floor}]
     kinds = (norm.LAYER_NORM, norm.RMS_NORM)

@@ -1,0 +1,94 @@
+"""Takes Python's cost out of a fused block.
+
+Run op by op, a block's autograd functions, views and argument handling take the host about 3 ms, more than a small
+layer takes the GPU. So each graph is run once on the record, and from then on replayed as one autograd function that
+only allocates and launches. Unlike a CUDA graph, a replay holds no memory and takes any addresses.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from mfuse.fusion.graph import nodes
+from mfuse.fusion.ledger import running
+from mfuse.fusion.replay.program import Program, record
+from mfuse.ops import _backend
+
+_MOST_SHAPES = 64
+_MOST_VARIANTS = 4
+_TRANSPARENT_MODULES = ("torch", "_operator", "operator", "math", "builtins", "mfuse")
+
+
+def _is_transparent(node: fx.Node) -> bool:
+    """Whether all that the node does passes the dispatcher or one of our launches."""
+    if node.op in ("placeholder", "output"):
+        return True
+    if nodes.FROZEN in node.meta or nodes.value(node) is None or isinstance(node.target, torch._ops.HigherOrderOperator):
+        return False
+    home = getattr(node.target, "__module__", None) or "torch"
+    return node.op == "call_method" or (node.op == "call_function" and home.partition(".")[0] in _TRANSPARENT_MODULES)
+
+
+def _ambient_settings() -> tuple[Any, ...]:
+    """What steers PyTorch's choice of ops and is not among Dynamo's guards."""
+    c = torch._C
+    return c._get_cudnn_sdp_enabled(), c._get_flash_sdp_enabled(), c._get_mem_efficient_sdp_enabled()
+
+
+class _Replayer:
+    def __init__(self, graph: Callable[..., Any], device: torch.device, varying: list[int]) -> None:
+        self._graph, self._device, self._varying = graph, device, varying
+        self._programs: collections.OrderedDict[tuple[Any, ...], list[Program]] = collections.OrderedDict()
+        self._is_checked = False
+        self._can_record = True
+
+    def _program_for(self, inputs: Sequence[Any]) -> Program | None:
+        varying = (inputs[index] for index in self._varying)
+        key = *_ambient_settings(), *((i.shape, i.stride()) if isinstance(i, Tensor) else i for i in varying)
+        variants = self._programs.setdefault(key, [])
+        self._programs.move_to_end(key)
+        for program in variants:
+            if program.applies_to(inputs):
+                return program
+        if len(self._programs) > _MOST_SHAPES:
+            self._programs.popitem(last=False)
+        if len(variants) == _MOST_VARIANTS or (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            return None
+        recorded = record(self._graph, inputs, self._device, check=not self._is_checked)
+        self._is_checked, self._can_record = True, recorded is not None
+        if recorded is not None:
+            variants.append(recorded)
+        return recorded
+
+    def __call__(self, *inputs: Any) -> Any:
+        # Checkpointing, offloading and dispatch modes are owed each op and each saved tensor as it comes.
+        is_observed = torch._C._len_torch_dispatch_stack() or torch._C._autograd._top_saved_tensors_default_hooks(True)
+        on_device = self._device.type == "cpu" or torch._C._cuda_getDevice() == self._device.index
+        program = self._program_for(inputs) if self._can_record and on_device and not is_observed else None
+        if program is None:
+            return self._graph(*inputs)
+        if running.scope is not None:
+            running.scope.note_all(program.notes)
+        return (program(inputs),)
+
+
+def replayer_for(graph: fx.Graph) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A wrapper for the graph's function. It changes nothing unless the graph is a pure function with one result."""
+    (results,) = graph.output_node().args
+    examples = [nodes.value(node) for node in graph.find_nodes(op="placeholder")]
+    out = nodes.value(results[0]) if isinstance(results, list | tuple) and len(results) == 1 else None
+    tensors = [example for example in examples if isinstance(example, Tensor)]
+    if not (isinstance(out, Tensor) and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return lambda function: function
+    is_plain = all(type(t) is type(out) and t.device == out.device and t.numel() != 0 for t in tensors)
+    if not is_plain or _backend.device_choice(out.device).backend != "cuda" or not all(map(_is_transparent, graph.nodes)):
+        return lambda function: function
+
+    def is_fixed(example: Any) -> bool:
+        return isinstance(example, Tensor) and all(isinstance(size, int) for size in (*example.shape, *example.stride()))
+
+    device, varying = out.device, [index for index, example in enumerate(examples) if not is_fixed(example)]
+    return lambda function: _Replayer(function, device, varying)

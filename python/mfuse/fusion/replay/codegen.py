@@ -1,0 +1,107 @@
+"""Writes a stretch of tape out as a straight-line Python function."""
+
+import collections
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo import guards
+
+from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Recorder, View
+from mfuse.ops import _native
+
+aten = torch.ops.aten
+# torch's own bindings parse arguments faster than the generic operator call does.
+_BINDINGS = {aten.mm.default: torch.mm, aten.mm.dtype: torch.mm, aten.addmm.default: torch.addmm, aten.copy_.default: torch.Tensor.copy_}
+
+
+def _views(item: Any) -> Iterator[View]:
+    if isinstance(item, View):
+        yield item
+    elif isinstance(item, list | tuple | dict):
+        for each in item.values() if isinstance(item, dict) else item:
+            yield from _views(each)
+
+
+def buffers_in(items: Any) -> set[int]:
+    """The buffers that entries or views mention."""
+    return {view.buffer for view in _views(items)}
+
+
+class _Writer:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        empty = guards._empty_strided_cuda if recorder.device.type == "cuda" else guards._empty_strided_cpu
+        self.names: dict[str, Any] = {"empty": empty, "view": guards._reinterpret_tensor}
+
+    def name(self, item: Any) -> str:
+        self.names[name := f"c{len(self.names)}"] = item
+        return name
+
+    def _buffer(self, buffer: int) -> str:
+        constant = self._recorder.constants.get(buffer)
+        return f"b{buffer}" if constant is None else self.name(constant)
+
+    def expression(self, item: Any) -> str:
+        if isinstance(item, View):
+            whole = self._buffer(item.buffer)
+            is_whole = item == self._recorder.buffers[item.buffer]
+            return whole if is_whole else f"view({whole}, {item.size}, {item.stride}, {item.offset})"
+        if isinstance(item, list):
+            return f"[{', '.join(map(self.expression, item))}]"
+        is_literal = item is None or type(item) in (int, bool) or (type(item) is float and math.isfinite(item))
+        return repr(item) if is_literal else self.name(item)
+
+    def _field(self, item: Any) -> str:
+        if not isinstance(item, View):
+            return self.expression(item)
+        return f"{self._buffer(item.buffer)}.data_ptr()" + (f" + {item.offset * item.dtype.itemsize}" if item.offset else "")
+
+    def statement(self, entry: Entry) -> str:
+        if isinstance(entry, Allocation):
+            result = entry.result
+            return f"b{result.buffer} = empty({result.size}, {result.stride}, {self.name(result.dtype)})"
+        if isinstance(entry, Launch):
+            kernel, fields = entry.kernel, ", ".join(map(self._field, entry.fields))
+            launch = f"{self.name(kernel.function())}({self.name(kernel.layout.pack)}({fields}), stream)"
+            return f"if status := {launch}: raise {self.name(kernel.error)}(status)"
+        return self._call(entry)
+
+    def _call(self, entry: Call) -> str:
+        arguments = [*map(self.expression, entry.args), *(f"{k}={self.expression(v)}" for k, v in entry.kwargs.items())]
+        call = f"{self.name(_BINDINGS.get(entry.function, entry.function._op))}({', '.join(arguments)})"
+        if not any(entry.results):
+            return call
+        targets = ", ".join("_" if result is None else f"b{result.buffer}" for result in entry.results)
+        return f"{targets} = {call}" if entry.is_single else f"{targets}, = {call}; _ = None" if None in entry.results else f"{targets}, = {call}"
+
+
+def write_function(
+    recorder: Recorder, entries: Sequence[Entry], given: Sequence[int | None], returned: Sequence[View | None]
+) -> Callable[[list[Any]], tuple[Any, ...]]:
+    """The function takes a list of the `given` buffers, and empties it, so that each is freed after its last use."""
+    writer = _Writer(recorder)
+    last_use = {buffer: index for index, entry in enumerate(entries) for buffer in buffers_in(entry)}
+    freed_after = collections.defaultdict(list)
+    for buffer in last_use.keys() - buffers_in(returned) - recorder.constants.keys():
+        freed_after[last_use[buffer]].append(f"b{buffer}")
+
+    launches = collections.Counter(entry.kernel.name for entry in entries if isinstance(entry, Launch))
+    lines = [
+        f"[{', '.join('_' if buffer is None else f'b{buffer}' for buffer in given)}] = given",
+        "given.clear()",
+        f"stream = {writer.name(_native.current_stream)}({recorder.device.index})",
+        *(f"{writer.name(_native.launches)}[{name!r}] += {count}" for name, count in launches.items()),
+    ]
+    for index, entry in enumerate(entries):
+        lines.append(writer.statement(entry))
+        if freed_after[index]:
+            lines.append(f"del {', '.join(freed_after[index])}")
+    # A tensor that is returned twice must be one object, or autograd would hand its memory to two parameters.
+    results = {view: f"r{index}" for index, view in enumerate(returned)}
+    lines += [f"{name} = {writer.expression(view)}" for view, name in results.items()]
+    lines.append(f"return {', '.join(results[view] for view in returned)},")
+    exec(compile("def replay(given):\n    " + "\n    ".join(lines), "<mfuse replay>", "exec"), writer.names)
+    function: Callable[[list[Any]], tuple[Any, ...]] = writer.names["replay"]
+    return function

@@ -1,0 +1,138 @@
+"""Records what a piece of PyTorch code really does: its allocations, ATen calls and kernel launches.
+
+Views leave no entry. Every operand is an offset and strides into a buffer, which is all that a launch needs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from mfuse.ops import _native
+
+aten = torch.ops.aten
+_ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+_DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class View(NamedTuple):
+    buffer: int
+    offset: int  # in elements, from the start of the tensor that stands for the buffer
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Allocation(NamedTuple):
+    result: View
+
+
+class Call(NamedTuple):
+    function: Any
+    args: Any
+    kwargs: dict[str, Any]
+    results: list[View | None]  # None for a result that is no new buffer
+    is_single: bool
+
+
+class Launch(NamedTuple):
+    kernel: _native.Kernel
+    fields: list[Any]  # of the argument struct; a View stands for its address
+
+
+Entry = Allocation | Call | Launch
+
+
+class Decision(NamedTuple):
+    """A choice that was made from the inputs' values. The tape holds only while it comes out the same."""
+
+    decide: Callable[[Sequence[Any]], object]
+    outcome: object
+
+
+class Recorder(TorchDispatchMode):
+    """`stand_ins` are what the code is run on, and `inputs` the tensors that they stand for."""
+
+    def __init__(self, inputs: Sequence[Any], stand_ins: Sequence[Any], device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._inputs, self._stand_ins, self.device = inputs, stand_ins, device
+        self._found: dict[tuple[StorageWeakRef, torch.dtype], tuple[int, int]] = {}
+        self.buffers: list[View] = []
+        self.constants: dict[int, Tensor] = {}
+        self.entries: list[Entry] = []
+        self.decisions: list[Decision] = []
+        self.is_faithful = True
+
+    def __enter__(self) -> "Recorder":
+        _native.observer.current = self
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        _native.observer.current = None
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+
+    @staticmethod
+    def _key(tensor: Tensor) -> tuple[StorageWeakRef, torch.dtype]:
+        return StorageWeakRef(tensor.untyped_storage()), tensor.dtype  # type: ignore[no-untyped-call]
+
+    def new_buffer(self, tensor: Tensor) -> View:
+        self._found[self._key(tensor)] = len(self.buffers), int(tensor.storage_offset())
+        self.buffers.append(self.view_of(tensor))
+        return self.buffers[-1]
+
+    def view_of(self, tensor: Tensor) -> View:
+        if self._key(tensor) not in self._found:
+            self.is_faithful &= not tensor.requires_grad
+            self.constants[self.new_buffer(tensor).buffer] = tensor
+        self.is_faithful &= not (tensor.is_conj() or tensor.is_neg())
+        buffer, start = self._found[self._key(tensor)]
+        return View(buffer, int(tensor.storage_offset()) - start, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    def _described(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self._described(item) for item in argument]
+        return self.view_of(argument) if isinstance(argument, Tensor) else argument
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        returned = list(result) if isinstance(result, list | tuple) else [result]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
+        moves_memory = func.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_)
+        is_plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in tensors)
+        if _DEPENDS_ON_VALUES.intersection(func.tags) or moves_memory or not is_plain:
+            self.is_faithful = False
+            return result
+        if torch.Tag.inplace_view in func.tags:
+            return result
+
+        described = self._described(args), {name: self._described(item) for name, item in kwargs.items()}
+        fresh = [self.new_buffer(t) if isinstance(t, Tensor) and self._key(t) not in self._found else None for t in returned]
+        self.is_faithful &= not any(isinstance(item, list | tuple) for item in returned)
+        if func.overloadpacket in _ALLOCATIONS and fresh[0] is not None and result.device == self.device:
+            self.entries.append(Allocation(fresh[0]))
+        elif any(fresh) or func._schema.is_mutable or result is None:
+            self.entries.append(Call(func, *described, fresh, not isinstance(result, list | tuple)))
+        return result
+
+    def launched(self, kernel: _native.Kernel, fields: list[Any]) -> None:
+        self.entries.append(Launch(kernel, self._described(fields)))
+
+    def decided(self, sources: Sequence[Any], decide: Callable[[Sequence[Any]], Any]) -> Any:
+        """Runs `decide(sources)` off the record, and makes its outcome a condition of the tape."""
+        places = [next((i for i, given in enumerate(self._stand_ins) if given is source), None) for source in sources]
+        self.is_faithful &= all(place is not None or not isinstance(s, Tensor) for place, s in zip(places, sources, strict=True))
+        pairs = [(place, source if place is None else None) for place, source in zip(places, sources, strict=True)]
+
+        def decide_from(inputs: Sequence[Any]) -> Any:
+            return decide([fixed if place is None else inputs[place] for place, fixed in pairs])
+
+        with _disable_current_modes():  # type: ignore[no-untyped-call]
+            outcome = decide_from(self._inputs)
+        self.decisions.append(Decision(decide_from, outcome))
+        return outcome

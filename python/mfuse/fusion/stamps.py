@@ -1,0 +1,31 @@
+"""Tells, without reading a tensor, whether it can have changed.
+
+A version counter misses writes through `.data`. So the storage is marked copy-on-write, with no copy alive: PyTorch
+clears that mark, at no cost, as soon as anything asks for a writable pointer through any alias.
+"""
+
+import itertools
+import weakref
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+_generations: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_counter = itertools.count()
+
+
+def stamp(source: object) -> Hashable | None:
+    """Equal stamps mean equal contents. None where that cannot be promised."""
+    if not isinstance(source, Tensor):
+        return (source,) if isinstance(source, int | float) else None
+    if type(source) not in (Tensor, torch.nn.Parameter) or source.is_inference():
+        return None
+    storage = source.untyped_storage()
+    if storage not in _generations or not torch._C._is_cow_tensor(source):
+        try:
+            source.detach()._lazy_clone()
+        except RuntimeError:  # memory that PyTorch does not own
+            return None
+        _generations[storage] = next(_counter)
+    return _generations[storage], source.storage_offset(), source.shape, source.stride(), source.dtype
