@@ -23,8 +23,8 @@ def _check_max_grad_norm(value: object) -> None:
 class AdamW(torch.optim.AdamW):
     """`torch.optim.AdamW`, with `clip_grad_norm_(parameters, max_grad_norm)` folded into the step.
 
-    The norm is taken over all groups, and `.grad` is left as it was. After a step that clips, `grad_norm` holds the norm
-    before clipping, on the device. `foreach`, `fused` and `capturable` are accepted, and change nothing.
+    The norm is taken over all groups, and `.grad` is left as it was. After a step that clips, `grad_norm` holds the
+    norm before clipping, on the device. `foreach`, `fused` and `capturable` are accepted, and change nothing.
     """
 
     _step_supports_amp_scaling = True  # GradScaler then hands over its tensors instead of waiting for them
@@ -110,7 +110,9 @@ class AdamW(torch.optim.AdamW):
             norms = [each.norm(scaling.to(each.device).grad_scale).reshape(()) for _, each in lists]
             self.grad_norm = norms[0] if len(norms) == 1 else torch.stack([n.to(norms[0]) for n in norms]).norm()
         for group, each in lists:
-            each.update(group, scaling._replace(norm=self.grad_norm if group["max_grad_norm"] else None).to(each.device))
+            each.update(
+                group, scaling._replace(norm=self.grad_norm if group["max_grad_norm"] else None).to(each.device)
+            )
         return loss
 
     def state_dict(self) -> dict[str, Any]:

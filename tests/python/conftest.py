@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from emulation import emulated_kernels
 
 

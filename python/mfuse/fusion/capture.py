@@ -20,7 +20,7 @@ from mfuse.fusion.report import GraphBreak
 from mfuse.fusion.rewrite import rewrite
 
 # Unlike config.patch, which takes 30 microseconds a call, this is cheap enough to wrap every layer.
-_apply_settings = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
+_apply_settings = torch._dynamo.config._make_closure_patcher(
     # A layer that indexes a cache by its number needs a graph of its own.
     recompile_limit=1024,
     accumulated_recompile_limit=4096,

@@ -65,7 +65,7 @@ class _Defer(torch.autograd.Function):
         classes, bias = weight.shape[0], source.head.bias_values
         ctx.values = hidden.detach(), source.head.weight_values[:classes]
         ctx.set_materialize_grads(False)
-        compute = functools.partial(F.linear, *ctx.values, None if bias is None else bias[:classes])
+        compute = functools.partial(F.linear, ctx.values[0], ctx.values[1], None if bias is None else bias[:classes])
         like = torch.empty((*hidden.shape[:-1], classes), dtype=hidden.dtype, device="meta")
         return DeferredLogits(like, source, Steps(hidden.dim() - 1, classes), compute)
 
@@ -93,7 +93,9 @@ class _Compute(torch.autograd.Function):
         return grad
 
 
-def defer(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, site: Site, vocabularies: frozenset[int]) -> Tensor:
+def defer(
+    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, site: Site, vocabularies: frozenset[int]
+) -> Tensor:
     """Stands for `linear(x, weight, bias)` in `dtype`."""
     tensors = [x, weight] if bias is None else [x, weight, bias]
     learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -101,7 +103,14 @@ def defer(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, si
     worthwhile = x.numel() > 0 and (learns or x.numel() >= x.shape[-1] ** 2) and not torch.is_inference_mode_enabled()
     if not worthwhile or any(type(tensor) not in _PLAIN for tensor in tensors):
         return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-    return _attach(Source(x.to(dtype, copy=True), loss.Head.of(weight, bias, dtype, snapshot=True), site, weight.shape[0] in vocabularies))
+    return _attach(
+        Source(
+            x.to(dtype, copy=True),
+            loss.Head.of(weight, bias, dtype, snapshot=True),
+            site,
+            weight.shape[0] in vocabularies,
+        )
+    )
 
 
 def _attach(source: Source) -> Tensor:
@@ -114,14 +123,22 @@ def _with_bias(logits: "DeferredLogits", bias: Any) -> Tensor | None:
     """`hidden @ weight.T + bias`, written as two ops."""
     source = logits._source
     is_fresh = logits.grad_fn is source.node and logits._steps == Steps(logits.dim() - 1, source.head.weight.shape[0])
-    if not is_fresh or source.head.bias is not None or source.is_computed or logits.obstacle() or not logits.requires_grad:
+    if (
+        not is_fresh
+        or source.head.bias is not None
+        or source.is_computed
+        or logits.obstacle()
+        or not logits.requires_grad
+    ):
         return None
     if type(bias) not in _PLAIN or bias.shape != logits.shape[-1:] or bias.device != logits.device:
         return None
     if not bias.is_floating_point() or logits.dtype != source.hidden.dtype:
         return None
     values = loss.padded_values(bias, logits.dtype, snapshot=True)
-    biased = Source(source.hidden, source.head._replace(bias=bias, bias_values=values), source.site, source.is_vocabulary)
+    biased = Source(
+        source.hidden, source.head._replace(bias=bias, bias_values=values), source.site, source.is_vocabulary
+    )
     biased.scope = source.scope
     return _attach(biased).to(torch.promote_types(logits.dtype, bias.dtype))
 
@@ -176,7 +193,11 @@ class DeferredLogits(Tensor):
             return self._source.obstacle or _MODIFIED
         node: Any = self.grad_fn
         while self.requires_grad and node is not self._source.node:
-            if node is None or isinstance(node, BackwardCFunction) or not node.name().endswith(("Backward0", "Backward1")):
+            if (
+                node is None
+                or isinstance(node, BackwardCFunction)
+                or not node.name().endswith(("Backward0", "Backward1"))
+            ):
                 return "a custom gradient function or a backward hook lies between the head and the loss"
             node = node.next_functions[0][0]
         return None

@@ -54,7 +54,9 @@ def _cross_entropy(
         return "the loss is not over the head's classes"
     if not logits.labels_fit(target):
         return "the targets are not one class index for each token"
-    is_plain = size_average is None and reduce is None and reduction in ("mean", "sum", "none") and 0 <= label_smoothing <= 1
+    is_plain = (
+        size_average is None and reduce is None and reduction in ("mean", "sum", "none") and 0 <= label_smoothing <= 1
+    )
     if not is_plain or (weight is not None and (label_smoothing or weight.shape != (logits.steps.classes,))):
         return "the loss has options that the kernel lacks"
     options = {"ignore_index": ignore_index, "label_smoothing": float(label_smoothing)}
@@ -94,13 +96,19 @@ def _logsumexp(logits: Pending, dim: Any, keepdim: bool = False, **unusual: Any)
         return "logsumexp is not over the head's classes"
     result = logits.sweep(None, reduction="none")[1].view(logits.row_shape)
     widened = result.is_cuda and torch.is_autocast_enabled("cuda") and logits.dtype != torch.float64
-    return (result.unsqueeze(logits.steps.class_axis) if keepdim else result).to(torch.float32 if widened else logits.dtype)
+    return (result.unsqueeze(logits.steps.class_axis) if keepdim else result).to(
+        torch.float32 if widened else logits.dtype
+    )
 
 
 LOSSES: dict[Any, Callable[..., Tensor | str]] = {
     F.cross_entropy: _cross_entropy,
     F.nll_loss: _nll_loss,
-    **dict.fromkeys((torch.gather, Tensor.gather), _gather),
-    **dict.fromkeys((torch.take_along_dim, Tensor.take_along_dim), _take_along_dim),
-    **dict.fromkeys((torch.logsumexp, Tensor.logsumexp, torch.special.logsumexp), _logsumexp),
+    torch.gather: _gather,
+    Tensor.gather: _gather,
+    torch.take_along_dim: _take_along_dim,
+    Tensor.take_along_dim: _take_along_dim,
+    torch.logsumexp: _logsumexp,
+    Tensor.logsumexp: _logsumexp,
+    torch.special.logsumexp: _logsumexp,
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -52,8 +53,7 @@ def _reshaped(steps: Steps, before: torch.Size, after: torch.Size) -> Steps | No
     outer = math.prod(before[: steps.class_axis])
     for axis, size in enumerate(after):
         if size == steps.classes and math.prod(after[:axis]) == outer:
-            sizes = (*after[:axis], -1, *after[axis + 1 :])
-            return steps.moved(axis, lambda hidden: hidden.reshape(sizes))
+            return steps.moved(axis, operator.methodcaller("reshape", (*after[:axis], -1, *after[axis + 1 :])))
     return None
 
 
@@ -106,7 +106,9 @@ def _selected_rows(steps: Steps, like: Tensor, indexes: list[Tensor | None]) -> 
     return (after, steps.moved(len(rows), lambda hidden: aten.index.Tensor(hidden, indexes))) if after.numel() else None
 
 
-def follow(steps: Steps, like: Tensor, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Steps] | None:
+def follow(
+    steps: Steps, like: Tensor, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tensor, Steps] | None:
     """The meta tensor and the steps after `func(like, *args)`, or None if the fused loss cannot express it."""
     if func is aten.index.Tensor:
         return _selected_rows(steps, like, args[0])

@@ -193,5 +193,7 @@ class FusedForward:
         if hook is not None:
             code = getattr(hook, "__code__", None)
             source = source_line([(code.co_filename, code.co_firstlineno)]) if code else ""
-            self.scope.note_break(GraphBreak("", source, "a submodule has a hook, so only the parts are captured", None))
+            self.scope.note_break(
+                GraphBreak("", source, "a submodule has a hook, so only the parts are captured", None)
+            )
         return hook is not None

@@ -22,7 +22,7 @@ def stamp(source: object) -> Hashable | None:
     if type(source) not in (Tensor, torch.nn.Parameter) or source.is_inference():
         return None
     storage = source.untyped_storage()
-    if storage not in _generations or not torch._C._is_cow_tensor(source):
+    if storage not in _generations or not torch._C._is_cow_tensor(source):  # type: ignore[attr-defined]
         try:
             source.detach()._lazy_clone()
         except RuntimeError:  # memory that PyTorch does not own

@@ -47,7 +47,9 @@ def _norm(kind: int, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) 
     fits = all(v.shape == x.shape[-1:] and v.device == x.device for v in vectors)
     if type(x) not in _PLAIN or not x.is_floating_point() or tuple(shape) != x.shape[-1:] or not fits:
         return None
-    dtype = _norm_dtype(kind, x.device, x.dtype, tuple(v.dtype for v in vectors), torch.is_autocast_enabled(x.device.type))
+    dtype = _norm_dtype(
+        kind, x.device, x.dtype, tuple(v.dtype for v in vectors), torch.is_autocast_enabled(x.device.type)
+    )
     out = norm.add_norm(x, None, None, weight, bias, norm.Spec(norm.Formula(kind, eps), 0.0, x.dtype, dtype, False))[0]
     _here("norm", "LayerNorm" if kind == norm.LAYER_NORM else "RMSNorm").ran()
     return out
@@ -79,11 +81,15 @@ class Watcher(TorchFunctionMode):
                 return result
         return func(*args, **kwargs)
 
-    def layer_norm(self, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    def layer_norm(
+        self, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    ) -> Any:
         return _norm(norm.LAYER_NORM, input, normalized_shape, weight, bias, eps)
 
     def rms_norm(self, input: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
-        return _norm(norm.RMS_NORM, input, normalized_shape, weight, None, default_rms_eps(input.dtype) if eps is None else eps)
+        return _norm(
+            norm.RMS_NORM, input, normalized_shape, weight, None, default_rms_eps(input.dtype) if eps is None else eps
+        )
 
     def linear(self, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
         if self._vocabularies is None or type(input) not in _PLAIN or not isinstance(weight, Tensor):
@@ -93,7 +99,9 @@ class Watcher(TorchFunctionMode):
         dtype = product_dtype(input)
         operands = [input, weight] if bias is None else [input, weight, bias]
         valid = input.shape[-1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
-        if not valid or any(not t.is_floating_point() or product_dtype(t) != dtype or t.device != input.device for t in operands):
+        if not valid or any(
+            not t.is_floating_point() or product_dtype(t) != dtype or t.device != input.device for t in operands
+        ):
             return None  # PyTorch has the error message
         return deferred.defer(input, weight, bias, dtype, _here("loss", deferred.DETAIL), self._vocabularies)
 
@@ -103,12 +111,17 @@ class Watcher(TorchFunctionMode):
         return self.linear(input, other.t()) if is_weight else None
 
     def einsum(self, equation: Any, *operands: Any) -> Tensor | None:
-        operands = operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
+        operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
         transposed = linear_einsum(equation) if len(operands) == 2 and type(operands[1]) in _PLAIN else None
         return None if transposed is None else self.matmul(operands[0], operands[1] if transposed else operands[1].t())
 
     def cross_entropy(self, input: Any, *_args: Any, **_kwargs: Any) -> None:
-        if type(input) is Tensor and input.requires_grad and input.dim() > 1 and input.shape[1] in (self._vocabularies or ()):
+        if (
+            type(input) is Tensor
+            and input.requires_grad
+            and input.dim() > 1
+            and input.shape[1] in (self._vocabularies or ())
+        ):
             _here("loss").skip(_NOT_FROM_A_HEAD)
 
     def rsqrt(self, input: Any, **_kwargs: Any) -> None:

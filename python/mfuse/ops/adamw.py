@@ -109,7 +109,12 @@ class KernelList:
         lr = group["lr"]
         device_lr = lr.to(self.device, torch.float32) if isinstance(lr, Tensor) and not lr.is_cpu else None
         constants = (lr if device_lr is None else 0, *group["betas"], group["eps"], group["weight_decay"])
-        scalars = (len(self._parameters), bool(group["maximize"]), *map(float, constants), group["max_grad_norm"] or 0.0)
+        scalars = (
+            len(self._parameters),
+            bool(group["maximize"]),
+            *map(float, constants),
+            group["max_grad_norm"] or 0.0,
+        )
         _ADAMW((), (self._table.buffer_info()[0], *scaling, device_lr), scalars, like=self._like)
         # Autograd cannot see a write through a pointer, and must still notice weights that changed under a graph.
         torch.autograd.graph.increment_version(self._parameters)

@@ -62,7 +62,9 @@ def test_a_retained_graph_gives_its_gradients_twice(kernel_device, replays):
     loss.backward()
 
     assert replays
-    torch.testing.assert_close(gradients_of(model), {name: 2 * grad for name, grad in once.items()}, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(
+        gradients_of(model), {name: 2 * grad for name, grad in once.items()}, rtol=1e-4, atol=1e-6
+    )
 
 
 def test_weights_that_share_one_buffer_stay_apart(kernel_device, replays):

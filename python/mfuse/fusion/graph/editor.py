@@ -1,5 +1,6 @@
 """Edits to a captured graph that keep its example values, its order and its outputs' strides right."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -40,7 +41,9 @@ class Editor:
         self.graph = graph
         self._tracer = fx.proxy.GraphAppendingTracer(graph)
         self._symbols = {
-            value(node).node.expr: node for node in graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt)
+            value(node).node.expr: node
+            for node in graph.find_nodes(op="placeholder")
+            if isinstance(value(node), torch.SymInt)
         }
 
     def each(self, *names: str) -> Iterator[Node]:
@@ -66,7 +69,8 @@ class Editor:
         """Traces `function(*args)` into the graph ahead of `before`, and returns the nodes of its result."""
         previous = before.prev
         with self.graph.inserting_before(before):
-            result = function(*fx.node.map_arg(args, lambda node: fx.Proxy(node, self._tracer)))
+            as_proxy: Any = functools.partial(fx.Proxy, tracer=self._tracer)
+            result = function(*fx.node.map_arg(args, as_proxy))
             result = self._tracer.create_arg(result)
         node = previous.next
         while node is not before:

@@ -13,7 +13,7 @@ from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.nodes import op
 from mfuse.fusion.graph.spellings import Op
 
-_UNARY = "neg tanh sigmoid erf erfc exp sqrt rsqrt square reciprocal relu".split()
+_UNARY = ["neg", "tanh", "sigmoid", "erf", "erfc", "exp", "sqrt", "rsqrt", "square", "reciprocal", "relu"]
 _Rule = Callable[[Op, Callable[[Any], Tensor]], Tensor]
 
 
@@ -47,7 +47,9 @@ ROW_REDUCTIONS: dict[str, _Rule] = {
     "var": _deviation,
     "std": _deviation,
     "layer_norm": lambda call, get: _affine(F.layer_norm(get(call.x), get(call.x).shape[-1:], eps=call.eps), call, get),
-    "rms_norm": lambda call, get: _affine(F.rms_norm(get(call.x), get(call.x).shape[-1:], eps=_rms_eps(call)), call, get),
+    "rms_norm": lambda call, get: _affine(
+        F.rms_norm(get(call.x), get(call.x).shape[-1:], eps=_rms_eps(call)), call, get
+    ),
 }
 # Ops that norms apply to a row's statistic.
 STATISTIC_OPS: dict[str, _Rule] = {

@@ -1,4 +1,4 @@
-"""In-place ops. One that only touches a fresh temporary is made functional; the others freeze what they could affect."""
+"""In-place ops. One on a fresh temporary is made functional; the others freeze what they could affect."""
 
 import operator
 from collections import defaultdict
@@ -97,7 +97,7 @@ def settle_mutations(editor: Editor) -> None:
         if node.op in ("placeholder", "output"):
             continue
         if _modifies_first_argument(node):
-            written = storages.get(node.args[0]) or _storages(node.args[0])  # type: ignore[arg-type,call-overload]
+            written = storages.get(node.args[0]) or _storages(node.args[0])  # type: ignore[arg-type]
             if not all(_make_functional(editor, node, aliases[storage]) for storage in written):
                 last_write.update(dict.fromkeys(written, node))
         elif not nodes.op(node).name:

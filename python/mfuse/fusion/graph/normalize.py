@@ -54,7 +54,7 @@ def _detach_factory(editor: Editor, node: Node) -> None:
     name = op(node).name or node.target
     if name not in _FILLS or not editor.can_compute(shape(node)) or value(node).requires_grad:
         return
-    fill = _FILLS[name]  # type: ignore[index]
+    fill = _FILLS[name]
     if fill is None:
         fill = node.kwargs.get("fill_value", node.args[-1])  # type: ignore[assignment]
     if isinstance(fill, int | float):
@@ -65,7 +65,7 @@ def _detach_factory(editor: Editor, node: Node) -> None:
 
 def _substitute(editor: Editor, node: Node, replacement: Any) -> None:
     for user in list(node.users):
-        user.args, user.kwargs = torch.fx.node.map_arg(  # type: ignore[assignment,misc]
+        user.args, user.kwargs = torch.fx.node.map_arg(
             (user.args, user.kwargs), lambda argument: replacement if argument is node else argument
         )
     editor.graph.erase_node(node)
@@ -74,9 +74,10 @@ def _substitute(editor: Editor, node: Node, replacement: Any) -> None:
 def _drop_no_ops(editor: Editor) -> None:
     for node in editor.each("to"):
         source = op(node).x
-        if value(source) is value(node) or (nodes.is_cast(node) and nodes.dtype(source) == nodes.dtype(node)):
-            if not op(node).keywords.keys() & {"copy", "memory_format"} and not any(r is True for r in op(node).rest):
-                editor.replace(node, source)
+        keeps_dtype = value(source) is value(node) or (nodes.is_cast(node) and nodes.dtype(source) == nodes.dtype(node))
+        copies = op(node).keywords.keys() & {"copy", "memory_format"} or any(given is True for given in op(node).rest)
+        if keeps_dtype and not copies:
+            editor.replace(node, source)
     for node in reversed(list(editor.each())):
         if not node._erased and op(node).name and not node.users:
             editor.prune(node)
@@ -130,7 +131,9 @@ def _spell_linears(editor: Editor) -> None:
                 _swap_in_linear(editor, user, call.x, call.weight, bias, like=node)
 
 
-def _swap_in_linear(editor: Editor, old: Node, x: Node, weight: Node, bias: Node | None, like: Node | None = None) -> Node:
+def _swap_in_linear(
+    editor: Editor, old: Node, x: Node, weight: Node, bias: Node | None, like: Node | None = None
+) -> Node:
     """`like` is the original product: the new one goes beside it, under the same autocast."""
     like = like or old
     with editor.graph.inserting_before(like):

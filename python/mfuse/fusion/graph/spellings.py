@@ -81,7 +81,22 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
 }
 # Their arguments come in too many forms to list, so patterns read the result's shape or dtype, or `rest`.
 _OPEN_ENDED = frozenset(
-    "view reshape permute expand repeat flip to einsum zeros ones arange eye cross_entropy nll_loss".split()
+    [
+        "view",
+        "reshape",
+        "permute",
+        "expand",
+        "repeat",
+        "flip",
+        "to",
+        "einsum",
+        "zeros",
+        "ones",
+        "arange",
+        "eye",
+        "cross_entropy",
+        "nll_loss",
+    ]
 )
 _SYNONYMS = {
     **dict.fromkeys(("truediv", "true_divide", "divide"), "div"),
@@ -102,8 +117,8 @@ _KEYWORDS = {
     **{"normalized_shape": "shape", "fill_value": "value"},
 }
 
-RESHAPES = frozenset("view reshape view_as flatten unflatten unsqueeze squeeze".split())
-PERMUTATIONS = frozenset("transpose permute t T mT".split())
+RESHAPES = frozenset(["view", "reshape", "view_as", "flatten", "unflatten", "unsqueeze", "squeeze"])
+PERMUTATIONS = frozenset(["transpose", "permute", "t", "T", "mT"])
 COPIES = frozenset(("contiguous", "clone"))
 SPLITS = frozenset(("split", "chunk", "unbind"))
 # Ops whose result holds the elements of `x`, only arranged differently.

@@ -72,11 +72,11 @@ def _fuse_written_out(context: Context, softmax: Node, recipes: _Recipes) -> boo
     if first is None or second is None or result is None or op(result).name == "baddbmm":
         return False
 
-    batch, (row, column) = first.axes[:-2], first.axes[-2:]
+    batch, row, column = first.axes[:-2], first.axes[-2], first.axes[-1]
     query, key = first[:2] if row in first.left.axes else first[1::-1]
     weights, values = second[:2] if second.left.node is after.chain[-1] else second[1::-1]
     (inner,), outer = set(query.axes) - set(first.axes), set(values.axes) - set(weights.axes)
-    value_batch, (out_row, summed) = weights.axes[:-2], weights.axes[-2:]
+    value_batch, out_row, summed = weights.axes[:-2], weights.axes[-2], weights.axes[-1]
     if column in query.axes or row in key.axes or values.node is weights.node or len(outer) != 1:
         return False
     if out_row in values.axes or summed in second.axes:
@@ -90,7 +90,11 @@ def _fuse_written_out(context: Context, softmax: Node, recipes: _Recipes) -> boo
         call = op(read.source)
         if not isinstance(call.alpha, int | float) or not isinstance(call.beta, int | float):
             return False
-        steps = [Step("scale", call.alpha), *[Step("add", call.beta, call.bias, read.source)] * (call.beta != 0), *steps]
+        steps = [
+            Step("scale", call.alpha),
+            *[Step("add", call.beta, call.bias, read.source)] * (call.beta != 0),
+            *steps,
+        ]
     widest = max([*read.chain, *after.chain], key=nodes.rank)
     unreshaped = all(nodes.same_shape(shape(node), shape(widest)) for node in (*read.chain, *after.chain))
     if not all(context.can_compute(shape(node)) for node in (*read.chain, *after.chain)):
@@ -134,7 +138,9 @@ def _fuse_written_out(context: Context, softmax: Node, recipes: _Recipes) -> boo
         def build(sources: Sequence[Any]) -> Mask:
             if recipe is None:
                 return _NO_MASK
-            operands = (t if isinstance(t, Tensor) else torch.full((), t, device=device) for t in recipe.operands(*sources))
+            operands = (
+                t if isinstance(t, Tensor) else torch.full((), t, device=device) for t in recipe.operands(*sources)
+            )
             pairs = zip(operands, mask_leads, strict=True)
             return masks.combine(steps, [as_heads(operand, own, leading, broadcasts=True) for operand, own in pairs])
 
@@ -144,7 +150,9 @@ def _fuse_written_out(context: Context, softmax: Node, recipes: _Recipes) -> boo
             flash_site.skip(reason)
             out = _explicit(q, k, v, build(sources), scale, p, softmax_site.ran)
         else:
-            out = flash.attend(q, k, v, _flash_mask(verdict, lambda: build(sources), dtype), p, verdict is Verdict.CAUSAL, scale)
+            out = flash.attend(
+                q, k, v, _flash_mask(verdict, lambda: build(sources), dtype), p, verdict is Verdict.CAUSAL, scale
+            )
             flash_site.ran()
         return arrange(out if len(value_lead) == 2 else out.reshape(*value_lead, *out.shape[2:]), out_axes, result_axes)
 
@@ -180,7 +188,9 @@ def _refine_sdpa(context: Context, node: Node, recipes: _Recipes) -> None:
     """An existing SDPA call still gains: grouped heads need no copies, and a causal mask need not be read."""
     call = op(node)
     constants = call.dropout_p, call.is_causal, call.scale
-    if any(nodes.rank(n) != 4 for n in (call.query, call.key, call.value)) or any(isinstance(c, Node) for c in constants):
+    if any(nodes.rank(n) != 4 for n in (call.query, call.key, call.value)) or any(
+        isinstance(c, Node) for c in constants
+    ):
         return
     if not all(nodes.equal(shape(n)[0], shape(node)[0]) for n in (call.query, call.key, call.value)):
         return
@@ -210,7 +220,9 @@ def _refine_sdpa(context: Context, node: Node, recipes: _Recipes) -> None:
 
     operands = (call.query, key.node, values.node)
     arguments = (*operands, None, recipe.sources) if recipe else (*operands, call.attn_mask, [])
-    context.replace_fused(node, context.call(node, fused_attention, arguments, value(node), dict.fromkeys(operands, dtype)))
+    context.replace_fused(
+        node, context.call(node, fused_attention, arguments, value(node), dict.fromkeys(operands, dtype))
+    )
 
 
 def fuse_attention(context: Context) -> None:

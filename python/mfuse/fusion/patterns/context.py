@@ -1,6 +1,7 @@
 """What a pattern works with: the graph's editor, and the means to say what it fused or had to leave."""
 
 import collections
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -51,7 +52,8 @@ class Context(Editor):
                 guessed = spelled.removeprefix("L['module'].") if spelled.startswith("L['module'].") else path
                 path = self.surroundings.module_paths.get(key.split("@")[0], guessed)
             paths.append(path.split("."))
-        return ".".join(os.path.commonprefix(paths))
+        shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+        return ".".join(names[0] for names in shared)
 
     def site(self, kind: str, detail: str, anchor: Node, *others: Node) -> Site:
         key = kind, self.module_of(anchor, *others), source_line(_FRAME.findall(anchor.meta.get("stack_trace") or ""))

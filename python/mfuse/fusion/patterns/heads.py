@@ -60,7 +60,11 @@ def _before_repeat(node: Node, axis: int) -> Node | None:
     if op(spread).name not in ("expand", "repeat"):
         return None
     raised = op(spread).x
-    if op(raised).name not in RESHAPES | {"getitem"} or not nodes.is_tensor(op(raised).x) or not nodes.is_rearrangement(raised):
+    if (
+        op(raised).name not in RESHAPES | {"getitem"}
+        or not nodes.is_tensor(op(raised).x)
+        or not nodes.is_rearrangement(raised)
+    ):
         return None
     source: Node = op(raised).x
     before, after = shape(source)[: axis + 1], shape(source)[axis + 1 :]
@@ -83,7 +87,12 @@ def trace_back(operand: Operand, head_axis: str | None, *, scales: bool) -> tupl
             node = call.x
         elif head_axis and head_axis in axes and (source := _before_repeat(node, axes.index(head_axis))):
             node = source
-        elif scales and call.name in ("mul", "div") and nodes.is_float(call.x) and (number := evaluate.scalar(call.other)):
+        elif (
+            scales
+            and call.name in ("mul", "div")
+            and nodes.is_float(call.x)
+            and (number := evaluate.scalar(call.other))
+        ):
             node, factor = call.x, factor * number if call.name == "mul" else factor / number
         else:
             return Operand(node, axes), factor
@@ -94,7 +103,9 @@ def arrange(tensor: Tensor, axes: str, wanted: str) -> Tensor:
     if axes == wanted:
         return tensor
     present = [axis for axis in wanted if axis in axes]
-    return tensor.permute([axes.index(axis) for axis in present])[tuple(slice(None) if a in axes else None for a in wanted)]
+    return tensor.permute([axes.index(axis) for axis in present])[
+        tuple(slice(None) if a in axes else None for a in wanted)
+    ]
 
 
 def as_heads(tensor: Tensor, own: Sequence[int], leading: Sequence[int], *, broadcasts: bool = False) -> Tensor:

@@ -85,7 +85,7 @@ def _split_stacked_output(context: Context, linear: Node) -> None:
     order = order or list(range(nodes.rank(stacked)))
     position = order.index(axis)
 
-    picks: dict[Node, int] = {}
+    picks: dict[Node, Any] = {}
     for user in source.users:
         call = op(user)
         if call.name == "unbind" and call.dim % len(order) == position:
@@ -121,7 +121,9 @@ def fuse_projections(context: Context) -> None:
         joined = joined if len(joined) > 1 and can_join(context, joined) else []
         for linears in [joined, *([linear] for linear in family if linear not in joined)]:
             # Alone, a product gains only where autocast would round its weight's gradient and then widen it again.
-            if len(linears) > 1 or (linears and nodes.dtype(op(linears[0]).weight) == torch.float32 != nodes.dtype(linears[0])):
+            if len(linears) > 1 or (
+                linears and nodes.dtype(op(linears[0]).weight) == torch.float32 != nodes.dtype(linears[0])
+            ):
                 widths = [int(shape(linear)[-1]) for linear in linears]
                 for linear, result in zip(linears, project(context, linears, widths), strict=True):
                     context.replace(linear, result)

@@ -20,7 +20,9 @@ from mfuse.ops import _backend, _native
 # A score lowered this far has no weight. -10000, a common choice, is -9984 in bf16.
 HIDDEN = -9000.0
 _MOST_VERDICTS = 4096
-_COSTLY = frozenset("linear matmul einsum addmm baddbmm dropout softmax scaled_dot_product_attention".split())
+_COSTLY = frozenset(
+    ["linear", "matmul", "einsum", "addmm", "baddbmm", "dropout", "softmax", "scaled_dot_product_attention"]
+)
 
 
 class Verdict(enum.Enum):
@@ -75,7 +77,9 @@ def combine(steps: Sequence[Step], operands: Sequence[Tensor]) -> Mask:
             mask = Mask(next(remaining) if hidden is None else hidden | next(remaining), step.amount, None)
         else:
             more = next(remaining)
-            mask = Mask(more if hidden is None else hidden | more, 0.0, torch.where(more, step.amount, mask.on_zeros().float()))
+            mask = Mask(
+                more if hidden is None else hidden | more, 0.0, torch.where(more, step.amount, mask.on_zeros().float())
+            )
     return mask
 
 

@@ -12,7 +12,7 @@ from mfuse.fusion.patterns import linear
 from mfuse.fusion.patterns.context import Context
 from mfuse.ops import activation
 
-_NONLINEAR = frozenset("tanh sigmoid erf erfc exp relu silu gelu".split())
+_NONLINEAR = frozenset(["tanh", "sigmoid", "erf", "erfc", "exp", "relu", "silu", "gelu"])
 # Constants typed to six digits, such as 1.41421, pass. The two forms of GELU differ a hundred times more.
 _TOLERANCE = 2e-6
 
@@ -119,7 +119,9 @@ def _replace(context: Context, x: Node, match: _Match, producer: Node) -> None:
 
     name, dtype = match.name, nodes.needed_dtype(result)
     # The kernel writes what it reads, so widen first where the result must be wider.
-    working = torch.promote_types(dtype, nodes.dtype(x) if up is None else torch.promote_types(nodes.dtype(x), nodes.dtype(up)))
+    working = torch.promote_types(
+        dtype, nodes.dtype(x) if up is None else torch.promote_types(nodes.dtype(x), nodes.dtype(up))
+    )
     parts_named = ["bias"] * (x_bias is not None) + [name if match.up is None else f"gated {name}"]
     anchor = next(node for node in region if op(node).name in _NONLINEAR)
     site = context.site("mlp", " + ".join(parts_named), anchor, producer)
@@ -129,7 +131,9 @@ def _replace(context: Context, x: Node, match: _Match, producer: Node) -> None:
         site.ran()
         return out.to(dtype)
 
-    context.replace_fused(result, context.call(result, fused_activation, (x, x_bias, up, up_bias), value(result).to(dtype)))
+    context.replace_fused(
+        result, context.call(result, fused_activation, (x, x_bias, up, up_bias), value(result).to(dtype))
+    )
 
 
 def fuse_mlps(context: Context) -> None:

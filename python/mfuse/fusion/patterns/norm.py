@@ -129,10 +129,11 @@ def _report_leftovers(context: Context) -> None:
     for node in context.each("mean", "var", "std"):
         call = op(node)
         spread = call.name != "mean" or op(call.x).name in ("pow", "square", "mul")
-        if spread and nodes.is_float(call.x) and nodes.rank(call.x) >= 3 and call.dim is not None:
-            if not any(context.cut("norm", node, edge) for edge in (node, *node.users)):
-                reason = "it is not a LayerNorm or RMSNorm over the last axis, or a value inside it is used elsewhere"
-                context.skip("norm", node, reason)
+        if not spread or not nodes.is_float(call.x) or nodes.rank(call.x) < 3 or call.dim is None:
+            continue
+        if not any(context.cut("norm", node, edge) for edge in (node, *node.users)):
+            reason = "it is not a LayerNorm or RMSNorm over the last axis, or a value inside it is used elsewhere"
+            context.skip("norm", node, reason)
 
 
 def fuse_norms(context: Context) -> None:

@@ -50,7 +50,10 @@ def fit(source: Node, region: Sequence[Node], vectors: Sequence[Node], width: in
     for weight, bias in dict.fromkeys(itertools.permutations([*vectors, *[None] * (2 - len(vectors))])):
 
         def function(
-            rows: Tensor, times: Tensor | float = 1, plus: Tensor | float = 0, roles: tuple[Node | None, ...] = (weight, bias)
+            rows: Tensor,
+            times: Tensor | float = 1,
+            plus: Tensor | float = 0,
+            roles: tuple[Node | None, ...] = (weight, bias),
         ) -> Tensor:
             given = {node: evaluate.probe(v) for node, v in zip(roles, (times, plus), strict=True) if node is not None}
             return evaluate.run(region, {source: rows, **given})

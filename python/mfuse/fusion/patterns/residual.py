@@ -37,7 +37,9 @@ def dropout_probability(node: Node) -> float | None:
 
 
 def _widened_from(node: Node) -> Node:
-    while len(node.users) == 1 and nodes.is_cast(node) and nodes.dtype(op(node).x).itemsize < nodes.dtype(node).itemsize:
+    while (
+        len(node.users) == 1 and nodes.is_cast(node) and nodes.dtype(op(node).x).itemsize < nodes.dtype(node).itemsize
+    ):
         node = op(node).x
     return node
 
@@ -46,7 +48,9 @@ def read_residual(addition: Node) -> Residual | None:
     call = op(addition)
     if call.name != "add" or call.alpha != 1 or call.x is call.other:
         return None
-    if not all(nodes.is_float(term) and nodes.same_shape(shape(term), shape(addition)) for term in (call.x, call.other)):
+    if not all(
+        nodes.is_float(term) and nodes.same_shape(shape(term), shape(addition)) for term in (call.x, call.other)
+    ):
         return None
 
     def reading(branch: Node, stream: Node) -> Residual:

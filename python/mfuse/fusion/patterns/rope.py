@@ -90,7 +90,9 @@ def _replace(context: Context, x: Node, region: list[Node], rotation: _Rotation)
     gatherers = [] if ready else [_gatherer(terms, tables) for terms in (rotation.cos, rotation.sin)]
     dtype = nodes.needed_dtype(result)
     layout = "interleaved" if interleaved else "half-split"
-    site = context.site("rope", layout + ("" if nodes.equal(shape(x)[-1], width) else f", first {width} columns"), anchor)
+    site = context.site(
+        "rope", layout + ("" if nodes.equal(shape(x)[-1], width) else f", first {width} columns"), anchor
+    )
 
     def fused_rope(x: Tensor, *tensors: Tensor) -> Tensor:
         entries = [_entries(tensor, table) for tensor, table in zip(tensors, tables, strict=True)]
@@ -110,7 +112,11 @@ def _fuse_from(context: Context, x: Node) -> None:
             continue
         rotation = _read_rotation(trace.terms(result))
         region = nodes.between(x, result, trace.values)
-        if rotation and nodes.is_private(region) and not evaluate.adds_rounding(x, list(filter(nodes.is_float, region))):
+        if (
+            rotation
+            and nodes.is_private(region)
+            and not evaluate.adds_rounding(x, list(filter(nodes.is_float, region)))
+        ):
             _replace(context, x, region, rotation)
             if not result._erased:
                 for node in region:
@@ -122,5 +128,7 @@ def fuse_ropes(context: Context) -> None:
     for x in context.each():
         if not nodes.is_float(x) or nodes.rank(x) < 3 or not isinstance(shape(x)[-1], int):
             continue
-        if 2 <= shape(x)[-1] <= _WIDEST_HEAD and any(nodes.is_rearrangement(u) or nodes.is_cast(u) or op(u).name in ("roll", "view_as_complex") for u in x.users):
+        if 2 <= shape(x)[-1] <= _WIDEST_HEAD and any(
+            nodes.is_rearrangement(u) or nodes.is_cast(u) or op(u).name in ("roll", "view_as_complex") for u in x.users
+        ):
             _fuse_from(context, x)

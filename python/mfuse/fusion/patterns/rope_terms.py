@@ -1,7 +1,7 @@
 """Runs a graph symbolically along the last axis of one tensor, `x`.
 
-Each element of a value is a sum of terms `factor * x[column] * table[entry]`. Slices, concatenations, stacks and complex
-products only move and combine such terms, so whatever the spelling, the result shows which columns were mixed.
+Each element of a value is a sum of terms `factor * x[column] * table[entry]`. Slices, concatenations, stacks and
+complex products only move and combine such terms, so whatever the spelling, the result shows which columns were mixed.
 """
 
 import math
@@ -94,7 +94,7 @@ class Trace:
         sums = [self.sums[index] for index in cells.flatten().tolist()]
         if None in sums:
             raise _NotLinear
-        return sums  # type: ignore[return-value]
+        return sums
 
     def _scaled(self, cells: Tensor, factor: float) -> Tensor:
         return self._new([tuple(t._replace(factor=t.factor * factor) for t in s) for s in self._terms_of(cells)], cells)
@@ -114,7 +114,9 @@ class Trace:
         if any(term.table for terms in sums for term in terms):
             raise _NotLinear
         table = Table(node, axes, part)
-        return self._new([tuple(t._replace(table=table, entry=e) for t in s) for s, e in zip(sums, entries, strict=True)], cells)
+        return self._new(
+            [tuple(t._replace(table=table, entry=e) for t in s) for s, e in zip(sums, entries, strict=True)], cells
+        )
 
     def _product(self, node: Node, call: Op) -> Tensor:
         known, other = (call.x, call.other) if call.x in self.values else (call.other, call.x)
@@ -148,7 +150,11 @@ class Trace:
             return cells[self._plain_index(call.index, cells)]
         if call.name in SPLITS:
             axis = self._axis(call.dim, call.x)
-            return cells.unbind(axis) if call.name == "unbind" else cells.split([int(v.shape[axis]) for v in value(node)], axis)
+            return (
+                cells.unbind(axis)
+                if call.name == "unbind"
+                else cells.split([int(v.shape[axis]) for v in value(node)], axis)
+            )
         if call.name == "narrow":
             return cells.narrow(self._axis(call.dim, node), call.start, call.length)
         if call.name == "roll":
@@ -195,7 +201,11 @@ class Trace:
             return join([self._get(part) for part in call.parts], self._axis(call.dim, node))
         if call.name == "empty_like":
             return self._blank(value(node), None)
-        if call.name == "assign" and not value(node).is_complex() and not set(node.all_input_nodes) - {call.x, call.value}:
+        if (
+            call.name == "assign"
+            and not value(node).is_complex()
+            and not set(node.all_input_nodes) - {call.x, call.value}
+        ):
             cells = self._get(call.x).clone()
             cells[self._plain_index(call.index, cells)] = self._get(call.value)
             return cells

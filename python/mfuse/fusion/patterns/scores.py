@@ -64,7 +64,9 @@ def _step_before(node: Node) -> tuple[Node, Step] | None:
         return None
     inner, operand = max(orders, key=lambda pair: leads_to_product(pair[0]))
     if call.name in ("add", "sub"):
-        return (inner, Step("add", 1 if call.name == "add" else -1, operand, node)) if nodes.is_tensor(operand) else None
+        return (
+            (inner, Step("add", 1 if call.name == "add" else -1, operand, node)) if nodes.is_tensor(operand) else None
+        )
     if factor := evaluate.scalar(operand):
         return inner, Step("scale", factor if call.name == "mul" else 1 / factor)
     per_row = _is_number(operand) or (nodes.is_float(operand) and all(nodes.equal(s, 1) for s in shape(operand)[-1:]))

@@ -26,7 +26,11 @@ def _is_transparent(node: fx.Node) -> bool:
     """Whether all that the node does passes the dispatcher or one of our launches."""
     if node.op in ("placeholder", "output"):
         return True
-    if nodes.FROZEN in node.meta or nodes.value(node) is None or isinstance(node.target, torch._ops.HigherOrderOperator):
+    if (
+        nodes.FROZEN in node.meta
+        or nodes.value(node) is None
+        or isinstance(node.target, torch._ops.HigherOrderOperator)
+    ):
         return False
     home = getattr(node.target, "__module__", None) or "torch"
     return node.op == "call_method" or (node.op == "call_function" and home.partition(".")[0] in _TRANSPARENT_MODULES)
@@ -55,7 +59,9 @@ class _Replayer:
                 return program
         if len(self._programs) > _MOST_SHAPES:
             self._programs.popitem(last=False)
-        if len(variants) == _MOST_VARIANTS or (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        if len(variants) == _MOST_VARIANTS or (
+            self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        ):
             return None
         recorded = record(self._graph, inputs, self._device, check=not self._is_checked)
         self._is_checked, self._can_record = True, recorded is not None
@@ -84,11 +90,17 @@ def replayer_for(graph: fx.Graph) -> Callable[[Callable[..., Any]], Callable[...
     if not (isinstance(out, Tensor) and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return lambda function: function
     is_plain = all(type(t) is type(out) and t.device == out.device and t.numel() != 0 for t in tensors)
-    if not is_plain or _backend.device_choice(out.device).backend != "cuda" or not all(map(_is_transparent, graph.nodes)):
+    if (
+        not is_plain
+        or _backend.device_choice(out.device).backend != "cuda"
+        or not all(map(_is_transparent, graph.nodes))
+    ):
         return lambda function: function
 
     def is_fixed(example: Any) -> bool:
-        return isinstance(example, Tensor) and all(isinstance(size, int) for size in (*example.shape, *example.stride()))
+        return isinstance(example, Tensor) and all(
+            isinstance(size, int) for size in (*example.shape, *example.stride())
+        )
 
     device, varying = out.device, [index for index, example in enumerate(examples) if not is_fixed(example)]
     return lambda function: _Replayer(function, device, varying)

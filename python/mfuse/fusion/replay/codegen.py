@@ -6,14 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo import guards
 
 from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Recorder, View
 from mfuse.ops import _native
 
 aten = torch.ops.aten
+_guards: Any = torch._C._dynamo.guards  # allocates and views without the dispatcher, as Inductor's code does
 # torch's own bindings parse arguments faster than the generic operator call does.
-_BINDINGS = {aten.mm.default: torch.mm, aten.mm.dtype: torch.mm, aten.addmm.default: torch.addmm, aten.copy_.default: torch.Tensor.copy_}
+_BINDINGS = {
+    aten.mm.default: torch.mm,
+    aten.mm.dtype: torch.mm,
+    aten.addmm.default: torch.addmm,
+    aten.copy_.default: torch.Tensor.copy_,
+}
 
 
 def _views(item: Any) -> Iterator[View]:
@@ -32,8 +37,8 @@ def buffers_in(items: Any) -> set[int]:
 class _Writer:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        empty = guards._empty_strided_cuda if recorder.device.type == "cuda" else guards._empty_strided_cpu
-        self.names: dict[str, Any] = {"empty": empty, "view": guards._reinterpret_tensor}
+        empty = _guards._empty_strided_cuda if recorder.device.type == "cuda" else _guards._empty_strided_cpu
+        self.names: dict[str, Any] = {"empty": empty, "view": _guards._reinterpret_tensor}
 
     def name(self, item: Any) -> str:
         self.names[name := f"c{len(self.names)}"] = item
@@ -56,7 +61,9 @@ class _Writer:
     def _field(self, item: Any) -> str:
         if not isinstance(item, View):
             return self.expression(item)
-        return f"{self._buffer(item.buffer)}.data_ptr()" + (f" + {item.offset * item.dtype.itemsize}" if item.offset else "")
+        return f"{self._buffer(item.buffer)}.data_ptr()" + (
+            f" + {item.offset * item.dtype.itemsize}" if item.offset else ""
+        )
 
     def statement(self, entry: Entry) -> str:
         if isinstance(entry, Allocation):
@@ -74,7 +81,13 @@ class _Writer:
         if not any(entry.results):
             return call
         targets = ", ".join("_" if result is None else f"b{result.buffer}" for result in entry.results)
-        return f"{targets} = {call}" if entry.is_single else f"{targets}, = {call}; _ = None" if None in entry.results else f"{targets}, = {call}"
+        return (
+            f"{targets} = {call}"
+            if entry.is_single
+            else f"{targets}, = {call}; _ = None"
+            if None in entry.results
+            else f"{targets}, = {call}"
+        )
 
 
 def write_function(

@@ -18,11 +18,19 @@ _AGREEMENT = 0.02
 
 class Program:
     def __init__(
-        self, recorder: Recorder, inputs: list[View | None], cut: int, out: View, out_grad: View, grads: list[View | None]
+        self,
+        recorder: Recorder,
+        inputs: list[View | None],
+        cut: int,
+        out: View,
+        out_grad: View,
+        grads: list[View | None],
     ) -> None:
         """`cut` is where the forward pass ends among the recorder's entries."""
         forward, backward = recorder.entries[:cut], recorder.entries[cut:]
-        self.saved = sorted(b for b in buffers_in((backward, grads)) if b < out_grad.buffer and b not in recorder.constants)
+        self.saved = sorted(
+            b for b in buffers_in((backward, grads)) if b < out_grad.buffer and b not in recorder.constants
+        )
         given = [None if view is None else view.buffer for view in inputs]
         self.forward = write_function(recorder, forward, given, [out, *(recorder.buffers[b] for b in self.saved)])
         self.backward = write_function(recorder, backward, [*self.saved, out_grad.buffer], [None, *grads])
@@ -78,7 +86,9 @@ def _trial(device: torch.device) -> Iterator[Notes]:
         with (
             torch.random.fork_rng([device.index] if device.type == "cuda" else []),
             torch.autograd.set_multithreading_enabled(False),
-            torch.autocast(device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type), False),
+            torch.autocast(
+                device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type), False
+            ),
         ):
             yield running.scope
     finally:
@@ -88,7 +98,9 @@ def _trial(device: torch.device) -> Iterator[Notes]:
 def _gradients(out: Tensor, inputs: Sequence[Any], out_grad: Tensor) -> list[Tensor | None]:
     learning = [item for item in inputs if isinstance(item, Tensor) and item.requires_grad]
     with torch._C._DisableAutocast():
-        grads = dict(zip(map(id, learning), torch.autograd.grad(out, learning, out_grad, allow_unused=True), strict=True))
+        grads = dict(
+            zip(map(id, learning), torch.autograd.grad(out, learning, out_grad, allow_unused=True), strict=True)
+        )
     return [grads.get(id(item)) for item in inputs]
 
 

@@ -78,7 +78,7 @@ class Recorder(TorchDispatchMode):
 
     @staticmethod
     def _key(tensor: Tensor) -> tuple[StorageWeakRef, torch.dtype]:
-        return StorageWeakRef(tensor.untyped_storage()), tensor.dtype  # type: ignore[no-untyped-call]
+        return StorageWeakRef(tensor.untyped_storage()), tensor.dtype
 
     def new_buffer(self, tensor: Tensor) -> View:
         self._found[self._key(tensor)] = len(self.buffers), int(tensor.storage_offset())
@@ -112,7 +112,9 @@ class Recorder(TorchDispatchMode):
             return result
 
         described = self._described(args), {name: self._described(item) for name, item in kwargs.items()}
-        fresh = [self.new_buffer(t) if isinstance(t, Tensor) and self._key(t) not in self._found else None for t in returned]
+        fresh = [
+            self.new_buffer(t) if isinstance(t, Tensor) and self._key(t) not in self._found else None for t in returned
+        ]
         self.is_faithful &= not any(isinstance(item, list | tuple) for item in returned)
         if func.overloadpacket in _ALLOCATIONS and fresh[0] is not None and result.device == self.device:
             self.entries.append(Allocation(fresh[0]))
@@ -126,13 +128,15 @@ class Recorder(TorchDispatchMode):
     def decided(self, sources: Sequence[Any], decide: Callable[[Sequence[Any]], Any]) -> Any:
         """Runs `decide(sources)` off the record, and makes its outcome a condition of the tape."""
         places = [next((i for i, given in enumerate(self._stand_ins) if given is source), None) for source in sources]
-        self.is_faithful &= all(place is not None or not isinstance(s, Tensor) for place, s in zip(places, sources, strict=True))
+        self.is_faithful &= all(
+            place is not None or not isinstance(s, Tensor) for place, s in zip(places, sources, strict=True)
+        )
         pairs = [(place, source if place is None else None) for place, source in zip(places, sources, strict=True)]
 
         def decide_from(inputs: Sequence[Any]) -> Any:
             return decide([fixed if place is None else inputs[place] for place, fixed in pairs])
 
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             outcome = decide_from(self._inputs)
         self.decisions.append(Decision(decide_from, outcome))
         return outcome
