@@ -63,8 +63,9 @@ void check_list(const mfuse_parameter* parameters, std::int64_t count, bool need
     require(tensor.count == 0 || (tensor.count > 0 && tensor.grad != nullptr), "a parameter has no grad");
     if (!needs_state) continue;
     require(tensor.step != nullptr, "a parameter has no step");
-    require(tensor.count == 0 || (tensor.parameter != nullptr && tensor.exp_avg != nullptr && tensor.exp_avg_sq != nullptr),
-            "a parameter lacks its values, exp_avg or exp_avg_sq");
+    require(
+        tensor.count == 0 || (tensor.parameter != nullptr && tensor.exp_avg != nullptr && tensor.exp_avg_sq != nullptr),
+        "a parameter lacks its values, exp_avg or exp_avg_sq");
   }
 }
 
@@ -161,7 +162,8 @@ __global__ void __launch_bounds__(kThreads, 4) adamw_update(const __grid_constan
 #pragma unroll
     for (int i = 0; i < pack(); ++i) {
       const float clipped = grad[i] * grad_factor;
-      // From the nearer end, as torch.lerp does: otherwise a small gradient is lost to cancellation when beta1 is small.
+      // From the nearer end, as torch.lerp does: otherwise a small gradient is lost to cancellation when beta1 is
+      // small.
       const float change = clipped - mean[i];
       mean[i] = p.one_minus_beta1 < 0.5F ? mean[i] + (p.one_minus_beta1 * change) : clipped - (p.beta1 * change);
       square[i] = (p.beta2 * square[i]) + (p.one_minus_beta2 * clipped * clipped);

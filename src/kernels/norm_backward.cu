@@ -99,7 +99,8 @@ void run(const mfuse_norm_backward_args& args, void* stream) {
   const Shape shape(args.shape);
   const NormFormula formula(args.formula, shape.width);
   const Dropout dropout(args.dropout);
-  const auto vectors = {vector_of(args.weight_grad, shape, "weight_grad"), vector_of(args.bias_grad, shape, "bias_grad"),
+  const auto vectors = {vector_of(args.weight_grad, shape, "weight_grad"),
+                        vector_of(args.bias_grad, shape, "bias_grad"),
                         vector_of(args.x_bias_grad, shape, "x_bias_grad")};
   if (shape.empty()) {
     PartialSums(vectors, args.workspace, 0, shape.width).add_up(stream);

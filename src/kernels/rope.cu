@@ -116,7 +116,8 @@ __global__ void __launch_bounds__(kThreads, 2) rope(const __grid_constant__ Para
 #pragma unroll
     for (int i = 0; i < 2 * kPack; ++i) {
       const int partner = Layout::partner(i);
-      rotated[i / kPack][i % kPack] = (x[i / kPack][i % kPack] * own[i]) + (x[partner / kPack][partner % kPack] * other[i]);
+      rotated[i / kPack][i % kPack] =
+          (x[i / kPack][i % kPack] * own[i]) + (x[partner / kPack][partner % kPack] * other[i]);
     }
     store<kType>(row_of(p.out, turn), pairs.columns[0], rotated[0]);
     store<kType>(row_of(p.out, turn), pairs.columns[1], rotated[1]);
@@ -141,8 +142,8 @@ void run(const mfuse_rope_args& args, void* stream) {
            .width = shape.width,
            .rotary_width = static_cast<int>(args.rotary_width),
            .per_row = {},
-.middle = {},
-.inner = {},
+           .middle = {},
+           .inner = {},
            .table_per_pair = args.table_width != args.rotary_width,
            .transpose = args.transpose != 0,
            .sin_sign = args.clockwise != 0 ? -1.0F : 1.0F};
@@ -173,8 +174,8 @@ void run(const mfuse_rope_args& args, void* stream) {
       launch(args.interleaved != 0 ? rope<type(), pack(), true> : rope<type(), pack(), false>,
              {.grid = ceil_div<unsigned>(threads, kThreads), .block = kThreads, .stream = stream}, p);
     };
-    const bool aligned = p.x.aligned && p.out.aligned && p.cos.aligned && p.sin.aligned &&
-                         p.rotary_width % (2 * kFullPack<type()>) == 0;
+    const bool aligned =
+        p.x.aligned && p.out.aligned && p.cos.aligned && p.sin.aligned && p.rotary_width % (2 * kFullPack<type()>) == 0;
     aligned ? with_pack(std::integral_constant<int, kFullPack<type()>>{}) : with_pack(std::integral_constant<int, 1>{});
   });
 }

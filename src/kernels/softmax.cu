@@ -27,7 +27,8 @@ struct Params {
 };
 
 template <class Walker>
-__device__ __forceinline__ void fill_masked(const Walker& rows, Pack pack, typename Walker::Values& values, float fill) {
+__device__ __forceinline__ void fill_masked(const Walker& rows, Pack pack, typename Walker::Values& values,
+                                            float fill) {
   if (!rows.has(kMask)) return;
   const auto mask = read<kMask>(rows, pack);
   rows.each_element([&](int i) { values[i] = is_set(mask[i]) ? fill : values[i]; });

@@ -1,4 +1,5 @@
-// Runs a grid on the CPU: blocks one after another, and the threads of a block as coroutines that hand over at barriers.
+// Runs a grid on the CPU: blocks one after another, and the threads of a block as coroutines that hand over at
+// barriers.
 #include <cuda_pipeline.h>
 #include <cuda_runtime.h>
 #include <ucontext.h>
@@ -10,6 +11,7 @@
 #include <vector>
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming,cert-dcl37-c,cert-dcl51-cpp): CUDA's names.
+// NOLINTBEGIN(bugprone-throwing-static-initialization): a failure to allocate should end the test run.
 thread_local uint3 threadIdx;
 thread_local uint3 blockIdx;
 thread_local dim3 blockDim;
@@ -68,6 +70,7 @@ struct Block {
 };
 
 thread_local Block block;
+// NOLINTEND(bugprone-throwing-static-initialization)
 
 void thread_main() {
   (*block.body)();
@@ -124,7 +127,8 @@ float __shfl_xor_sync(unsigned /*mask*/, float value, int distance) {
 }
 
 void __pipeline_memcpy_async(void* to, const void* from, std::size_t bytes) {
-  if ((reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from)) % bytes != 0) block.faulted = true;
+  if ((reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from)) % bytes != 0)
+    block.faulted = true;
   block.self().copy_groups.back().push_back({to, from, bytes});
 }
 

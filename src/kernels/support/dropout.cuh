@@ -50,9 +50,11 @@ class DropoutMask {
   __device__ explicit DropoutMask(const Dropout& dropout)
       : dropout_(dropout), seed_(dropout.seed != nullptr ? *dropout.seed : 0) {}
 
-  // Also multiplies by `factor`. An element's fate depends on its row and column alone, not on the pack size, which may differ in backward.
+  // Also multiplies by `factor`. An element's fate depends on its row and column alone, not on the pack size, which may
+  // differ in backward.
   template <int kPack>
-  __device__ __forceinline__ void apply(Floats<kPack>& values, std::uint32_t row, std::uint32_t column, float factor = 1) const {
+  __device__ __forceinline__ void apply(Floats<kPack>& values, std::uint32_t row, std::uint32_t column,
+                                        float factor = 1) const {
     if (dropout_.seed == nullptr) {
 #pragma unroll
       for (int i = 0; i < kPack; ++i) values[i] *= factor;

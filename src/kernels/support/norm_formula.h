@@ -16,7 +16,7 @@ struct NormFormula {
         variance_scale(formula.variance_scale == 0 ? 1.0F : static_cast<float>(formula.variance_scale)),
         weight_offset(static_cast<float>(formula.weight_offset)),
         largest_scale(formula.least_deviation > 0 ? static_cast<float>(1 / formula.least_deviation)
- : std::numeric_limits<float>::infinity()),
+                                                  : std::numeric_limits<float>::infinity()),
         per_column(width == 0 ? 0.0F : 1.0F / static_cast<float>(width)) {
     require(formula.kind >= MFUSE_NO_NORM && formula.kind <= MFUSE_RMS_NORM, "formula.kind is not a kind of norm");
     require(eps >= 0 && outer_eps >= 0 && variance_scale > 0, "formula has a negative eps or variance_scale");

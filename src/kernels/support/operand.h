@@ -13,7 +13,7 @@ enum class Dtype : std::uint8_t {
   kFloat16 = MFUSE_FLOAT16,
   kBfloat16 = MFUSE_BFLOAT16,
   kBool = MFUSE_BOOL,
-  kAny,  // in a template argument: a floating type that only the operand knows, held as fp32 once loaded
+  kAny = 4,  // in a template argument: a floating type that only the operand knows, held as fp32 once loaded
 };
 
 constexpr int bytes_of(Dtype dtype) {

@@ -34,7 +34,7 @@ struct Floats {
 
 // The same elements as memory holds them. Decoding is a step of its own so that several loads can be in flight.
 template <Dtype kType, int kCount>
-struct alignas(kCount * bytes_of(kType) < 16 ? kCount * bytes_of(kType) : 16) Stored {
+struct alignas(kCount* bytes_of(kType) < 16 ? kCount * bytes_of(kType) : 16) Stored {
   static constexpr int kBytes = kCount * bytes_of(kType);
   using Small = std::conditional_t<kBytes == 1, std::uint8_t, std::uint16_t>;
   std::conditional_t<(kBytes < 4), Small, std::uint32_t> words[ceil_div(kBytes, 4)];
@@ -101,12 +101,11 @@ __device__ __forceinline__ Stored<kType, kCount> encode(const Floats<kCount>& pa
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       const float second = pack[i + 1 < kCount ? i + 1 : i];
+      const auto put = [&](auto raw_pair) { memcpy(&stored.words[i / 2], &raw_pair, sizeof(stored.words[0])); };
       if constexpr (kType == Dtype::kBfloat16) {
-        const __nv_bfloat162 pair = __floats2bfloat162_rn(pack[i], second);
-        memcpy(&stored.words[i / 2], &pair, sizeof(stored.words[0]));
+        put(static_cast<__nv_bfloat162_raw>(__floats2bfloat162_rn(pack[i], second)));
       } else {
-        const __half2 pair = __floats2half2_rn(pack[i], second);
-        memcpy(&stored.words[i / 2], &pair, sizeof(stored.words[0]));
+        put(static_cast<__half2_raw>(__floats2half2_rn(pack[i], second)));
       }
     }
   }

@@ -39,7 +39,8 @@ using Role = std::initializer_list<Operand>;
 template <class Body>
 void with_types(int width, Role first, Role second, Role third, Role others, Body body) {
   const auto fits = [](Role role, Dtype dtype) {
-    return std::ranges::all_of(role, [&](const Operand& each) { return !each || (each.dtype == dtype && each.aligned); });
+    return std::ranges::all_of(role,
+                               [&](const Operand& each) { return !each || (each.dtype == dtype && each.aligned); });
   };
   const auto attempt = [&]<Dtype kFirst, Dtype kSecond, Dtype kThird>(Types<kFirst, kSecond, kThird> types) {
     const bool fit = width % types.kPack == 0 && fits(first, kFirst) && fits(second, kSecond) && fits(third, kThird);

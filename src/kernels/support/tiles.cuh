@@ -37,9 +37,8 @@ inline Launch tile_launch(const Shape& shape, int column_tiles, int rows_per_ste
   const auto steps = ceil_div<unsigned>(shape.rows, rows_per_step);
   const unsigned most = sums_columns ? PartialSums::most_rows(shape.width) : kGridLimit;
   const unsigned steps_per_block = ceil_div(steps, most);
-  return {.grid = dim3(column_tiles, ceil_div(steps, steps_per_block)),
-          .block = dim3(kWarp, kTileLanes),
-          .stream = stream};
+  return {
+      .grid = dim3(column_tiles, ceil_div(steps, steps_per_block)), .block = dim3(kWarp, kTileLanes), .stream = stream};
 }
 
 // Issues load(row) for kRows rows before the first use(row, loaded).
