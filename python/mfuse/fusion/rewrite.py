@@ -19,12 +19,14 @@ from mfuse.fusion.patterns.mlp import fuse_mlps
 from mfuse.fusion.patterns.norm import fuse_norms
 from mfuse.fusion.patterns.residual import fuse_dropout_adds
 from mfuse.fusion.patterns.rope import fuse_ropes
+from mfuse.fusion.patterns.sdpa import refine_sdpa_calls
 from mfuse.fusion.patterns.softmax import fuse_softmaxes
 from mfuse.fusion.replay import replayer_for
 
 # Consumers come before producers, so that each op knows the dtype in which its result is wanted.
 PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
     ("loss", fuse_heads),
+    ("attention", refine_sdpa_calls),
     ("attention", fuse_attention),
     ("softmax", fuse_softmaxes),
     ("rope", fuse_ropes),

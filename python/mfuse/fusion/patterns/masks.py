@@ -150,3 +150,17 @@ class MaskRecipe:
             if len(self._known) > _MOST_VERDICTS:
                 self._known.popitem(last=False)
         return known
+
+
+class Recipes:
+    """Layers of one graph that apply the same mask share its verdict."""
+
+    def __init__(self) -> None:
+        self._recipes: dict[tuple[Any, ...], MaskRecipe] = {}
+
+    def of(self, steps: list[Step]) -> MaskRecipe | None:
+        operands = [step.operand for step in steps if step.operand is not None]
+        key = tuple(step[:3] for step in steps)
+        if operands and key not in self._recipes:
+            self._recipes[key] = MaskRecipe(operands)
+        return self._recipes.get(key)
