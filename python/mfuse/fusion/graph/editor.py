@@ -1,5 +1,6 @@
 """Edits to a captured graph that keep its example values, its order and its outputs' strides right."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -45,6 +47,8 @@ class Editor:
             for node in graph.find_nodes(op="placeholder")
             if isinstance(value(node), torch.SymInt)
         }
+        modes = (example.fake_mode for example in map(value, graph.nodes) if isinstance(example, FakeTensor))
+        self._fake_mode: contextlib.AbstractContextManager[Any] = next(modes, contextlib.nullcontext())
 
     def each(self, *names: str) -> Iterator[Node]:
         """The nodes with these ops, or all, in order. Edits on the way are allowed."""
@@ -78,9 +82,17 @@ class Editor:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
             target: Any = node.target
             run = getattr(args[0], target) if node.op == "call_method" else target
-            node.meta["example_value"] = run(*args[node.op == "call_method" :], **kwargs)
+            with self._fake_mode:  # an op may create tensors of its own, with symbolic sizes
+                node.meta["example_value"] = run(*args[node.op == "call_method" :], **kwargs)
             node = node.next
         return result
+
+    def respell(self, old: Node, function: Callable[..., Any], *args: Any) -> None:
+        """Replaces `old` by `function(*args)`, which gives the same tensor, strides and aliasing included."""
+        new = self.splice(old, function, *args)
+        if new not in args:
+            new.meta["example_value"] = value(old)  # later views and writes refer to this one's storage
+        self.replace(old, new)
 
     def call(
         self,

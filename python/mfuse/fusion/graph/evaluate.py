@@ -12,8 +12,11 @@ from torch.fx import Node
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.nodes import op
 from mfuse.fusion.graph.spellings import Op
+from mfuse.ops import activation
 
-_UNARY = ["neg", "tanh", "sigmoid", "erf", "erfc", "exp", "sqrt", "rsqrt", "square", "reciprocal", "relu"]
+_UNARY = ["neg", "tanh", "sigmoid", "erf", "erfc", "exp", "sqrt", "rsqrt", "square", "reciprocal", "relu", "abs"]
+# Constants typed to six digits, such as 1.41421, pass. The two forms of GELU differ a hundred times more.
+_TOLERANCE = 2e-6
 _Rule = Callable[[Op, Callable[[Any], Tensor]], Tensor]
 
 
@@ -36,6 +39,7 @@ ELEMENTWISE: dict[str, _Rule] = {
     "mul": lambda call, get: get(call.x) * get(call.other),
     "div": lambda call, get: get(call.x) / get(call.other),
     "pow": lambda call, get: get(call.x) ** get(call.other),
+    "addcmul": lambda call, get: get(call.x) + get(call.value) * get(call.tensor1) * get(call.tensor2),
     "silu": lambda call, get: F.silu(get(call.x)),
     "gelu": lambda call, get: F.gelu(get(call.x), approximate=call.approximate),
 }
@@ -77,6 +81,21 @@ def _affine(normalized: Tensor, call: Op, get: Callable[[Any], Tensor]) -> Tenso
 
 def probe(values: Any) -> Tensor:
     return torch.as_tensor(values, dtype=torch.float64, device="cpu")
+
+
+def activation_points() -> Tensor:
+    near = torch.linspace(-12, 12, 769, dtype=torch.float64, device="cpu")
+    return torch.cat((near, probe([-300, -50, 50, 300])))
+
+
+def agrees(got: Tensor, expected: Tensor) -> bool:
+    return torch.allclose(got, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+
+
+def name_of_activation(got: Tensor) -> str | None:
+    """The activation that has these values at `activation_points`."""
+    points = activation_points()
+    return next((name for name, function in activation.FUNCTIONS.items() if agrees(got, function(points))), None)
 
 
 def constant(node: Any) -> float | None:

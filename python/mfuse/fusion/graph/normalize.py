@@ -8,9 +8,11 @@ from torch.fx import Node
 
 from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.editor import Editor
+from mfuse.fusion.graph.einops_calls import expand_einops
 from mfuse.fusion.graph.multi_head import expand_multi_head_attention
 from mfuse.fusion.graph.mutation import settle_mutations
 from mfuse.fusion.graph.nodes import op, shape, value
+from mfuse.fusion.graph.rare_ops import respell_rare_ops
 from mfuse.fusion.graph.spellings import RESHAPES, linear_einsum
 
 _FILLS = {"zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1, "full_like": None, "new_full": None}
@@ -103,6 +105,15 @@ def _as_linear(node: Node) -> tuple[Node, Node, bool, Node | None] | None:
     return None
 
 
+def _without_unit_axes(vector: Node) -> Node:
+    """`bias` for `bias[None, None]` or `bias.view(1, 1, -1)`."""
+    call = op(vector)
+    if call.name == "getitem" and nodes.is_tensor(call.x):
+        items = call.index if isinstance(call.index, tuple) else (call.index,)
+        return _without_unit_axes(call.x) if all(item in (None, Ellipsis, slice(None)) for item in items) else vector
+    return _without_unit_axes(call.x) if call.name in RESHAPES else vector
+
+
 def _spell_linears(editor: Editor) -> None:
     for node in editor.each("matmul", "addmm", "einsum"):
         found = _as_linear(node)
@@ -126,6 +137,8 @@ def _spell_linears(editor: Editor) -> None:
         addition = op(user)
         if user and call.bias is None and addition.name == "add" and addition.alpha == 1:
             bias = addition.other if addition.x is node else addition.x
+            if nodes.is_vector(bias, node):
+                bias = _without_unit_axes(bias)
             is_bias = nodes.is_vector(bias, node) and isinstance(value(bias), torch.nn.Parameter)
             if is_bias and nodes.rank(bias) == 1 and nodes.dtype(bias) == nodes.dtype(call.weight):
                 _swap_in_linear(editor, user, call.x, call.weight, bias, like=node)
@@ -169,6 +182,19 @@ def _spell_softmaxes(editor: Editor) -> None:
         if op(weights).name == "exp" and sums_rows and nodes.is_last_axis(total.dim, node):
             dtype = nodes.dtype(node)
             editor.replace(node, editor.splice(node, lambda x, d=dtype: x.softmax(-1, dtype=d), op(weights).x))
+    for node in editor.each("exp"):
+        difference = op(op(node).x)
+        if difference.name != "sub" or difference.alpha != 1 or len(op(node).x.users) > 1:
+            continue
+        total = op(difference.other)
+        if (
+            total.name == "logsumexp"
+            and total.x is difference.x
+            and total.keepdim
+            and nodes.is_last_axis(total.dim, node)
+        ):
+            dtype = nodes.dtype(node)
+            editor.replace(node, editor.splice(node, lambda x, d=dtype: x.softmax(-1, dtype=d), difference.x))
     for node in editor.each("softmax"):
         scores = op(node).x
         if nodes.is_last_axis(op(node).dim, node) and _without_shift(scores) is not scores:
@@ -206,10 +232,12 @@ def _relax_views(editor: Editor) -> None:
 def normalize(editor: Editor) -> None:
     _freeze_other_grad_modes(editor)
     expand_multi_head_attention(editor)
+    expand_einops(editor)
     settle_mutations(editor)
     _relax_views(editor)
     _detach_metadata(editor)
     _drop_no_ops(editor)
+    respell_rare_ops(editor)
     _spell_linears(editor)
     _spell_softmaxes(editor)
     _spell_masked_fills(editor)

@@ -35,7 +35,10 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     **{name: _takes("x other") for name in _BINARY.split()},
     **{name: _takes("x other", alpha=1) for name in ("add", "sub")},
     **{name: _takes("x", **_REDUCTION) for name in ("mean", "sum", "max", "amax", "any", "all", "logsumexp")},
-    **{name: _takes("x", dim=None, unbiased=None, keepdim=False, correction=None) for name in ("var", "std")},
+    **{
+        name: _takes("x", dim=None, unbiased=None, keepdim=False, correction=None)
+        for name in ("var", "std", "var_mean", "std_mean")
+    },
     **{name: _takes("x", inplace=False) for name in ("relu", "silu")},
     **{name: _takes("x", dim=None, dtype=None, _stacklevel=3) for name in ("softmax", "log_softmax")},
     **{name: _takes("x", diagonal=0) for name in ("tril", "triu")},
@@ -43,6 +46,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     **{name: _takes("parts", dim=0) for name in ("cat", "stack")},
     **{name: _takes("x", **_FACTORY) for name in ("zeros_like", "ones_like", "empty_like")},
     "div": _takes("x other"),
+    "addcmul": _takes("x tensor1 tensor2", value=1),
     "norm": _takes("x", p=2, dim=None, keepdim=False),
     "normalize": _takes("x", p=2, dim=1, eps=1e-12),
     "clamp": _takes("x", min=None, max=None),
@@ -69,6 +73,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "narrow": _takes("x dim start length"),
     "select": _takes("x dim index"),
     "split": _takes("x sizes", dim=0),
+    "tensor_split": _takes("x sections", dim=0),
     "chunk": _takes("x chunks", dim=0),
     "unbind": _takes("x", dim=0),
     "roll": _takes("x shifts", dims=None),
@@ -92,6 +97,8 @@ _OPEN_ENDED = frozenset(
         "einsum",
         "zeros",
         "ones",
+        "new_zeros",
+        "new_empty",
         "arange",
         "eye",
         "cross_entropy",

@@ -1,5 +1,6 @@
 """Bias + activation, plain or gated. An activation is recognised by its values, so any spelling of it counts."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -7,14 +8,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from mfuse.fusion.graph import evaluate, nodes
+from mfuse.fusion.graph.custom_functions import OWN_BACKWARD
 from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.patterns import linear
 from mfuse.fusion.patterns.context import Context
 from mfuse.ops import activation
 
 _NONLINEAR = frozenset(["tanh", "sigmoid", "erf", "erfc", "exp", "relu", "silu", "gelu"])
-# Constants typed to six digits, such as 1.41421, pass. The two forms of GELU differ a hundred times more.
-_TOLERANCE = 2e-6
 
 
 class _Match(NamedTuple):
@@ -23,11 +23,11 @@ class _Match(NamedTuple):
     up: Node | None
 
 
-def _elementwise_closure(x: Node) -> list[Node]:
-    """What is computed from `x` and constants alone, an element at a time."""
+def _elementwise_closure(x: Node, given: Collection[Node] = ()) -> list[Node]:
+    """What is computed from `x`, constants and the `given` inputs alone, an element at a time."""
     members = [x]
     for node in nodes.reachable([x], lambda n: (u for u in n.users if op(u).name in evaluate.ELEMENTWISE))[1:]:
-        known = all(source in members or evaluate.scalar(source) is not None for source in node.all_input_nodes)
+        known = all(s in members or s in given or evaluate.scalar(s) is not None for s in node.all_input_nodes)
         if known and nodes.is_float(node) and (op(node).name != "to" or nodes.is_cast(node)):
             members.append(node)
     return members
@@ -36,14 +36,10 @@ def _elementwise_closure(x: Node) -> list[Node]:
 def _identify(x: Node, region: list[Node], up: Node | None) -> str | None:
     if not any(op(node).name in _NONLINEAR for node in region) or evaluate.adds_rounding(x, region):
         return None
-    near = torch.linspace(-12, 12, 769, dtype=torch.float64, device="cpu")
-    points = torch.cat((near, evaluate.probe([-300, -50, 50, 300])))
+    points = evaluate.activation_points()
     gated = evaluate.probe(1) if up is None else 1.5 + points.sin()
     got = evaluate.run(region, {x: points} | ({} if up is None else {up: gated})) / gated
-    for name, function in activation.FUNCTIONS.items():
-        if torch.allclose(got, function(points), rtol=_TOLERANCE, atol=_TOLERANCE):
-            return name
-    return None
+    return evaluate.name_of_activation(got)
 
 
 def _gated_regions(x: Node, members: list[Node]) -> list[tuple[list[Node], Node]]:
@@ -98,15 +94,19 @@ def _replace(context: Context, x: Node, match: _Match, producer: Node) -> None:
     if up is not None and nodes.dtype(up).itemsize > nodes.dtype(match.up or up).itemsize:
         up = match.up
 
+    def is_private(node: Node) -> bool:
+        # `up` may reach the region through casts, each of which has no other use.
+        return set(node.users) <= set(region) or (node is up and up is not match.up)
+
     def private_bias(node: Node | None) -> Node | None:
-        is_private = node is not None and all(user in region or user is match.up for user in node.users)
-        return linear.take_bias(node) if node and is_private else None
+        return linear.take_bias(node) if node and is_private(node) else None
 
     packing, packed = activation.UNPACKED, up and _packed_source(x, up)
     if packed:
         parts, (x, packing) = {x, up}, packed
         sole = all(u in region for part in parts if part for u in part.users)
-        sole = sole and all(user in parts or set(user.users) <= parts for user in x.users)
+        cuts = {op(part).x for part in parts} - {x}
+        sole = sole and set(x.users) <= parts | cuts and all(set(cut.users) <= parts for cut in cuts)
         bias, x_bias, up_bias, up = linear.take_bias(x) if sole else None, None, None, None
         if bias is not None:
             halves = context.splice(result, lambda whole: (lambda cut: (cut[0], cut[1]))(whole.chunk(2)), bias)
@@ -136,15 +136,50 @@ def _replace(context: Context, x: Node, match: _Match, producer: Node) -> None:
     )
 
 
+def _producer(x: Node) -> Node:
+    """The op behind any views, casts, dropout and bias."""
+    while nodes.is_rearrangement(x) or nodes.is_cast(x) or op(x).name in ("add", "dropout"):
+        call = op(x)
+        bias_first = call.name == "add" and (not nodes.is_tensor(call.x) or nodes.is_vector(call.x, x))
+        source = call.other if bias_first and nodes.is_tensor(call.other) else call.x
+        if not isinstance(source, Node):
+            break
+        x = source
+    return x
+
+
+def _report_near_misses(context: Context) -> None:
+    """Functions of a linear layer's output that have an activation's shape: 0 far to the left, `x` far to the right."""
+    ends = evaluate.probe([-50, 50])
+    # Buffers and NumPy attributes, whose values may change. As 1, they still give an activation its shape.
+    inputs = filter(nodes.is_float, context.graph.find_nodes(op="placeholder"))
+    numbers = {node: evaluate.probe(1) for node in inputs if not nodes.rank(node) and not value(node).requires_grad}
+    for x in filter(linear.is_linear, context.each("linear")):
+        members = _elementwise_closure(x, numbers)
+        for end in members[1:]:
+            region = nodes.between(x, end, members)
+            anchor = next((node for node in region if op(node).name in _NONLINEAR), None)
+            if anchor is None or not evaluate.run(region, {x: ends, **numbers}).allclose(ends.relu(), atol=0.05):
+                continue
+            if any(source in numbers for node in region for source in node.all_input_nodes):
+                context.skip("mlp", anchor, "its activation reads a tensor or NumPy scalar; use a Python float instead")
+            elif _identify(x, region, None) is None:  # a known one that is left has been reported already
+                context.skip("mlp", anchor, "its activation differs from every known one, in a constant or in rounding")
+            break
+    for node in context.each():
+        if OWN_BACKWARD in node.meta:
+            context.skip("mlp", node, "its activation is an autograd.Function whose backward may not be its derivative")
+
+
 def fuse_mlps(context: Context) -> None:
     for x in context.each():
         if not nodes.is_float(x) or nodes.rank(x) < 2:
             continue
-        producer = x
-        while nodes.is_rearrangement(producer) or nodes.is_cast(producer) or op(producer).name == "add":
-            producer = op(producer).x
-        is_input = isinstance(producer, Node) and producer.op == "placeholder"
-        if not is_input and op(producer).name not in ("linear", "matmul", "einsum", "baddbmm"):
+        producer = _producer(x)
+        is_input = producer.op == "placeholder"
+        is_product = op(producer).name in ("linear", "matmul", "einsum", "baddbmm") or producer.target is torch.conv1d
+        if not (is_input or is_product) or isinstance(value(producer), torch.nn.Parameter):
             continue
-        if not isinstance(value(producer), torch.nn.Parameter) and (match := _match(context, x)):
+        if match := _match(context, x):
             _replace(context, x, match, match.region[0] if is_input else producer)
+    _report_near_misses(context)

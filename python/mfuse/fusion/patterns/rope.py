@@ -38,7 +38,7 @@ def _read_rotation(columns: list[tuple[Term, ...] | None]) -> _Rotation | None:
             rotation.cos.append(by_column[column])
             rotation.sin.append(crossing._replace(factor=-crossing.factor) if column < partner else crossing)
         else:
-            return rotation
+            return rotation if len({term.scale is None for term in rotation.cos + rotation.sin}) == 1 else None
     return None
 
 
@@ -51,7 +51,7 @@ def _is_ready(terms: list[Term], interleaved: bool, factor: float) -> int:
     """The table's width if the kernel can read it as it is, else 0."""
     table, width = terms[0].table, len(terms)
     assert table is not None
-    if any(term.table != table or term.factor != factor for term in terms):
+    if any(term.table != table or term.factor != factor or term.scale for term in terms):
         return 0
     size = shape(table.node)[-table.axes :].numel()
     per_pair = [column // 2 if interleaved else column % (width // 2) for column in range(width)]
@@ -74,13 +74,17 @@ def _gatherer(terms: list[Term], tables: list[Table]) -> Callable[[Sequence[Tens
         index, factors = on(entries[0].device)
         return torch.cat([table.expand(*leading, -1) for table in entries], -1).index_select(-1, index) * factors
 
-    return gather
+    if terms[0].scale is None:
+        return gather
+    scales = _gatherer([Term(term.column, 1.0, *term.scale) for term in terms if term.scale], tables)
+    return lambda entries: gather(entries) * scales(entries)
 
 
 def _replace(context: Context, x: Node, region: list[Node], rotation: _Rotation) -> None:
     result, width, interleaved = region[-1], len(rotation.cos), rotation.interleaved
-    tables = list(dict.fromkeys(term.table for term in rotation.cos + rotation.sin if term.table))
-    anchor = next(node for node in region if op(node).name == "mul")
+    terms = rotation.cos + rotation.sin
+    tables = list(dict.fromkeys([t.table for t in terms if t.table] + [t.scale[0] for t in terms if t.scale]))
+    anchor = next(node for node in region if op(node).name in ("mul", "addcmul"))
     if any(value(table.node).requires_grad for table in tables):
         context.skip("rope", anchor, "its tables are learned, and the kernel gives them no gradient")
         return

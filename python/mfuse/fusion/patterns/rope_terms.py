@@ -15,6 +15,11 @@ from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.graph.spellings import COPIES, RESHAPES, SPLITS, Op
 
+_BLANKS: dict[str, tuple[()] | None] = {
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros"), ()),
+    **dict.fromkeys(("empty_like", "new_empty"), None),
+}
+
 
 class Table(NamedTuple):
     node: Node
@@ -27,6 +32,7 @@ class Term(NamedTuple):
     factor: float = 1.0
     table: Table | None = None
     entry: int = 0
+    scale: tuple[Table, int] | None = None  # a second table and its entry, as in xPos
 
 
 class _NotLinear(Exception):
@@ -82,6 +88,8 @@ class Trace:
     def _get(self, node: Any) -> Any:
         if node in self.values:
             return self.values[node]
+        if op(node).name in _BLANKS and nodes.is_tensor(node) and (nodes.is_float(node) or value(node).is_complex()):
+            return self._blank(value(node), _BLANKS[op(node).name])
         if evaluate.constant(node) == 0 and nodes.is_tensor(node):
             return self._blank(value(node), ())
         raise _NotLinear
@@ -104,29 +112,41 @@ class Trace:
             raise _NotLinear
         return self._new([a + b for a, b in zip(self._terms_of(first), self._terms_of(second), strict=True)], first)
 
-    def _times_table(self, cells: Tensor, node: Node, part: str) -> Tensor:
+    def _times_table(self, cells: Tensor, node: Node, part: str, *, rescales: bool = False) -> Tensor:
         trailing = cells.shape[len(self._leading) :]
         axes = min(len(trailing), nodes.rank(node))
         own = shape(node)[nodes.rank(node) - axes :]
-        if not axes or not all(isinstance(size, int) for size in own) or not nodes.broadcasts_to(own, trailing):
+        if not axes or not all(isinstance(size, int) for size in own):
+            raise _NotLinear
+        if trailing[-1] == 1 and own[-1] == 2:  # a column of a 2 x 2 matrix
+            cells = cells.expand(*cells.shape[:-1], 2)
+        elif axes > 1 and trailing[-2] == 1 and own[-2] == 2:  # the whole matrix
+            cells = cells.expand(*cells.shape[:-2], 2, -1)
+        trailing = cells.shape[len(self._leading) :]
+        if not nodes.broadcasts_to(own, trailing):
             raise _NotLinear
         sums, entries = self._terms_of(cells), _numbered(*own).expand(trailing).flatten().tolist()
-        if any(term.table for terms in sums for term in terms):
-            raise _NotLinear
-        table = Table(node, axes, part)
-        return self._new(
-            [tuple(t._replace(table=table, entry=e) for t in s) for s, e in zip(sums, entries, strict=True)], cells
-        )
+        table, rescales = Table(node, axes, part), rescales and all(len(terms) <= 1 for terms in sums)
 
-    def _product(self, node: Node, call: Op) -> Tensor:
-        known, other = (call.x, call.other) if call.x in self.values else (call.other, call.x)
+        def times(term: Term, entry: int) -> Term:
+            if term.table is None:
+                return term._replace(table=table, entry=entry)
+            if not rescales or term.scale or value(node).requires_grad or value(term.table.node).requires_grad:
+                raise _NotLinear
+            return term._replace(scale=(table, entry))
+
+        return self._new([tuple(times(t, e) for t in s) for s, e in zip(sums, entries, strict=True)], cells)
+
+    def _product(self, node: Node, first: Any, second: Any) -> Tensor:
+        known, other = (first, second) if first in self.values else (second, first)
         cells = self._get(known)
         if (factor := evaluate.scalar(other)) is not None:
             return self._scaled(cells, factor)
         if other in self.values or not nodes.is_tensor(other) or value(other).is_complex() != value(known).is_complex():
             raise _NotLinear
         if not value(node).is_complex():
-            return self._times_table(cells, other, "")
+            # Only `x * cos * scale`: a factor before or after the rotation belongs to another op.
+            return self._times_table(cells, other, "", rescales=op(known).name == "mul" and len(known.users) == 1)
         real, imag = cells.unbind(-1)
         times = self._times_table
         new_real = self._added(times(real, other, "real"), self._scaled(times(imag, other, "imag"), -1))
@@ -195,12 +215,19 @@ class Trace:
             second = self._get(call.other)
             return self._added(self._get(call.x), second if call.name == "add" else self._scaled(second, -1))
         if call.name == "mul":
-            return self._product(node, call)
+            return self._product(node, call.x, call.other)
+        if call.name == "addcmul" and isinstance(call.value, int | float):
+            product = self._product(node, call.tensor1, call.tensor2)
+            return self._added(self._get(call.x), self._scaled(product, call.value))
+        if call.name == "sum" and nodes.is_float(call.x) and nodes.is_float(node) and not call.keepdim:
+            parts = self._get(call.x).unbind(self._axis(call.dim, call.x))
+            if len(parts) == 2:
+                return self._added(*parts)
         if call.name in ("cat", "stack") and isinstance(call.parts, list | tuple):
             join = torch.cat if call.name == "cat" else torch.stack
             return join([self._get(part) for part in call.parts], self._axis(call.dim, node))
-        if call.name == "empty_like":
-            return self._blank(value(node), None)
+        if call.name in _BLANKS:
+            return self._get(node)
         if (
             call.name == "assign"
             and not value(node).is_complex()

@@ -1,0 +1,84 @@
+"""An `autograd.Function` becomes a plain activation if both its forward and its backward compute that activation's."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from mfuse.fusion.graph import evaluate, nodes
+from mfuse.fusion.graph.editor import Editor
+from mfuse.fusion.graph.nodes import op
+from mfuse.ops import activation
+
+OWN_BACKWARD = "mfuse_own_backward"  # in a node's meta: it is a known activation, but its backward may not be
+_STEP = 1e-6
+
+
+def _run_body(body: fx.Graph, result: Any, inputs: dict[Node, Tensor]) -> Tensor | None:
+    """None unless the body works an element at a time, on these inputs and constants alone."""
+    steps = [
+        n for n in body.nodes if n.op not in ("placeholder", "output") and n.target is not torch._C._set_grad_enabled
+    ]
+    if result not in steps or not all(op(n).name in evaluate.ELEMENTWISE and nodes.is_float(n) for n in steps):
+        return None
+    if any(op(node).name == "to" and not nodes.is_cast(node) for node in steps):
+        return None
+    if any(source not in inputs and source not in steps for node in steps for source in node.all_input_nodes):
+        return None
+    region = steps[: steps.index(result) + 1]
+    return None if evaluate.adds_rounding(next(iter(inputs)), region) else evaluate.run(region, inputs)
+
+
+def _forward_activation(forward: fx.Graph) -> str | None:
+    inputs = forward.find_nodes(op="placeholder")
+    tensors = [node for node in inputs if nodes.is_tensor(node)]
+    results: Any = forward.output_node().args[0]
+    if len(tensors) != 1 or not nodes.is_float(tensors[0]) or not isinstance(results[0], tuple | list):
+        return None
+    got = _run_body(forward, results[0][0], {tensors[0]: evaluate.activation_points()})
+    return None if got is None else evaluate.name_of_activation(got)
+
+
+def _is_derivative(forward: fx.Graph, backward: fx.Graph, name: str) -> bool:
+    """The backward's inputs are a gradient for each result of the forward, and then what the forward saved."""
+    outputs: Any = forward.output_node().args[0], backward.output_node().args[0]
+    (results, saved), gradients = outputs[0], [gradient for gradient in outputs[1] if gradient is not None]
+    inputs = backward.find_nodes(op="placeholder")
+    if len(inputs) != len(results) + len(saved) or len(gradients) != 1:
+        return False
+    points = evaluate.activation_points() + 0.01  # off the kink of ReLU
+    upstream = (7 * points).cos() * 10 ** (6 * (3 * points).sin())
+    given = {inputs[0]: upstream}
+    for node, source in zip(inputs[len(results) :], saved, strict=True):
+        if nodes.is_tensor(source) and source.op == "placeholder":
+            given[node] = points
+    got = _run_body(backward, gradients[0], given)
+    function = activation.FUNCTIONS[name]
+    slope = (function(points + _STEP) - function(points - _STEP)) / (2 * _STEP)
+    return got is not None and evaluate.agrees(got / upstream, slope)
+
+
+def respell_custom_activations(module: fx.GraphModule, graph: fx.Graph) -> None:
+    """`graph` is a copy of the module's, which holds the forward and the backward of each function."""
+    editor = Editor(graph)
+    for node in editor.each():
+        if node.target is not torch.ops.higher_order.autograd_function_apply:
+            continue
+        bodies: Any = node.args[:2]
+        forward, backward = (getattr(module, body.target).graph for body in bodies)
+        tensors = list(filter(nodes.is_tensor, node.all_input_nodes))
+        name = _forward_activation(forward) if len(tensors) == 1 else None
+        result = nodes.only_user(node)
+        if name is None or result is None or result.target is not operator.getitem or result.args[1] != 0:
+            continue
+        is_plain = nodes.dtype(result) == nodes.dtype(tensors[0]) and not node.kwargs.get("non_differentiable_idx")
+        if not is_plain or not _is_derivative(forward, backward, name):
+            node.meta[OWN_BACKWARD] = True
+            continue
+        plain = editor.splice(node, activation.FUNCTIONS[name], tensors[0])
+        plain.meta["example_value"] = nodes.value(result)
+        editor.replace(result, plain)
+        for unused in (node, *bodies):
+            editor.prune(unused)
