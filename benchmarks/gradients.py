@@ -1,8 +1,8 @@
 """The reference jobs' gradients, at full size with dropout off.
 
 The goal: against fp32, each parameter's gradient has at most twice the error of eager bf16's. `worst` is the largest
-such ratio. As a control, the last weight matrix's gradient must break the rule when scaled by 1.05; `caught` counts
-the parameters for which that is so.
+such ratio. As a control, the gradient that bf16 gets most nearly right must break the rule when scaled by 1.05.
+`caught` counts the parameters for which that is so: where bf16 itself is off by 3% or more, the rule cannot see 5%.
 
 To fit in memory, the fp32 gradient is averaged over one sequence at a time, and Hugging Face models recompute their
 activations for it. Neither changes the batch or the result.
@@ -64,7 +64,7 @@ def _check(name: str) -> dict[str, Any]:
     violations = bf16_rule_violations(fused, bf16, fp32)
     # The rule judges each gradient alone, so one call tries them all.
     caught = bf16_rule_violations({key: CONTROL_SCALE * gradient for key, gradient in fused.items()}, bf16, fp32)
-    control = [key for key, gradient in fp32.items() if gradient.dim() == 2][-1]
+    control = min(fp32, key=lambda key: float((bf16[key] - fp32[key]).norm() / fp32[key].norm()))
     return {
         "job": name,
         "met": launches > 0 and not violations and control in caught,

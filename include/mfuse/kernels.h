@@ -27,7 +27,7 @@ const char* mfuse_last_error(void);
 /* MFUSE_OK if the driver and the current device can run these kernels. */
 mfuse_status mfuse_check_device(void);
 
-/* Bytes of `workspace` for a call that sums gradients over rows of `width` columns; negative on failure. */
+/* Bytes of `workspace`, 16-byte aligned, for a call that sums gradients over rows of `width` columns; negative on failure. */
 int64_t mfuse_workspace_bytes(int64_t width);
 
 /* An op works on shape[0] x shape[1] x shape[2] rows (fewer than 2^31) of shape[3] columns (fewer than 2^30). Columns
@@ -148,6 +148,16 @@ typedef struct {
   int64_t count;
 } mfuse_rescale_args;
 mfuse_status mfuse_rescale(const mfuse_rescale_args* args, void* stream);
+
+/* targets[i][0 .. counts[i]) = sources[i][0 .. counts[i]), rounded to `dtype`. */
+enum { MFUSE_MOST_CASTS = 12 };
+typedef struct {
+  int64_t size;
+  const float* sources[MFUSE_MOST_CASTS];
+  void* targets[MFUSE_MOST_CASTS];
+  int64_t counts[MFUSE_MOST_CASTS], dtype;
+} mfuse_cast_args;
+mfuse_status mfuse_cast(const mfuse_cast_args* args, void* stream);
 
 /* One parameter and its state: dense arrays of `count` elements of one type. Lists of these are in host memory. */
 typedef struct {

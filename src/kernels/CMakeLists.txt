@@ -1,6 +1,7 @@
 add_library(mfuse_kernels OBJECT
   activation.cu
   adamw.cu
+  cast.cu
   cross_entropy.cu
   join.cu
   norm_backward.cu

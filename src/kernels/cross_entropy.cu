@@ -25,6 +25,11 @@ struct Params {
   float smoothing, scale, cap;
 };
 
+template <Dtype kType>
+__device__ __forceinline__ float exp_for(float x) {
+  return kType == Dtype::kFloat32 ? expf(x) : fast_exp(x);
+}
+
 template <bool kCapped>
 __device__ __forceinline__ float score_of(const Params& p, float logit) {
   return kCapped ? __fmul_rn(p.cap, tanhf(logit * p.scale)) : __fmul_rn(logit, p.scale);
@@ -77,13 +82,13 @@ __device__ __forceinline__ RowSummary summarize(const Params& p, const char* row
     for (int i = 0; i < kPack; ++i) largest = fmaxf(largest, scores[i]);
     float exp_sum = 0;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) exp_sum += fast_exp(scores[i] - largest);
-    mine.exp_sum = (mine.exp_sum * fast_exp(mine.largest - largest)) + exp_sum;
+    for (int i = 0; i < kPack; ++i) exp_sum += exp_for<kType>(scores[i] - largest);
+    mine.exp_sum = (mine.exp_sum * exp_for<kType>(mine.largest - largest)) + exp_sum;
     mine.largest = largest;
   });
-  Team block;
+  Team<> block;
   const float largest = block.max(mine.largest);
-  const float2 sums = block.sum({mine.exp_sum * fast_exp(mine.largest - largest), mine.score_sum});
+  const float2 sums = block.sum({mine.exp_sum * exp_for<kType>(mine.largest - largest), mine.score_sum});
   return {largest, sums.x, sums.y};
 }
 
@@ -118,7 +123,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy(const __grid_co
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       scores[i] = score_of<kCapped>(p, scores[i]);
-      grad[i] = (fast_exp(scores[i] - summary.largest) * per_exp) + for_all;
+      grad[i] = (exp_for<kType>(scores[i] - summary.largest) * per_exp) + for_all;
     }
     if (target >= column && target < column + kPack) {
 #pragma unroll

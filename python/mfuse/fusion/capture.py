@@ -48,7 +48,8 @@ def _graph_break(reason: str, stack: Sequence[FrameSummary] | None) -> GraphBrea
     source = source_line((frame.filename, frame.lineno) for frame in stack or ())
     headline, *lines = [line.strip() for line in reason.strip().split("\n")]
     explanations = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
-    return GraphBreak("", source, ". ".join([headline.rstrip("."), *explanations[:1]]), None)
+    explanations = explanations or lines[: headline.endswith(":")]
+    return GraphBreak("", source, ". ".join([headline.rstrip(".:"), *explanations[:1]]), None)
 
 
 def _without_dynamos_own_warning() -> contextlib.AbstractContextManager[Any]:

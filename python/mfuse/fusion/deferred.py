@@ -21,6 +21,7 @@ from mfuse.fusion.deferred_loss import LOSSES, Pending
 from mfuse.fusion.deferred_steps import Steps
 from mfuse.fusion.ledger import Site, running
 from mfuse.ops import _backend, loss
+from mfuse.ops._autograd import first_order
 
 DETAIL = "output head + cross-entropy"
 _REPLACEMENT = "to fuse it anyway, use loss = mfuse.ops.linear_cross_entropy(hidden, head.weight, labels)"
@@ -70,7 +71,7 @@ class _Defer(torch.autograd.Function):
         return DeferredLogits(like, source, Steps(hidden.dim() - 1, classes), compute)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None

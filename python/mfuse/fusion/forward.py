@@ -129,7 +129,7 @@ class FusedForward:
     # Under the user's own torch.compile, this stays a call into our graphs.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.removed:
+        if self.removed or torch._C._are_functorch_transforms_active():
             return self.__wrapped__(*args, **kwargs)
         outer_scope, outer_watcher = running.scope, watcher.suspend()
         running.scope = self.scope

@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 from torch import fx
 
 from mfuse.fusion.graph import nodes, spellings
+from mfuse.fusion.graph.custom_functions import respell_custom_activations
 from mfuse.fusion.graph.normalize import normalize
 from mfuse.fusion.ledger import running
 from mfuse.fusion.patterns.attention import fuse_attention
@@ -82,6 +83,7 @@ def _apply_patterns(graph: fx.Graph, surroundings: Surroundings) -> Context:
 
 def rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[..., Any]:
     graph = _copy(module.graph)
+    respell_custom_activations(module, graph)
     _restore_checkpoints(module, graph, surroundings)
     context = _apply_patterns(graph, surroundings)
     with_replay = replayer_for(context.graph)

@@ -137,4 +137,4 @@ def workspace_for(rows: Tensor) -> Tensor | None:
 
 def new_seed(like: Tensor, dropout_p: float) -> Tensor | None:
     """Drawn on the device from PyTorch's generator, so manual_seed, checkpointing and CUDA graphs all govern it."""
-    return torch.randint(2**62, (1,), device=like.device) if dropout_p else None
+    return like.new_empty(1, dtype=torch.int64).random_() if dropout_p else None

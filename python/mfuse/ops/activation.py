@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mfuse.ops import _backend, _checks
+from mfuse.ops._autograd import first_order
 from mfuse.ops._layout import dtypes_of, empty_vector, even_rows, grad_dtypes, strided_rows, working_dtype
 from mfuse.ops._native import Kernel, launcher, workspace_for
 
@@ -95,7 +95,7 @@ class _Activation(torch.autograd.Function):
         return _activation_forward(x, x_bias, up, up_bias, ctx.code, packing)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         x, x_bias, up, up_bias = ctx.saved_tensors
         _, x_bias_dtype, _, up_bias_dtype = grad_dtypes(ctx.needs_input_grad, dtypes_of(x, x_bias, up, up_bias))

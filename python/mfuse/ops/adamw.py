@@ -2,6 +2,7 @@
 
 import array
 import collections
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -154,8 +155,7 @@ def fingerprint(parameters: list[Tensor], states: list[dict[str, Tensor]]) -> It
     """All that kernel lists rely on, most basic first. Comparing it takes a fifth of the time of making them anew."""
     grads = list(map(_grad_of, parameters))
     yield from (list(map(id, parameters)), list(map(type, grads)), [grad.is_sparse for grad in grads])
-    kept = [*parameters, *(tensor for state in states for tensor in state.values() if isinstance(tensor, Tensor))]
-    yield list(map(Tensor.data_ptr, kept))
-    for describe in (operator.attrgetter("dtype"), Tensor.numel):
-        yield list(map(describe, kept + grads))
-    yield list(map(Tensor.stride, parameters + grads))
+    kept = [*parameters, *itertools.chain.from_iterable(map(dict.values, states))]
+    yield list(map(Tensor.data_ptr, filter(Tensor.__instancecheck__, kept)))
+    both = parameters + grads
+    yield from (list(map(describe, both)) for describe in (operator.attrgetter("dtype"), Tensor.numel, Tensor.stride))

@@ -27,6 +27,7 @@ def attend(
     choice = _backend.CPU_REFERENCE
     if query.is_cuda and not torch.compiler.is_compiling():
         query, key, value = (t if t.stride(-1) == 1 else t.contiguous() for t in (query, key, value))
+        mask = mask if mask is None or mask.stride(-1) == 1 else mask.contiguous()
 
         def pick() -> _backend.Choice:
             code = torch._fused_sdp_choice(query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)

@@ -7,14 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd.function import once_differentiable
 
 from mfuse.ops import _backend, _checks
+from mfuse.ops._autograd import first_order
 from mfuse.ops._layout import product_dtype, without_autocast, working_dtype
 from mfuse.ops._native import Kernel, launcher
 from mfuse.ops.projection import join_columns
 
 CHUNK_TOKENS = 4096
+_FP32_SUM_TOKENS = 512
+_SMALL_HEAD = 2**18  # weights; fp64 then costs little on any GPU
 # cuBLAS runs seven times slower at a vocabulary of 50257 than at a multiple of this.
 _VOCABULARY_MULTIPLE = 128
 _REDUCTIONS = ("mean", "sum", "none")
@@ -101,6 +103,19 @@ def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> N
         torch.addmm(total, left, right, out=total, **widen)
 
 
+def _add_weight_grad(total: Tensor, logits_grad: Tensor, rows: Tensor, *, first: bool) -> None:
+    """In fp32 a long running sum would be the least accurate step. In 16 bits the inputs' rounding hides it."""
+    if rows.dtype != torch.float32:
+        _accumulate(total, logits_grad.t(), rows, first=first)
+    elif total.numel() <= _SMALL_HEAD:
+        product = logits_grad.t().double() @ rows.double()
+        total.copy_(product if first else product + total)
+    else:
+        for at in range(0, rows.shape[0], _FP32_SUM_TOKENS):
+            span = slice(at, at + _FP32_SUM_TOKENS)
+            _accumulate(total, logits_grad[span].t(), rows[span], first=first and at == 0)
+
+
 @launcher(
     "(Tensor hidden, Tensor weight, Tensor? bias, Tensor? labels, Tensor? loss_grad, Tensor? log_sum_grad,"
     " bool[] wanted, bool check_labels, int classes, int ignore_index, float[] constants)"
@@ -143,7 +158,7 @@ def _sweep_head(
         if hidden_grad is not None:
             _accumulate(hidden_grad[start : start + chunk], logits, weight, first=True)
         if weight_grad is not None:
-            _accumulate(weight_grad, logits.t(), rows, first=start == 0)
+            _add_weight_grad(weight_grad, logits, rows, first=start == 0)
         if bias_grad is not None:
             _, column_sums = join_columns([logits], torch.float32)
             assert column_sums is not None
@@ -190,7 +205,7 @@ class _HeadLoss(torch.autograd.Function):
         return loss if divisor is None else (loss.sum(dtype=torch.float64) / divisor).float(), log_sum
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, loss_grad: Tensor | None, log_sum_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if loss_grad is None and log_sum_grad is None:
             return (None,) * 8

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mfuse.ops import _backend, _checks
+from mfuse.ops._autograd import first_order
 from mfuse.ops._layout import empty_rows, strided_rows, working_dtype
 from mfuse.ops._native import Kernel, launcher, new_seed
 
@@ -97,7 +97,7 @@ class _Softmax(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         scores, mask, bias, statistics, seed = ctx.saved_tensors
         p, scale, fill = ctx.constants

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mfuse.ops import _backend, _checks
+from mfuse.ops._autograd import first_order
 from mfuse.ops._layout import dtypes_of, empty_rows, empty_vector, grad_dtypes, strided_rows, working_dtype
 from mfuse.ops._native import Kernel, launcher, new_seed, workspace_for
 
@@ -149,7 +149,7 @@ class _Norm(torch.autograd.Function):
         return out, total if spec.returns_sum else None
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, out_grad: Tensor | None, sum_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if out_grad is None and sum_grad is None:
             return (None,) * 6

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mfuse.ops import _backend
+from mfuse.ops._autograd import first_order
 from mfuse.ops._layout import empty_vector, even_rows, without_autocast
 from mfuse.ops._native import Kernel, launcher, workspace_for
 
@@ -80,7 +80,7 @@ class _Projection(torch.autograd.Function):
         return (out,) if len(widths) == 1 else tuple(out.split_with_sizes(widths, -1))
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *out_grads: Tensor) -> tuple[Tensor | None, ...]:
         rows, *weights = ctx.saved_tensors
         parts = [even_rows(grad) for grad in out_grads]

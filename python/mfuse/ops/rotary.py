@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mfuse.ops import _backend, _checks
+from mfuse.ops._autograd import first_order
 from mfuse.ops._layout import strided_rows, working_dtype
 from mfuse.ops._native import Kernel, launcher
 
@@ -60,7 +60,7 @@ class _Rope(torch.autograd.Function):
         return _rope(x, cos, sin, width, interleaved, clockwise, False)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         width, interleaved, clockwise = ctx.layout

@@ -1,19 +1,31 @@
+#include <set>
+#include <utility>
+
 #include "kernels/support/device.cuh"
 
 namespace mfuse::kernels {
 namespace {
 
-int attribute(cudaDeviceAttr which) {
+int current_device() {
   int device = 0;
-  int value = 0;
   check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&value, which, device));
+  return device;
+}
+
+int attribute(cudaDeviceAttr which) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, current_device()));
   return value;
 }
 
 }  // namespace
 
 int multiprocessor_count() { return attribute(cudaDevAttrMultiProcessorCount); }
+
+bool is_first_launch(const void* kernel) {
+  thread_local std::set<std::pair<const void*, int>> launched;
+  return launched.emplace(kernel, current_device()).second;
+}
 
 int shared_memory_limit() {
   constexpr int kKeptForStaticArrays = 1024;

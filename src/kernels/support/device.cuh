@@ -26,10 +26,13 @@ struct Launch {
   std::size_t shared_bytes = 0;
 };
 
+// True the first time that this thread asks about this kernel on the current device.
+bool is_first_launch(const void* kernel);
+
 template <class Params>
 void launch(void (*kernel)(Params), const Launch& how, const Params& params) {
   // Always the same value, so that threads which launch one kernel with different sizes cannot undo each other.
-  if (how.shared_bytes > 0) {
+  if (how.shared_bytes > 0 && is_first_launch(reinterpret_cast<const void*>(kernel))) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_memory_limit()));
   }
   cudaLaunchConfig_t config{};

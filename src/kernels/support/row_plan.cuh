@@ -95,13 +95,27 @@ struct RowPlan {
         stage_offset[i] = stage_bytes;
         if (read[i]) stage_bytes += V::kWidest * bytes_of(read[i].dtype);
       }
-      // Covering the latency of device memory takes about this much in flight while one more stage is being used.
-      constexpr int kBytesInFlight = 64 * 1024;
-      stages = std::min(1 + ceil_div(kBytesInFlight, stage_bytes), shared_memory_limit() / stage_bytes);
+      // One stage in use and one on its way. More only lengthen the queues in front of device memory.
+      stages = std::min(2, shared_memory_limit() / stage_bytes);
       require(stages > 0, "the device has too little shared memory");
     } else if (sums_columns) {
       blocks = std::min<unsigned>(blocks, PartialSums::most_rows(shape.width));
     }
+  }
+
+  // A large mask or bias that heads share falls out of the cache before the next head needs it. Taking each of its
+  // rows for all those heads in turn reads it once.
+  void visit_sharing_rows_together(const Operand& shared) {
+    constexpr std::int64_t kStaysCached = 2 << 20;
+    if (!shared || shape.sizes[2] * shared.stride[2] <= kStaysCached || shared.flat || shared.stride[1] != 0) return;
+    sharers = Divisor(shape.sizes[1] * (shared.stride[0] == 0 ? shape.sizes[0] : 1));
+  }
+
+  [[nodiscard]] constexpr std::uint32_t row_at(std::uint32_t turn) const {
+    if (sharers.value == 1 || turn >= shape.rows) return turn;
+    const std::uint32_t sharer = sharers.take_from(turn);
+    const std::uint32_t inner = shape.inner.take_from(turn);
+    return (((turn * sharers.value) + sharer) * shape.sizes[2]) + inner;
   }
 
   [[nodiscard]] Launch on(void* stream) const {
@@ -116,6 +130,7 @@ struct RowPlan {
   int team = 0;   // threads that share a row
   int teams = 1;  // rows that a block works on at once
   unsigned blocks = 0;
+  Divisor sharers;
   int stage_offset[kInputs]{};
   int stage_bytes = 0;
   int stages = 0;

@@ -9,6 +9,7 @@ import mfuse
 from mfuse.fusion.replay import program
 from zoo import SPECIMENS, make_batch
 from zoo.agreement import assert_steps_agree, gradients_of, run_step
+from zoo.batch import LAYERS
 
 GPT = SPECIMENS["plain_gpt"]
 
@@ -37,6 +38,21 @@ def test_replayed_blocks_agree_with_eager_as_batches_and_lengths_change(name, ke
         batch = make_batch(kernel_device, seq=seq, seed=seed)
         assert_steps_agree(run_step(specimen.step, fused, batch), run_step(specimen.step, eager, batch))
         assert len(replays) >= 2
+
+
+@pytest.mark.parametrize("name", ["plain_gpt", "qwen3-sdpa", "gpt2-eager"])
+def test_under_autocast_a_replay_casts_all_weights_in_one_launch(name, kernel_device):
+    specimen, batch = SPECIMENS[name], make_batch(kernel_device, seq=12)
+    model = mfuse.fuse(specimen.build(kernel_device))
+    with without_replay():
+        op_by_op = run_step(specimen.step, model, batch, autocast=True)
+    run_step(specimen.step, model, batch, autocast=True)
+    before = mfuse.ops.launch_counts()["cast"]
+
+    replayed = run_step(specimen.step, model, batch, autocast=True)
+
+    assert mfuse.ops.launch_counts()["cast"] == before + LAYERS
+    assert torch.equal(replayed.outputs["loss"], op_by_op.outputs["loss"])
 
 
 def test_a_replay_draws_the_dropout_masks_of_the_op_by_op_run(kernel_device, replays):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from accuracy_rule import both_passes
 from op_catalog import OPS, each_op
-from op_target import BF16, CLIPPED_ADAMW, FP32, JOIN, LOSS, ROPE, both_sizes, every_dtype
+from op_target import BF16, CLIPPED_ADAMW, FP32, JOIN, LOSS, NORM, ROPE, SOFTMAX, both_sizes, every_dtype
 from tensor_layouts import unaligned
 
 import mfuse
@@ -37,6 +37,28 @@ def multiprocessors():
 @pytest.mark.parametrize("width", [24, 27, 1032, 1035, 8192, 8200, 8203])
 def test_row_kernels(gpu, op, dtype, width):
     run(gpu, op.kernels, partial(op.fused, dropout_p=0.1), op.inputs(gpu, (7, width), dtype))
+
+
+@each_op("layer_norm", "softmax")
+def test_rows_too_wide_for_registers(gpu, op):
+    run(gpu, op.kernels, op.fused, op.inputs(gpu, (3, 32776), BF16))
+
+
+@pytest.mark.parametrize("half", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [768, 8200])
+@pytest.mark.parametrize("widened", [(True, False), (False, True), (True, True)], ids=["second", "out", "both"])
+def test_row_kernels_on_mixed_types(gpu, half, width, widened):
+    second, out = (FP32 if wide else half for wide in widened)
+    x, other = gpu.leaf((9, width), half), gpu.leaf((9, width), second)
+
+    run(gpu, NORM, partial(ops.layer_norm, dropout_p=0.1, out_dtype=out), {"x": x, "residual": other})
+    run(gpu, SOFTMAX, partial(ops.softmax, dropout_p=0.1, out_dtype=out), {"scores": x, "bias": other})
+
+
+def test_softmax_with_a_large_shared_bias(gpu):
+    inputs = {"scores": gpu.leaf((2, 67, 8192), FP32), "bias": gpu.normal((67, 8192), FP32)}
+
+    run(gpu, SOFTMAX, ops.softmax, inputs)
 
 
 @each_op("layer_norm", "dropout_add", "softmax")

@@ -144,11 +144,10 @@ def test_the_same_result_without_autograd(kernels, op, mode):
 def test_a_second_derivative_is_an_error_rather_than_zero(kernels, op):
     inputs = op.inputs(kernels, SHAPE, FP32)
     x = inputs[op.activations[0]]
-    with kernels.launching(op.kernels):
-        (grad,) = torch.autograd.grad(as_tuple(op.fused(**inputs))[0].square().sum(), x, create_graph=True)
+    out = as_tuple(op.fused(**inputs))[0]
 
-    with pytest.raises(RuntimeError, match="once_differentiable"):
-        grad.sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(out.sum(), x, create_graph=True)
 
 
 @each_op()

@@ -124,3 +124,10 @@ def test_more_rows_than_the_emulated_blocks_can_stage_at_once(kernels, op):
 @pytest.mark.parametrize("shape", [(2, 3, 1024, 1024), (803, 8192), (270, 16392), (70001, 24)], ids=str)
 def test_training_sizes(gpu, op, dtype, shape):
     op.check(gpu, op.inputs(gpu, shape, dtype))
+
+
+@pytest.mark.parametrize("batches", [1, 2], ids=["shared-by-all", "shared-by-heads"])
+def test_a_mask_too_large_for_the_cache_is_visited_row_by_row(gpu, batches):
+    mask = gpu.normal((batches, 1, 1100, 2048), FP32) > 1
+
+    check(gpu, {"scores": gpu.leaf((2, 3, 1100, 2048), BF16), "mask": mask})

@@ -42,6 +42,10 @@ class AttentionCall:
     flash_site: Site
     softmax_site: Site
 
+    @property
+    def _scale(self) -> float:
+        return self.scale if self.scale > 0 else 1.0
+
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, factors: Sequence[Any], leads: Any, sources: Sequence[Any]
     ) -> Tensor:
@@ -50,6 +54,8 @@ class AttentionCall:
         q = arrange(q, *self.query_axes)
         for factor, divide in zip(factors, self.divides, strict=True):
             q = q / factor if divide else q * factor
+        if self.scale <= 0:  # SDPA's causal kernels need a positive scale
+            q = q * self.scale
         q = as_heads(q.to(self.dtype), score_lead, leading)
         q = flash.repeat_heads(q, math.prod(leading) // q.shape[0] if q.shape[0] else q.shape[1])
         k = as_heads(arrange(k.to(self.dtype), *self.key_axes), score_lead, leading)
@@ -64,7 +70,7 @@ class AttentionCall:
         else:
             needs_mask = verdict in (Verdict.BOOLEAN, Verdict.BIAS)
             mask = self._for_sdpa(build(sources), verdict) if needs_mask else None
-            out = flash.attend(q, k, v, mask, self.dropout_p, verdict is Verdict.CAUSAL, self.scale)
+            out = flash.attend(q, k, v, mask, self.dropout_p, verdict is Verdict.CAUSAL, self._scale)
             self.flash_site.ran()
         return arrange(out if len(value_lead) == 2 else out.reshape(*value_lead, *out.shape[2:]), *self.result_axes)
 
@@ -87,7 +93,7 @@ class AttentionCall:
         with torch._C._DisableAutocast():
             products = q @ flash.repeat_heads(k, q.shape[1]).mT
             weights = masked_softmax.softmax(
-                products, scale=self.scale, mask=mask.hidden, fill=mask.fill, bias=mask.bias, dropout_p=self.dropout_p
+                products, scale=self._scale, mask=mask.hidden, fill=mask.fill, bias=mask.bias, dropout_p=self.dropout_p
             )
             self.softmax_site.ran()
             return weights @ flash.repeat_heads(v, q.shape[1])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mfuse.fusion.replay import products
 from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Recorder, View
 from mfuse.ops import _native
 
@@ -17,6 +18,7 @@ _BINDINGS = {
     aten.mm.default: torch.mm,
     aten.mm.dtype: torch.mm,
     aten.addmm.default: torch.addmm,
+    aten.random_.default: torch.Tensor.random_,
     aten.copy_.default: torch.Tensor.copy_,
 }
 
@@ -73,7 +75,23 @@ class _Writer:
             kernel, fields = entry.kernel, ", ".join(map(self._field, entry.fields))
             launch = f"{self.name(kernel.function())}({self.name(kernel.layout.pack)}({fields}), stream)"
             return f"if status := {launch}: raise {self.name(kernel.error)}(status)"
-        return self._call(entry)
+        plan = products.plan_for(entry, self._recorder.device)
+        return self._call(entry) if plan is None else self._product(entry, plan)
+
+    def _product(self, entry: Call, plan: products.Plan) -> str:
+        (result,) = entry.results
+        assert result is not None
+        size = plan.workspace_bytes
+        workspace = f"(_ := empty(({size},), (1,), {self.name(torch.uint8)})).data_ptr()" if size else "0"
+        operands = [self._field(argument) for argument in entry.args if isinstance(argument, View)]
+        names, run = (["bias", "left", "right"], plan.with_bias) if len(operands) == 3 else (["left", "right"], plan)
+        lines = [
+            f"{', '.join(names)} = {', '.join(operands)}",
+            f"if ({' | '.join(names)}) % {products.ALIGNMENT}: {self._call(entry)}",
+            f"else: {self.statement(Allocation(result))}; "
+            f"_ = {self.name(run)}({', '.join(names)}, {self._field(result)}, {workspace}, stream)",
+        ]
+        return "\n    ".join(lines)
 
     def _call(self, entry: Call) -> str:
         arguments = [*map(self.expression, entry.args), *(f"{k}={self.expression(v)}" for k, v in entry.kwargs.items())]

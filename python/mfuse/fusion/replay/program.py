@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mfuse.fusion.ledger import Notes, running
+from mfuse.fusion.replay.casts import merge_casts
 from mfuse.fusion.replay.codegen import buffers_in, write_function
 from mfuse.fusion.replay.tape import Recorder, View
+from mfuse.ops._autograd import first_order
 
 # Attention's backward pass adds with atomics, so two runs differ by a few roundings. A faulty tape is not near at all.
 _AGREEMENT = 0.02
@@ -27,11 +28,12 @@ class Program:
         grads: list[View | None],
     ) -> None:
         """`cut` is where the forward pass ends among the recorder's entries."""
-        forward, backward = recorder.entries[:cut], recorder.entries[cut:]
+        given = [None if view is None else view.buffer for view in inputs]
+        forward = merge_casts(recorder.entries[:cut], {buffer for buffer in given if buffer is not None})
+        backward = recorder.entries[cut:]
         self.saved = sorted(
             b for b in buffers_in((backward, grads)) if b < out_grad.buffer and b not in recorder.constants
         )
-        given = [None if view is None else view.buffer for view in inputs]
         self.forward = write_function(recorder, forward, given, [out, *(recorder.buffers[b] for b in self.saved)])
         self.backward = write_function(recorder, backward, [*self.saved, out_grad.buffer], [None, *grads])
         self.decisions = recorder.decisions
@@ -41,7 +43,7 @@ class Program:
         return all(decide(inputs) is outcome for decide, outcome in self.decisions)
 
     def __call__(self, inputs: Sequence[Any]) -> Tensor:
-        return _Replay.apply(self, *inputs)  # type: ignore[no-any-return]
+        return _apply(self, *inputs)  # type: ignore[no-any-return]
 
 
 class _Replay(torch.autograd.Function):
@@ -54,12 +56,16 @@ class _Replay(torch.autograd.Function):
         return out  # type: ignore[no-any-return]
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         given = [*ctx.saved_tensors, out_grad.contiguous()]
         ctx.maybe_clear_saved_tensors()
         with torch._C._DisableAutocast():
             return ctx.program.backward(given)  # type: ignore[no-any-return]
+
+
+# Function.apply only adds support for torch.func, which never reaches a fused forward.
+_apply = super(torch.autograd.Function, _Replay).apply  # type: ignore[misc]
 
 
 def _stand_ins(inputs: Sequence[Any]) -> list[Any]:
