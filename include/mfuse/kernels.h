@@ -27,7 +27,8 @@ const char* mfuse_last_error(void);
 /* MFUSE_OK if the driver and the current device can run these kernels. */
 mfuse_status mfuse_check_device(void);
 
-/* Bytes of `workspace`, 16-byte aligned, for a call that sums gradients over rows of `width` columns; negative on failure. */
+/* Bytes of `workspace`, 16-byte aligned, for a call that sums gradients over rows of `width` columns; negative on
+ * failure. */
 int64_t mfuse_workspace_bytes(int64_t width);
 
 /* An op works on shape[0] x shape[1] x shape[2] rows (fewer than 2^31) of shape[3] columns (fewer than 2^30). Columns

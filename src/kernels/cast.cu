@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kThreads) cast(const __grid_constant__ Params 
   const std::int64_t count = p.args.counts[array];
   const std::int64_t start = std::int64_t{blockIdx.x - p.first_block[array]} * kChunk;
 
-  const bool aligned = reinterpret_cast<std::uintptr_t>(source) % 16 == 0 && reinterpret_cast<std::uintptr_t>(target) % 8 == 0;
+  const bool aligned =
+      reinterpret_cast<std::uintptr_t>(source) % 16 == 0 && reinterpret_cast<std::uintptr_t>(target) % 8 == 0;
   if (!aligned || start + kChunk > count) {
 #pragma unroll 4
     for (std::int64_t at = start + threadIdx.x; at < start + kChunk && at < count; at += kThreads) {
@@ -47,7 +48,8 @@ void run(const mfuse_cast_args& args, void* stream) {
     const std::int64_t count = args.counts[array];
     require(count == 0 || (count > 0 && args.sources[array] != nullptr && args.targets[array] != nullptr),
             "counts is negative, or counts an array that sources or targets lacks");
-    params.first_block[array + 1] = params.first_block[array] + static_cast<unsigned>(ceil_div<std::int64_t>(count, kChunk));
+    params.first_block[array + 1] =
+        params.first_block[array] + static_cast<unsigned>(ceil_div<std::int64_t>(count, kChunk));
   }
   const unsigned blocks = params.first_block[MFUSE_MOST_CASTS];
   if (blocks == 0) return;

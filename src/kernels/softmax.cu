@@ -135,12 +135,12 @@ void run(const mfuse_softmax_args& args, void* stream) {
     // The backward pass holds two values for each element.
     held_or_streamed<kBackward ? 16 / T::kPack : 4>(types, shape.width, [&]<class V>(V variant) {
       Params<kInputs> params{.plan = RowPlan<kInputs>(variant, shape, inputs),
-                                   .out = kBackward ? scores_grad : out,
-                                   .logits_grad = logits_grad,
-                                   .statistics = reinterpret_cast<float2*>(args.statistics),
-                                   .dropout = dropout,
-                                   .scale = static_cast<float>(args.scale),
-                                   .fill = static_cast<float>(args.fill)};
+                             .out = kBackward ? scores_grad : out,
+                             .logits_grad = logits_grad,
+                             .statistics = reinterpret_cast<float2*>(args.statistics),
+                             .dropout = dropout,
+                             .scale = static_cast<float>(args.scale),
+                             .fill = static_cast<float>(args.fill)};
       params.plan.visit_sharing_rows_together(bias ? bias : mask);
       if constexpr (kBackward) {
         launch(softmax_backward<V>, params.plan.on(stream), params);

@@ -69,15 +69,17 @@ class Capture:
         self._latest_break: GraphBreak | None = None
         self._first_break: GraphBreak | None = None
         # The first attempt refuses graph breaks, as Dynamo reports one to a backend only if it leaves a graph behind.
-        self._whole = torch._dynamo.optimize(self._compile, error_on_graph_break=True)(_fresh_entry())
-        self._in_pieces = torch._dynamo.optimize(self._compile)(_fresh_entry())
+        self._whole = torch._dynamo.optimize(lambda graph, _: self._compile(graph, True), error_on_graph_break=True)(
+            _fresh_entry()
+        )
+        self._in_pieces = torch._dynamo.optimize(lambda graph, _: self._compile(graph, False))(_fresh_entry())
 
-    def _compile(self, graph: fx.GraphModule, _inputs: list[Any]) -> Callable[..., Any]:
+    def _compile(self, graph: fx.GraphModule, is_whole: bool) -> Callable[..., Any]:
         modules = self._module.named_modules() if self._module is not None else ()
         ended = graph.compile_subgraph_reason
         found = _graph_break(ended.reason, ended.user_stack) if ended.graph_break else None  # type: ignore[union-attr,arg-type]
         paths = {str(id(module)): path for path, module in modules}
-        surroundings = Surroundings(paths, self._vocabularies, self._latest_break, found)
+        surroundings = Surroundings(paths, self._vocabularies, self._latest_break, found, is_whole)
         self._latest_break = found or self._latest_break
         with unset_fake_temporarily():
             return rewrite(graph, surroundings)

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from mfuse.fusion import deferred_steps
 from mfuse.fusion.deferred_loss import LOSSES, Pending
 from mfuse.fusion.deferred_steps import Steps
+from mfuse.fusion.lazy import NEED_MEMORY, LazyTensor
 from mfuse.fusion.ledger import Site, running
 from mfuse.ops import _backend, loss
 from mfuse.ops._autograd import first_order
@@ -29,12 +30,6 @@ _FEWEST_CLASSES = 32
 _PLAIN = (Tensor, torch.nn.Parameter)
 _MODIFIED = "the logits were modified in place"
 _ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
-# These go to a tensor's memory without passing the dispatcher.
-_NEED_MEMORY = frozenset((
-    Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.share_memory_,
-    Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__,
-    Tensor.data.__get__, Tensor.__cuda_array_interface__.__get__,  # type: ignore[attr-defined]
-))  # fmt: skip
 
 
 def is_head(weight_shape: Sequence[int], vocabularies: frozenset[int]) -> bool:
@@ -68,7 +63,7 @@ class _Defer(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         compute = functools.partial(F.linear, ctx.values[0], ctx.values[1], None if bias is None else bias[:classes])
         like = torch.empty((*hidden.shape[:-1], classes), dtype=hidden.dtype, device="meta")
-        return DeferredLogits(like, source, Steps(hidden.dim() - 1, classes), compute)
+        return DeferredLogits.of(like, source, Steps(hidden.dim() - 1, classes), compute)
 
     @staticmethod
     @first_order
@@ -82,16 +77,6 @@ class _Defer(torch.autograd.Function):
             rows.sum(0) if wanted[2] else None,
             None,
         )
-
-
-class _Compute(torch.autograd.Function):
-    @staticmethod
-    def forward(_ctx: Any, logits: "DeferredLogits") -> Tensor:
-        return logits.computed().detach()
-
-    @staticmethod
-    def backward(_ctx: Any, grad: Tensor) -> Tensor:
-        return grad
 
 
 def defer(
@@ -132,8 +117,11 @@ def _with_bias(logits: "DeferredLogits", bias: Any) -> Tensor | None:
         or not logits.requires_grad
     ):
         return None
-    if type(bias) not in _PLAIN or bias.shape != logits.shape[-1:] or bias.device != logits.device:
+    if type(bias) not in _PLAIN or bias.shape[-1:] != logits.shape[-1:] or bias.device != logits.device:
         return None
+    if bias.numel() != logits.shape[-1] or bias.dim() > logits.dim():
+        return None
+    bias = bias.flatten()
     if not bias.is_floating_point() or logits.dtype != source.hidden.dtype:
         return None
     values = loss.padded_values(bias, logits.dtype, snapshot=True)
@@ -144,49 +132,31 @@ def _with_bias(logits: "DeferredLogits", bias: Any) -> Tensor | None:
     return _attach(biased).to(torch.promote_types(logits.dtype, bias.dtype))
 
 
-class DeferredLogits(Tensor):
+class DeferredLogits(LazyTensor):
     _source: Source
     _steps: Steps
     _like: Tensor
-    _compute: Callable[[], Tensor] | None
-    _value: Tensor
 
-    @staticmethod
-    def __new__(cls, like: Tensor, source: Source, steps: Steps, compute: Callable[[], Tensor]) -> "DeferredLogits":
-        self = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=source.hidden.device
-        )
-        self._source, self._steps, self._like, self._compute = source, steps, like, compute
+    @classmethod
+    def of(cls, like: Tensor, source: Source, steps: Steps, compute: Callable[[], Tensor]) -> "DeferredLogits":
+        self: DeferredLogits = cls._shaped(like, source.hidden.device, compute)
+        self._source, self._steps, self._like = source, steps, like
         source.family.append(weakref.ref(self))
         return self
 
-    def __init__(self, *_args: Any) -> None:
-        pass
-
     def computed(self) -> Tensor:
-        """The values, outside autograd.
-
-        Everything that is alive of this head is computed together, as it would have been: values can be modified, and
-        a copy that was taken before must not see that.
-        """
+        """Everything that is alive of this head is computed together, as it would have been: values can be modified,
+        and a copy that was taken before must not see that."""
         self._source.is_computed = True
-        with torch.no_grad(), torch._C._DisableAutocast():
-            while self._source.family:
-                member = self._source.family[0]()
-                if member is not None and member._compute is not None:
-                    member._value, member._compute = member._compute(), None
-                self._source.family.pop(0)
+        while self._source.family:
+            if (member := self._source.family[0]()) is not None:
+                LazyTensor.computed(member)
+            self._source.family.pop(0)
         return self._value
 
     def plain(self) -> Tensor:
-        """An ordinary tensor with the same values, memory and gradient."""
         self._source.obstacle = self._source.obstacle or "the logits were handed to code that needs their values"
-        with torch._C.DisableTorchFunctionSubclass():
-            return _Compute.apply(self)  # type: ignore[no-any-return]
-
-    @classmethod
-    def replace_all(cls, tree: Any) -> Any:
-        return tree_map_only(cls, cls.plain, tree)
+        return super().plain()
 
     def obstacle(self) -> str | None:
         """Why a loss cannot go from the hidden states straight to its result, if it cannot."""
@@ -237,7 +207,7 @@ class DeferredLogits(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if first is None:
                 return func(*args, **kwargs)
-            if func in _NEED_MEMORY:
+            if func in NEED_MEMORY:
                 args, kwargs = cls.replace_all((args, kwargs))
                 return func(*args, **kwargs)
             result = None
@@ -260,11 +230,9 @@ class DeferredLogits(Tensor):
                 result = args[0]._followed(func, args[1:], kwargs)
                 if result is not None:
                     return result
-            result = func(*tree_map_only(cls, cls.computed, args), **tree_map_only(cls, cls.computed, kwargs))
             if func._schema.is_mutable and args and isinstance(args[0], cls):
                 args[0]._source.obstacle = _MODIFIED
-                return args[0]
-            return result
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _followed(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "DeferredLogits | None":
         """The result of an op, still deferred; or None if it has to be computed."""
@@ -274,7 +242,7 @@ class DeferredLogits(Tensor):
         followed = deferred_steps.follow(self._steps, self._like, func, args, kwargs)
         if followed is None:
             return None
-        result = DeferredLogits(followed[0], self._source, followed[1], lambda: func(self._value, *args, **kwargs))
+        result = DeferredLogits.of(followed[0], self._source, followed[1], lambda: func(self._value, *args, **kwargs))
         if self._source.is_computed:
             result.computed()
         return result

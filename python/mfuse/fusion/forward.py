@@ -13,7 +13,7 @@ from torch.nn.modules import module as torch_module
 
 from mfuse.fusion import plan, watcher
 from mfuse.fusion.capture import Capture
-from mfuse.fusion.deferred import DeferredLogits
+from mfuse.fusion.lazy import LazyTensor
 from mfuse.fusion.ledger import FusionError, Ledger, Scope, running
 from mfuse.fusion.patterns.context import source_line
 from mfuse.fusion.plan import Role
@@ -165,10 +165,10 @@ class FusedForward:
             # Each layer and each length would need a graph of its own, for a handful of tokens.
             self.scope.note_break(_GENERATING)
             return self.__wrapped__(*args, **kwargs)
-        if any(isinstance(item, DeferredLogits) for item in given):
+        if any(isinstance(item, LazyTensor) for item in given):
             if next(self.module.parameters(), None) is None:  # probably the loss
                 return self._watched(args, kwargs)
-            args, kwargs = DeferredLogits.replace_all((args, kwargs))
+            args, kwargs = LazyTensor.replace_all((args, kwargs))
 
         function, previous = type(self.module).forward, self.previous
         if isinstance(previous, types.MethodType) and previous.__self__ is self.module:

@@ -49,6 +49,9 @@ def _holds_blocks(module: nn.Module) -> bool:
     lengths = [{len(each) for each in lists if bool(_blocks_in(each)) == wanted} for wanted in (True, False)]
     if _has_forward(module) and lengths[0] & lengths[1]:
         return False
+    # A list of [norm, attention, norm, MLP] lists: there too, the residual adds are in the owner's loop.
+    if isinstance(module, nn.ModuleList) and not any(map(_has_forward, module)):
+        return any(len({type(block) for block in _blocks_in(each)}) < len(_blocks_in(each)) for each in module)
     return bool(_blocks_in(module)) or any(map(_holds_blocks, module.children()))
 
 

@@ -49,7 +49,9 @@ def _restore_checkpoints(module: fx.GraphModule, graph: fx.Graph, surroundings: 
     """Dynamo only tags a checkpointed region, for a compiler to act on. Here it must really be recomputed."""
     for node in list(graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint)):
         body = getattr(module, node.args[0].target)
-        run = rewrite(body, surroundings._replace(vocabularies=None, break_before=None, break_after=None))
+        run = rewrite(
+            body, surroundings._replace(vocabularies=None, break_before=None, break_after=None, is_whole_forward=False)
+        )
         options = {"context_fn": body.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in body.meta else {}
 
         def checkpointed(*args: Any, run: Any = run, options: Any = options) -> Any:

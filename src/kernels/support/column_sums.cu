@@ -13,7 +13,8 @@ constexpr int kRowsInFlight = 5;  // one turn for a row per multiprocessor of an
 
 // In fp64: with thousands of partial rows, this sum would otherwise be the least accurate step.
 template <int kPack>
-__global__ void __launch_bounds__(kPacksAcross* kRowLanes) add_up_partial_sums(const __grid_constant__ PartialSums sums) {
+__global__ void __launch_bounds__(kPacksAcross* kRowLanes)
+    add_up_partial_sums(const __grid_constant__ PartialSums sums) {
   constexpr int kColumns = kPacksAcross * kPack;
   __shared__ double per_lane[kRowLanes][kColumns];
   const Operand& output = sums.outputs[blockIdx.y];
@@ -26,7 +27,8 @@ __global__ void __launch_bounds__(kPacksAcross* kRowLanes) add_up_partial_sums(c
 #pragma unroll
     for (int turn = 0; turn < kRowsInFlight; ++turn) {
       const std::int64_t at = row + (turn * kRowLanes);
-      if (at < sums.rows) loaded[turn] = decode(load<Dtype::kFloat32, kPack>(sums.partials[blockIdx.y], (at * sums.width) + first + own));
+      if (at < sums.rows)
+        loaded[turn] = decode(load<Dtype::kFloat32, kPack>(sums.partials[blockIdx.y], (at * sums.width) + first + own));
     }
 #pragma unroll
     for (int turn = 1; turn < kRowsInFlight; ++turn) loaded[0] += loaded[turn];
@@ -67,7 +69,10 @@ void PartialSums::add_up(void* stream) const {
   if (width == 0 || std::ranges::count(partials, nullptr) == kMostOutputs) return;
   const int pack = width % 4 == 0 ? 4 : 1;
   launch(pack == 4 ? add_up_partial_sums<4> : add_up_partial_sums<1>,
-         {.grid = dim3(ceil_div(width, kPacksAcross * pack), count), .block = dim3(kPacksAcross, kRowLanes), .stream = stream}, *this);
+         {.grid = dim3(ceil_div(width, kPacksAcross * pack), count),
+          .block = dim3(kPacksAcross, kRowLanes),
+          .stream = stream},
+         *this);
 }
 
 }  // namespace mfuse::kernels

@@ -67,7 +67,7 @@ def _bias_would_round(masking: list[Step], chain: list[Node], result: Node) -> b
 
 def _fuse(context: Context, read: scores.Scores, after: scores.Probabilities, recipes: masks.Recipes) -> bool:
     softmax, probabilities = after.chain[0], after.chain[-1]
-    result, inside = nodes.only_user(probabilities), _steps_inside(read.source)
+    result, inside = after.consumer, _steps_inside(read.source)
     if result is None or inside is None or len(read.source.users) != 1:
         return False
     products, chain = _read_products(read.source, probabilities, result), read.chain + after.chain
@@ -100,6 +100,7 @@ def _fuse(context: Context, read: scores.Scores, after: scores.Probabilities, re
         mask_steps=mask_steps,
         recipe=recipes.of(mask_steps),
         bias_would_round=_bias_would_round(masking, read.chain, result),
+        returned=[(nodes.dtype(node), dropped) for node, dropped in after.returned],
         flash_site=context.site("attention", " + ".join(parts), softmax),
         softmax_site=context.site("softmax", " + ".join(parts[1:-1]), softmax),
     )
@@ -109,10 +110,22 @@ def _fuse(context: Context, read: scores.Scores, after: scores.Probabilities, re
 
     owners = [widest, read.source, probabilities, *(step.node for step in masking if step.node)]
     leads = context.splice(result, lambda: [tuple(map(context.size, shape(owner)[:-2])) for owner in owners])
+    shapes = context.splice(result, lambda: [tuple(map(context.size, shape(node))) for node, _ in after.returned])
     operands = (query.node, key.node, values.node)
-    arguments = (*operands, [step.operand for step in factors], leads, call.recipe.sources if call.recipe else [])
+    arguments = (
+        *operands,
+        [step.operand for step in factors],
+        leads,
+        shapes,
+        call.recipe.sources if call.recipe else [],
+    )
     casts = dict.fromkeys(operands[bool(factors) :], call.dtype)
-    context.replace_fused(result, context.call(result, fused_attention, arguments, value(result), casts))
+    examples = (value(result), *(value(node) for node, _ in after.returned))
+    results = context.call(result, fused_attention, arguments, examples, casts)
+    for index, (node, _) in enumerate(after.returned, start=1):
+        context.redirect(node, context.item(results, index), [context.graph.output_node()])
+        context.prune(node)
+    context.replace_fused(result, context.item(results, 0))
     return True
 
 
@@ -129,7 +142,7 @@ def _why_not_flash(context: Context, softmax: Node, read: scores.Scores, after: 
     if not (has_product and (feeds_product or len(last.users) > 1 or scores.reaches_product(last))):
         return
     if len(last.users) > 1:
-        reason = "its probabilities are used elsewhere, as with output_attentions=True"
+        reason = "its probabilities are used elsewhere"
     elif len(read.source.users) > 1:
         reason = "its scores are used elsewhere"
     elif op(read.source).name not in scores.PRODUCTS:
@@ -144,8 +157,10 @@ def fuse_attention(context: Context) -> None:
     for softmax in context.each("softmax"):
         if nodes.rank(softmax) >= 2 and nodes.is_last_axis(op(softmax).dim, softmax):
             read = scores.read_scores(softmax, for_attention=True)
-            after = scores.read_probabilities(softmax, for_attention=True)
+            # Many blocks return their probabilities to a caller that drops them. After a graph break they are needed.
+            may_return = context.surroundings.break_after is None and context.surroundings.is_whole_forward
+            after = scores.read_probabilities(softmax, for_attention=True, may_return=may_return)
             if not _fuse(context, read, after, recipes):
-                _why_not_flash(context, softmax, read, after)
+                _why_not_flash(context, softmax, read, scores.read_probabilities(softmax, for_attention=True))
         elif nodes.rank(softmax) >= 3 and scores.leads_to_product(op(softmax).x):
             context.skip("attention", softmax, "its softmax is not over the last axis")

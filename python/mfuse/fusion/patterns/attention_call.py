@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mfuse.fusion import lazy
 from mfuse.fusion.ledger import Site
 from mfuse.fusion.patterns import masks
 from mfuse.fusion.patterns.heads import arrange, as_heads
@@ -16,6 +18,11 @@ from mfuse.fusion.patterns.masks import Mask, MaskRecipe, Verdict
 from mfuse.fusion.patterns.scores import Step
 from mfuse.ops import flash, masked_softmax
 
+_READ = "its probabilities are read, as with output_attentions=True"
+_OTHER_DROPOUT = (
+    "these attention probabilities were computed after flash attention had run, so their dropout mask is not the one"
+    " that it used; from the next step on, mfuse keeps the real ones"
+)
 _COARSE_BIAS = "its bias is more precise than the dtype that flash attention would round it to"
 
 
@@ -26,7 +33,7 @@ class Axes(NamedTuple):
     wanted: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class AttentionCall:
     query_axes: Axes
     key_axes: Axes
@@ -39,17 +46,22 @@ class AttentionCall:
     mask_steps: list[Step]
     recipe: MaskRecipe | None
     bias_would_round: bool
+    returned: list[tuple[torch.dtype, bool]]  # copies of the probabilities that the graph returns; after dropout?
     flash_site: Site
     softmax_site: Site
+    returned_were_read: bool = False
 
     @property
     def _scale(self) -> float:
         return self.scale if self.scale > 0 else 1.0
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, factors: Sequence[Any], leads: Any, sources: Sequence[Any]
-    ) -> Tensor:
-        """`leads` are leading sizes: the most detailed, those at each product, and those at each mask."""
+        self, q: Tensor, k: Tensor, v: Tensor, factors: Sequence[Any], leads: Any, shapes: Any, sources: Sequence[Any]
+    ) -> tuple[Tensor, ...]:
+        """`leads` are leading sizes: the most detailed, those at each product, and those at each mask.
+
+        Returns the result, then the returned probabilities, which have these `shapes`.
+        """
         leading, score_lead, value_lead, *mask_leads = leads
         q = arrange(q, *self.query_axes)
         for factor, divide in zip(factors, self.divides, strict=True):
@@ -64,18 +76,45 @@ class AttentionCall:
         build = functools.partial(self._mask, q.device, leading, mask_leads)
         verdict = self.recipe.verdict(sources, q, k, build) if self.recipe else Verdict.NOTHING_HIDDEN
         obstacle = _COARSE_BIAS if verdict is Verdict.BIAS and self.bias_would_round else verdict.value
+        obstacle = _READ if self.returned_were_read else obstacle
         if isinstance(obstacle, str):
             self.flash_site.skip(obstacle)
-            out = self._explicit(q, k, v, build(sources))
+            out, weights = self._explicit(q, k, v, build(sources))
+            returned = [
+                weights[dropped].reshape(shape).to(dtype)
+                for (dtype, dropped), shape in zip(self.returned, shapes, strict=True)
+            ]
         else:
             needs_mask = verdict in (Verdict.BOOLEAN, Verdict.BIAS)
             mask = self._for_sdpa(build(sources), verdict) if needs_mask else None
             out = flash.attend(q, k, v, mask, self.dropout_p, verdict is Verdict.CAUSAL, self._scale)
             self.flash_site.ran()
-        return arrange(out if len(value_lead) == 2 else out.reshape(*value_lead, *out.shape[2:]), *self.result_axes)
+            returned = [
+                lazy.later(
+                    functools.partial(self._probabilities, build, shape, dtype, dropped), shape, dtype, q, k, *sources
+                )
+                for (dtype, dropped), shape in zip(self.returned, shapes, strict=True)
+            ]
+        out = out if len(value_lead) == 2 else out.reshape(*value_lead, *out.shape[2:])
+        return arrange(out, *self.result_axes), *returned
+
+    def _probabilities(
+        self, build: masks.Build, shape: Any, dtype: torch.dtype, dropped: bool, q: Tensor, k: Tensor, *sources: Any
+    ) -> Tensor:
+        """Someone reads what flash attention never formed. Later steps form it in the first place."""
+        self.returned_were_read = True
+        hidden, fill, bias = build(sources)
+        products = q @ flash.repeat_heads(k, q.shape[1]).mT
+        weights = masked_softmax.reference(products, hidden, bias, self._scale, fill, 0.0, products.dtype)
+        if dropped:
+            warnings.warn(_OTHER_DROPOUT, stacklevel=2)
+            draws = torch.rand(weights.shape, generator=torch.Generator(q.device).manual_seed(0), device=q.device)
+            weights = torch.where(draws < self.dropout_p, 0, weights / max(1 - self.dropout_p, 1e-30))
+        return weights.reshape(shape).to(dtype)
 
     def _mask(self, device: torch.device, leading: Any, mask_leads: Any, sources: Sequence[Any]) -> Mask:
-        assert self.recipe is not None
+        if self.recipe is None:
+            return Mask(None, 0.0, None)
         operands = (
             t if isinstance(t, Tensor) else torch.full((), t, device=device) for t in self.recipe.operands(*sources)
         )
@@ -89,11 +128,19 @@ class AttentionCall:
             return mask.on_zeros().to(self.dtype)
         return ~mask.hidden if mask.hidden is not None and mask.bias is None else mask.on_zeros() == 0
 
-    def _explicit(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+    def _explicit(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The result, and the probabilities as they are returned: before and after dropout."""
+        later_p = self.dropout_p if any(not dropped for _, dropped in self.returned) else 0.0
         with torch._C._DisableAutocast():
             products = q @ flash.repeat_heads(k, q.shape[1]).mT
             weights = masked_softmax.softmax(
-                products, scale=self._scale, mask=mask.hidden, fill=mask.fill, bias=mask.bias, dropout_p=self.dropout_p
+                products,
+                scale=self._scale,
+                mask=mask.hidden,
+                fill=mask.fill,
+                bias=mask.bias,
+                dropout_p=self.dropout_p - later_p,
             )
             self.softmax_site.ran()
-            return weights @ flash.repeat_heads(v, q.shape[1])
+            dropped = torch.dropout(weights, later_p, True)
+            return dropped @ flash.repeat_heads(v, q.shape[1]), (weights, dropped)

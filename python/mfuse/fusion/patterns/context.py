@@ -26,6 +26,7 @@ class Surroundings(NamedTuple):
     vocabularies: frozenset[int] | None  # None inside a block, where no product is an output head
     break_before: GraphBreak | None
     break_after: GraphBreak | None
+    is_whole_forward: bool  # its outputs go back to plain Python, not on to other captured code
 
 
 def source_line(frames: Iterable[tuple[str, Any]]) -> str:

@@ -30,6 +30,8 @@ class Probabilities(NamedTuple):
     chain: list[Node]  # from the softmax on
     dropout_p: float
     has_dropout: bool
+    returned: list[tuple[Node, bool]]  # the graph's outputs that are these probabilities, and whether after dropout
+    consumer: Node | None = None  # their one other user
 
 
 def _keeps_rows(node: Node, *, reshapes: bool) -> bool:
@@ -91,16 +93,28 @@ def read_scores(softmax: Node, *, for_attention: bool) -> Scores:
     return Scores(node, steps[::-1], [node, *chain[::-1]])
 
 
-def read_probabilities(softmax: Node, *, for_attention: bool) -> Probabilities:
-    chain, p = [softmax], None
-    while user := nodes.only_user(chain[-1]):
-        dropped = dropout_probability(user)
+def _outputs_only(user: Node, used: Node) -> list[Node] | None:
+    """The outputs of the graph that this use leads to, if it leads nowhere else."""
+    if user.op == "output":
+        return [used]
+    found = [_outputs_only(after, user) for after in user.users] if _keeps_rows(user, reshapes=True) else [None]
+    return None if None in found else [node for each in found for node in each or ()]
+
+
+def read_probabilities(softmax: Node, *, for_attention: bool, may_return: bool = False) -> Probabilities:
+    chain, p, returned = [softmax], None, []
+    while True:
+        outputs = {user: _outputs_only(user, chain[-1]) if may_return else None for user in chain[-1].users}
+        users = [user for user, found in outputs.items() if found is None]
+        if len(users) != 1:
+            return Probabilities(chain, p or 0.0, p is not None, [])
+        returned += [(node, bool(p)) for found in outputs.values() for node in found or ()]
+        dropped = dropout_probability(users[0])
         if dropped is not None and not (dropped and p):
             p = dropped or p or 0.0
-        elif not _keeps_rows(user, reshapes=for_attention):
-            break
-        chain.append(user)
-    return Probabilities(chain, p or 0.0, p is not None)
+        elif not _keeps_rows(users[0], reshapes=for_attention):
+            return Probabilities(chain, p or 0.0, p is not None, returned, users[0])
+        chain.append(users[0])
 
 
 def reaches_product(node: Node) -> bool:

@@ -65,7 +65,7 @@ class _Replay(torch.autograd.Function):
 
 
 # Function.apply only adds support for torch.func, which never reaches a fused forward.
-_apply = super(torch.autograd.Function, _Replay).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Replay).apply
 
 
 def _stand_ins(inputs: Sequence[Any]) -> list[Any]:
