@@ -146,7 +146,14 @@ _FUNCTIONS: dict[Any, str] = {
     for name in (*_PARAMETERS, *_OPEN_ENDED, *_SYNONYMS)
     for home in (operator, torch, Tensor, F, torch.special, torch.linalg)
     if callable(function := getattr(home, name, None)) and not isinstance(function, type)
-} | {assign: "assign"}
+} | {
+    assign: "assign",
+    # Newer releases of Dynamo write these attributes as operators.
+    torch.ops.aten.numpy_T: "T",
+    torch.ops.aten.mT: "mT",
+    torch.ops.aten.real: "real",
+    torch.ops.aten.imag: "imag",
+}
 
 
 class Op(SimpleNamespace):
