@@ -116,17 +116,17 @@ void run(const mfuse_softmax_args& args, void* stream) {
   const Shape shape(args.shape);
   const Dropout dropout(args.dropout);
   if (shape.empty()) return;
-  const Operand scores = rows_of(args.scores, shape, "scores");
-  const Operand mask = mask_rows_of(args.mask, shape, "mask");
-  const Operand bias = rows_of(args.bias, shape, "bias");
   const Operand out = kBackward ? rows_of(args.out_grad, shape, "out_grad") : flat_rows_of(args.out, shape, "out");
   const Operand scores_grad = kBackward ? flat_rows_of(args.scores_grad, shape, "scores_grad") : Operand{};
   const Operand logits_grad = kBackward ? flat_rows_of(args.logits_grad, shape, "logits_grad") : Operand{};
-  require(static_cast<bool>(scores), "scores is required");
   if (kBackward) {
     require(out && scores_grad && args.statistics != nullptr, "out_grad, scores_grad and statistics are required");
   }
   require(static_cast<bool>(out), "out is required");
+  const Operand scores = rows_of(args.scores, shape, "scores");
+  const Operand mask = mask_rows_of(args.mask, shape, "mask");
+  const Operand bias = rows_of(args.bias, shape, "bias");
+  require(static_cast<bool>(scores), "scores is required");
 
   constexpr int kInputs = kBackward ? 4 : 3;
   std::array<Operand, kInputs> inputs{scores, mask, bias};
