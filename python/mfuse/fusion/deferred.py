@@ -23,11 +23,11 @@ from mfuse.fusion.lazy import NEED_MEMORY, LazyTensor
 from mfuse.fusion.ledger import Site, running
 from mfuse.ops import _backend, loss
 from mfuse.ops._autograd import first_order
+from mfuse.ops._backend import PLAIN_TYPES
 
 DETAIL = "output head + cross-entropy"
 _REPLACEMENT = "to fuse it anyway, use loss = mfuse.ops.linear_cross_entropy(hidden, head.weight, labels)"
 _FEWEST_CLASSES = 32
-_PLAIN = (Tensor, torch.nn.Parameter)
 _MODIFIED = "the logits were modified in place"
 _ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
 
@@ -87,7 +87,7 @@ def defer(
     learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     # Without gradients and with few rows, as in generation, the copy of the weights would outweigh the logits.
     worthwhile = x.numel() > 0 and (learns or x.numel() >= x.shape[-1] ** 2) and not torch.is_inference_mode_enabled()
-    if not worthwhile or any(type(tensor) not in _PLAIN for tensor in tensors):
+    if not worthwhile or any(type(tensor) not in PLAIN_TYPES for tensor in tensors):
         return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
     return _attach(
         Source(
@@ -117,7 +117,7 @@ def _with_bias(logits: "DeferredLogits", bias: Any) -> Tensor | None:
         or not logits.requires_grad
     ):
         return None
-    if type(bias) not in _PLAIN or bias.shape[-1:] != logits.shape[-1:] or bias.device != logits.device:
+    if type(bias) not in PLAIN_TYPES or bias.shape[-1:] != logits.shape[-1:] or bias.device != logits.device:
         return None
     if bias.numel() != logits.shape[-1] or bias.dim() > logits.dim():
         return None

@@ -11,6 +11,8 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from mfuse.ops._backend import PLAIN_TYPES
+
 _generations: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 _counter = itertools.count()
 
@@ -19,7 +21,7 @@ def stamp(source: object) -> Hashable | None:
     """Equal stamps mean equal contents. None where that cannot be promised."""
     if not isinstance(source, Tensor):
         return (source,) if isinstance(source, int | float) else None
-    if type(source) not in (Tensor, torch.nn.Parameter) or source.is_inference():
+    if type(source) not in PLAIN_TYPES or source.is_inference():
         return None
     storage = source.untyped_storage()
     if storage not in _generations or not torch._C._is_cow_tensor(source):  # type: ignore[attr-defined]

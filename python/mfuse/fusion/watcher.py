@@ -16,9 +16,9 @@ from mfuse.fusion.graph.spellings import linear_einsum
 from mfuse.fusion.ledger import Site
 from mfuse.fusion.patterns.context import source_line
 from mfuse.ops import norm
+from mfuse.ops._backend import PLAIN_TYPES
 from mfuse.ops._layout import product_dtype
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _NOT_FROM_A_HEAD = (
     "its logits do not come straight from a linear layer; replace the head and the loss with"
     " loss = mfuse.ops.linear_cross_entropy(hidden, head.weight, labels)"
@@ -45,7 +45,7 @@ def _saved_tensor_hooks() -> Any:
 def _norm(kind: int, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Tensor | None:
     vectors = [vector for vector in (weight, bias) if vector is not None]
     fits = all(v.shape == x.shape[-1:] and v.device == x.device for v in vectors)
-    if type(x) not in _PLAIN or not x.is_floating_point() or tuple(shape) != x.shape[-1:] or not fits:
+    if type(x) not in PLAIN_TYPES or not x.is_floating_point() or tuple(shape) != x.shape[-1:] or not fits:
         return None
     dtype = _norm_dtype(
         kind, x.device, x.dtype, tuple(v.dtype for v in vectors), torch.is_autocast_enabled(x.device.type)
@@ -92,7 +92,7 @@ class Watcher(TorchFunctionMode):
         )
 
     def linear(self, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
-        if self._vocabularies is None or type(input) not in _PLAIN or not isinstance(weight, Tensor):
+        if self._vocabularies is None or type(input) not in PLAIN_TYPES or not isinstance(weight, Tensor):
             return None
         if weight.dim() != 2 or input.dim() < 2 or not deferred.is_head(weight.shape, self._vocabularies):
             return None
@@ -106,13 +106,13 @@ class Watcher(TorchFunctionMode):
         return deferred.defer(input, weight, bias, dtype, _here("loss", deferred.DETAIL), self._vocabularies)
 
     def matmul(self, input: Any, other: Any, out: Any = None) -> Tensor | None:
-        is_matrix = out is None and type(other) in _PLAIN and other.dim() == 2
+        is_matrix = out is None and type(other) in PLAIN_TYPES and other.dim() == 2
         is_weight = is_matrix and isinstance(other if other._base is None else other._base, torch.nn.Parameter)
         return self.linear(input, other.t()) if is_weight else None
 
     def einsum(self, equation: Any, *operands: Any) -> Tensor | None:
         operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
-        transposed = linear_einsum(equation) if len(operands) == 2 and type(operands[1]) in _PLAIN else None
+        transposed = linear_einsum(equation) if len(operands) == 2 and type(operands[1]) in PLAIN_TYPES else None
         return None if transposed is None else self.matmul(operands[0], operands[1] if transposed else operands[1].t())
 
     def cross_entropy(self, input: Any, *_args: Any, **_kwargs: Any) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from mfuse import _library
 from mfuse.ops import _native
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Choice(NamedTuple):
@@ -75,7 +75,7 @@ def choose(first: Tensor, *others: Tensor | None) -> Choice:
             continue
         if tensor.dtype not in _native.DTYPE_CODES:
             return Choice("reference", f"the kernels take bf16, fp16 and fp32, not {tensor.dtype}")
-        if type(tensor) not in _PLAIN_TYPES:
+        if type(tensor) not in PLAIN_TYPES:
             return Choice("reference", f"the kernels take plain tensors, not {type(tensor).__name__}")
     return choice
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from mfuse.ops import _native
+from mfuse.ops._backend import PLAIN_TYPES
 
 aten = torch.ops.aten
 _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
@@ -104,7 +105,7 @@ class Recorder(TorchDispatchMode):
         returned = list(result) if isinstance(result, list | tuple) else [result]
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
         moves_memory = func.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_)
-        is_plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in tensors)
+        is_plain = all(type(t) in PLAIN_TYPES and t.layout == torch.strided for t in tensors)
         if _DEPENDS_ON_VALUES.intersection(func.tags) or moves_memory or not is_plain:
             self.is_faithful = False
             return result
