@@ -1,22 +1,18 @@
-# Enables CUDA and defines `mfuse_cuda_headers`, which lets the host compiler see the toolkit's headers.
+# Enables CUDA and defines `mfuse_cuda_headers`, which lets the host compiler see the toolkit's headers, and `mfuse_cutlass`.
 #
 # The compiler is the first of: the one named by CMAKE_CUDA_COMPILER or CUDACXX; NVIDIA's PyPI packages in the
 # Python environment that runs the build; the system's toolkit.
 
-function(mfuse_find_pypi_nvcc result)
-  if(NOT Python_EXECUTABLE)
-    find_program(Python_EXECUTABLE NAMES python3 python)
-  endif()
-  # pip's isolated builds put their requirements on sys.path, not in site-packages.
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
-    OUTPUT_VARIABLE import_folders ERROR_QUIET)
-  find_program(pypi_nvcc nvcc PATHS ${import_folders} PATH_SUFFIXES nvidia/cu13/bin NO_DEFAULT_PATH NO_CACHE)
-  set(${result} "${pypi_nvcc}" PARENT_SCOPE)
-endfunction()
+if(NOT Python_EXECUTABLE)
+  find_program(Python_EXECUTABLE NAMES python3 python)
+endif()
+# pip's isolated builds put their requirements on sys.path, not in site-packages.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
+  OUTPUT_VARIABLE import_folders ERROR_QUIET)
 
 if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
-  mfuse_find_pypi_nvcc(nvcc)
+  find_program(nvcc nvcc PATHS ${import_folders} PATH_SUFFIXES nvidia/cu13/bin NO_DEFAULT_PATH NO_CACHE)
   if(nvcc)
     set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "CUDA compiler")
     # nvcc looks for its runtime in lib64/, but the PyPI packages put it in lib/.
@@ -48,3 +44,10 @@ foreach(folder IN LISTS CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES)
     target_include_directories(mfuse_cuda_headers SYSTEM INTERFACE "${folder}/cccl")
   endif()
 endforeach()
+
+find_path(MFUSE_CUTLASS_HEADERS cute/arch/mma_sm90_gmma.hpp HINTS ${import_folders} PATH_SUFFIXES cutlass_library/source/include)
+if(NOT MFUSE_CUTLASS_HEADERS)
+  message(FATAL_ERROR "The Hopper kernels need CUTLASS 4: pip install nvidia-cutlass, or set MFUSE_CUTLASS_HEADERS to its include folder")
+endif()
+add_library(mfuse_cutlass INTERFACE)
+target_include_directories(mfuse_cutlass SYSTEM INTERFACE "${MFUSE_CUTLASS_HEADERS}")

@@ -27,6 +27,9 @@ const char* mfuse_last_error(void);
 /* MFUSE_OK if the driver and the current device can run these kernels. */
 mfuse_status mfuse_check_device(void);
 
+/* MFUSE_OK if the current device is a Hopper (compute capability 9.0), which the calls marked "Hopper" need. */
+mfuse_status mfuse_check_hopper(void);
+
 /* Bytes of `workspace`, 16-byte aligned, for a call that sums gradients over rows of `width` columns; negative on
  * failure. */
 int64_t mfuse_workspace_bytes(int64_t width);
@@ -92,6 +95,35 @@ typedef struct {
 } mfuse_softmax_args;
 mfuse_status mfuse_softmax_forward(const mfuse_softmax_args* args, void* stream);
 mfuse_status mfuse_softmax_backward(const mfuse_softmax_args* args, void* stream);
+
+/* Hopper. out = dropout(softmax(z)) @ value, where z = scale * query @ key^T, or cap * tanh(z / cap) if `cap` is not 0.
+ *
+ * `shape` is the query's: batch, heads, queries and a head size of 64 or 128. Keys and values are batch x key_heads x
+ * keys x head size, and each of their heads serves a run of adjacent query heads. All tensors have one 16-bit type, and
+ * any strides that are positive multiples of 16 bytes, so they can be parts of one joint projection. `scale` is positive.
+ *
+ * Query i sees key j unless one of these hides it: `causal`, if j > i; `window`, if |i - j| >= window; `spans`, unless
+ * first <= j < end. A query that sees no key gives zeros. The chance of a drop is `p` rounded to a multiple of 2^-16.
+ *
+ * The forward call writes `out` and `log_sum`. The backward call reads them and `out_grad`, and writes all three
+ * gradients. Unless `deterministic` is set, `query_grad` is summed in an order that varies from call to call. */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor query, key, value, out;
+  mfuse_tensor out_grad, query_grad, key_grad, value_grad;
+  float* log_sum;       /* batch x heads x queries: log2(sum(exp(z))), or +infinity where no key is seen */
+  const int32_t* spans; /* batch x queries x {first, end}, 8-byte aligned */
+  void* workspace;      /* 128-byte aligned */
+  mfuse_dropout dropout;
+  int64_t key_heads, keys, causal, window;
+  int64_t spans_stride; /* in spans, from one row of the batch to the next: `queries`, or 0 to broadcast */
+  int64_t deterministic;
+  double scale, cap;
+} mfuse_attention_args;
+/* Bytes of `workspace` for either call. Only the sizes are read. Negative on failure. */
+int64_t mfuse_attention_workspace_bytes(const mfuse_attention_args* args, int64_t backward);
+mfuse_status mfuse_attention_forward(const mfuse_attention_args* args, void* stream);
+mfuse_status mfuse_attention_backward(const mfuse_attention_args* args, void* stream);
 
 enum { MFUSE_GELU = 0, MFUSE_GELU_TANH, MFUSE_QUICK_GELU, MFUSE_SILU, MFUSE_RELU, MFUSE_RELU_SQUARED };
 

@@ -3,7 +3,8 @@ get_target_property(kernel_sources mfuse_kernels SOURCES)
 list(TRANSFORM kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/)
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 
-add_library(mfuse_emulated SHARED emulator.cpp ${kernel_sources})
+file(GLOB emulator_sources CONFIGURE_DEPENDS *.cpp)
+add_library(mfuse_emulated SHARED ${emulator_sources} ${kernel_sources})
 target_include_directories(mfuse_emulated BEFORE PRIVATE include)
 # A misaligned access is fatal on a GPU and silent on x86, hence the sanitizer.
 target_compile_options(mfuse_emulated PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas

@@ -32,6 +32,12 @@ int shared_memory_limit() {
   return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kKeptForStaticArrays;
 }
 
+void require_hopper() {
+  if (attribute(cudaDevAttrComputeCapabilityMajor) != 9) {
+    throw std::runtime_error("this kernel needs compute capability 9.0 (H100, H200)");
+  }
+}
+
 }  // namespace mfuse::kernels
 
 mfuse_status mfuse_check_device() {
@@ -40,6 +46,16 @@ mfuse_status mfuse_check_device() {
     if (attribute(cudaDevAttrComputeCapabilityMajor) < 8) {
       throw std::runtime_error("the kernels need compute capability 8.0 (A100) or newer");
     }
+    return MFUSE_OK;
+  } catch (...) {
+    return status_of_current_exception();
+  }
+}
+
+mfuse_status mfuse_check_hopper() {
+  using namespace mfuse::kernels;
+  try {
+    require_hopper();
     return MFUSE_OK;
   } catch (...) {
     return status_of_current_exception();

@@ -18,6 +18,7 @@ inline void check(cudaError_t error) {
 
 int multiprocessor_count();
 int shared_memory_limit();
+void require_hopper();  // throws on any other GPU
 
 struct Launch {
   dim3 grid;
