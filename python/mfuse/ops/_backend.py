@@ -17,6 +17,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 class Choice(NamedTuple):
     backend: str  # "cuda", "cudnn" or "reference"
     fallback_reason: str | None = None  # set when a GPU tensor could not use the kernel
+    note: str = ""  # which of several kernels ran, and why
 
 
 KERNEL = Choice("cuda")
@@ -60,8 +61,19 @@ def device_choice(device: torch.device) -> Choice:
     return _device_choice(device)
 
 
+@functools.cache
+def _is_hopper(device: torch.device) -> bool:
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        return not _library.load().mfuse_check_hopper()
+
+
+def has_hopper_kernels(device: torch.device) -> bool:
+    return _device_choice(device).backend == "cuda" and _is_hopper(device)
+
+
 # What torch.compiler.assume_constant_result sets, without the second or two that it spends importing Dynamo.
 device_choice._dynamo_marked_constant = True  # type: ignore[attr-defined]
+has_hopper_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def choose(first: Tensor, *others: Tensor | None) -> Choice:

@@ -72,10 +72,12 @@ class Kernel:
         scalars: Sequence[float],
         like: Tensor | None = None,
         moved_bytes: int | None = None,
+        flops: tuple[int, int] | None = None,
     ) -> None:
         """Tensors have at most four axes, and adjacent columns. `like`, or the first, gives the device and shape.
 
-        `moved_bytes` is needed where the kernel does not simply read or write each of the tensors once.
+        `moved_bytes` is needed where the kernel does not simply read or write each of the tensors once. `flops` are the
+        executed ones and the model's.
         """
         if like is None:
             like = next(tensor for tensor in tensors if tensor is not None)
@@ -96,6 +98,8 @@ class Kernel:
         label = None
         if recorder is not None or _annotation.is_profiling():
             label = self.label._replace(bytes=moved_bytes or _annotation.bytes_of(tensors) or None)
+            if flops is not None:
+                label = label._replace(flops=flops[0], model_flops=flops[1])
         if recorder is not None:
             recorder.launched(self, fields, label)
             fields = [field.data_ptr() if isinstance(field, Tensor) else field for field in fields]
@@ -117,7 +121,8 @@ def launcher(schema: str) -> Callable[[Callable[Arguments, Result]], Callable[Ar
     """Registers a function that allocates outputs and launches kernels as the operator `mfuse::<its name>`.
 
     Kernels skip fake tensors, so the function is its own fake-tensor rule. Outside torch.compile it is called directly:
-    the dispatcher would cost as much host time as the launch.
+    the dispatcher would cost as much host time as the launch. Only a direct call gets keyword arguments, so they must
+    be hints that do not change the values.
     """
 
     def register(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -125,11 +130,11 @@ def launcher(schema: str) -> Callable[[Callable[Arguments, Result]], Callable[Ar
         _LIBRARY.define(name + schema)
         _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"mfuse::{name}", function, lib=_LIBRARY)
-        operator: Callable[Arguments, Result] = getattr(torch.ops.mfuse, name).default
+        operator: Callable[..., Result] = getattr(torch.ops.mfuse, name).default
 
         @functools.wraps(function)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            return (operator if torch.compiler.is_compiling() else function)(*args, **kwargs)
+            return operator(*args) if torch.compiler.is_compiling() else function(*args, **kwargs)
 
         return call
 
