@@ -1,4 +1,4 @@
-"""`Meter`: throughput and MFU from inside a training loop. docs/mfu.md says what it counts."""
+"""`Meter`: throughput and MFU from inside a training loop. docs/monitoring.md says what it counts."""
 
 import math
 import numbers

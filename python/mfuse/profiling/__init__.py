@@ -1,4 +1,4 @@
-"""`mfuse.profile`: records a few steps of a training loop for `mfuse analyze`. docs/recording.md is its manual."""
+"""`mfuse.profile`: records a few steps of a training loop for `mfuse analyze`. docs/profiling.md is its manual."""
 
 import contextlib
 import os
