@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mfuse.fusion.replay import products
-from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Memory, View
+from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Lookup, Memory, View
 from mfuse.ops import _native
 from mfuse.ops._annotation import Label
 
@@ -78,6 +78,8 @@ class _Writer:
             kernel, fields = entry.kernel, ", ".join(map(self._field, entry.fields))
             launch = f"{self.name(kernel.function())}({self.name(kernel.layout.pack)}({fields}), stream)"
             return f"if status := {launch}: raise {self.name(kernel.error)}(status)"
+        if isinstance(entry, Lookup):
+            return f"b{entry.result.buffer} = {self.name(entry.fetch)}({self.expression(entry.sources)})"
         plan = products.plan_for(entry, self._memory.device)
         return self._call(entry) if plan is None else self._product(entry, plan)
 

@@ -51,7 +51,16 @@ class Launch(NamedTuple):
     label: Label
 
 
-Entry = Allocation | Call | Launch
+class Lookup(NamedTuple):
+    """A tensor that depends on the values of some inputs, and that `fetch` keeps for as long as they stay the same."""
+
+    fetch: Callable[[Sequence[Any]], Tensor]
+    sources: list[Any]
+    result: View
+    label: Label
+
+
+Entry = Allocation | Call | Launch | Lookup
 
 
 class Memory(NamedTuple):
@@ -163,6 +172,14 @@ class Recorder(TorchDispatchMode):
 
     def launched(self, kernel: _native.Kernel, fields: list[Any], label: Label) -> None:
         self.entries.append(Launch(kernel, self._described(fields), self._placed(label)))
+
+    def looked_up(self, sources: Sequence[Any], fetch: Callable[[Sequence[Any]], Tensor]) -> Tensor:
+        """Runs `fetch(sources)` off the record, and again in each replay, where it must give the same shape."""
+        with _disable_current_modes():
+            result = fetch(sources)
+        label = self._placed(Label("lookup"))
+        self.entries.append(Lookup(fetch, self._described(sources), self.new_buffer(result), label))
+        return result
 
     def decided(self, sources: Sequence[Any], decide: Callable[[Sequence[Any]], Any]) -> Any:
         """Runs `decide(sources)` off the record, and makes its outcome a condition of the tape."""
