@@ -3,10 +3,24 @@
 Unlike a non-reentrant checkpoint, it compares nothing, so a difference would only show as a wrong gradient.
 """
 
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 
-from mfuse.fusion.replay.recomputation import Pass, pass_under
+from mfuse.fusion.checkpoint_passes import Pass, checkpoint_of, pass_under
 from mfuse.ops import _annotation
+
+
+class _Held(threading.local):
+    answer: bool | None = None
+
+
+_held = _Held()
+_nested: weakref.WeakSet[Any] = weakref.WeakSet()  # non-reentrant checkpoints inside a reentrant one's second pass
 
 
 def in_first_pass() -> bool:
@@ -15,7 +29,22 @@ def in_first_pass() -> bool:
 
 
 def in_either_pass() -> bool:
-    if not _annotation.in_backward():
+    if _held.answer is not None:
+        return _held.answer
+    if in_first_pass() or not _annotation.in_backward():
         return in_first_pass()
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is None or pass_under(hooks[0]) is not Pass.RECOMPUTED
+    current = None if hooks is None else pass_under(hooks[0])
+    if current is Pass.CHECKPOINTED:
+        _nested.add(checkpoint_of(hooks[0]))
+    return current is not Pass.RECOMPUTED or checkpoint_of(hooks[0]) in _nested
+
+
+@contextlib.contextmanager
+def answer_held() -> Iterator[None]:
+    """Keeps `in_either_pass` as it is now, for a caller that puts the hooks aside."""
+    before, _held.answer = _held.answer, in_either_pass()
+    try:
+        yield
+    finally:
+        _held.answer = before

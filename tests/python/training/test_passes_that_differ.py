@@ -1,6 +1,7 @@
 """A block that is captured under one state of autograd, and then run under another, still gets the right gradients."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -126,6 +127,22 @@ def test_a_learned_bias_with_dropout_stays_off_flash_attention_in_both_passes(ke
     above = loss().item()
     bias.data -= 2 * nudge
     assert (above - loss().item()) / 0.1 == pytest.approx(bias.grad.norm().item(), rel=0.02)
+
+
+@pytest.mark.parametrize("outer_is_reentrant", [False, True])
+def test_checkpoints_of_both_kinds_nest(outer_is_reentrant, kernel_device):
+    nested, single = (mfuse.fuse(Model(LearnsABias, 0.3, kernel_device)) for _ in range(2))
+    single.is_checkpointed = True
+
+    def nested_step(model, x):
+        x = model.first(x)
+        for block in model.blocks:
+            inner = functools.partial(checkpoint, block, use_reentrant=not outer_is_reentrant)
+            x = checkpoint(inner, x, 0.3, use_reentrant=outer_is_reentrant)
+        return {"loss": x.square().mean()}
+
+    seeded_step(nested, kernel_device)  # leaves tapes that use flash attention
+    assert_steps_agree(seeded_step(nested, kernel_device, nested_step), seeded_step(single, kernel_device))
 
 
 @pytest.mark.parametrize("name", ["first", "blocks.1.base"])

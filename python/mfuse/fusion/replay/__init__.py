@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from mfuse.fusion import reentrant
+from mfuse.fusion.checkpoint_passes import Pass, pass_under
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.ledger import running
 from mfuse.fusion.replay.program import Program, record
-from mfuse.fusion.replay.recomputation import Pass, pass_under
 from mfuse.fusion.replay.shelf import Shelf
-from mfuse.ops import _annotation, _backend
+from mfuse.ops import _backend
 
 _MOST_VARIANTS = 4
 _MOST_RESULTS = 4  # each needs a backward pass of its own
@@ -52,9 +53,9 @@ class _Replayer:
 
     def _program_for(self, inputs: Sequence[Any], current: Pass, hooks: Any) -> Program | None:
         varying = (inputs[index] for index in self._varying)
+        shapes = ((item.shape, item.stride()) if isinstance(item, Tensor) else item for item in varying)
         # Attention may run differently in the two passes of a reentrant checkpoint than outside one.
-        reentrant = not torch._C._is_fwd_grad_enabled() or (current is Pass.PLAIN and _annotation.in_backward())
-        key = reentrant, *_ambient_settings(), *((i.shape, i.stride()) if isinstance(i, Tensor) else i for i in varying)
+        key = reentrant.in_either_pass(), *_ambient_settings(), *shapes
         variants = self._shelf.programs_for(key, current is Pass.RECOMPUTED)
         if current is Pass.CHECKPOINTED:
             self._shelf.pin(key, hooks[0])
@@ -69,7 +70,8 @@ class _Replayer:
             or (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing())
         ):
             return None
-        recorded = record(self._graph, inputs, self._device, check=not self._is_checked)
+        with reentrant.answer_held():
+            recorded = record(self._graph, inputs, self._device, check=not self._is_checked)
         self._is_checked, self._can_record = True, recorded is not None
         if recorded is not None:
             variants.append(recorded)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mfuse.fusion.checkpoint_passes import Pass
 from mfuse.fusion.ledger import Notes, running
 from mfuse.fusion.replay.casts import merge_casts
 from mfuse.fusion.replay.codegen import Replay, buffers_in, write_function
-from mfuse.fusion.replay.recomputation import Pass, split_off_tail
+from mfuse.fusion.replay.recomputation import split_off_tail
 from mfuse.fusion.replay.tape import Entry, Memory, Recorder, View
 from mfuse.ops import _annotation
 from mfuse.ops._autograd import first_order

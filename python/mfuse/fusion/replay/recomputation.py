@@ -1,30 +1,12 @@
 """What a tape needs under activation checkpointing."""
 
-import enum
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 
 from mfuse.fusion.replay.casts import CAST
 from mfuse.fusion.replay.codegen import buffers_in
 from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch
-
-
-class Pass(enum.Enum):
-    PLAIN = enum.auto()
-    CHECKPOINTED = enum.auto()  # what it saves is dropped, and must come out the same when it is recomputed
-    RECOMPUTED = enum.auto()
-
-
-_PASSES = {"_checkpoint_hook": Pass.CHECKPOINTED, "_recomputation_hook": Pass.RECOMPUTED}
-
-
-def pass_under(pack_hook: Any) -> Pass | None:
-    """None for a hook that is not a checkpoint's, which may give a saved tensor back in any form."""
-    if getattr(pack_hook, "__module__", None) != "torch.utils.checkpoint":
-        return None
-    return _PASSES.get(pack_hook.__qualname__.partition(".")[0])
 
 
 def _writes(entries: Sequence[Entry], given: Collection[int]) -> list[set[int]]:
