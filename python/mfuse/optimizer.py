@@ -18,6 +18,7 @@ from mfuse.ops import adamw
 
 STATE_VERSION = 1
 _VERSION_KEY = "mfuse_state_version"
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
 _List = adamw.KernelList | adamw.ReferenceList
 
@@ -27,14 +28,33 @@ def _check_max_grad_norm(value: object) -> None:
         raise ValueError(f"max_grad_norm must be a positive number or None, not {value!r}")
 
 
+def _caller_in(package: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not f"{frame.f_globals.get('__name__')}.".startswith(f"{package}."):
+        frame = frame.f_back
+    return frame
+
+
+def _zero_wrapper() -> Any:
+    """The ZeroRedundancyOptimizer that is taking this step, if any. Nothing but the call leads to it.
+
+    It has given each rank some of the parameters. DeepSpeed cuts them up too, and also steps one group at a time.
+    """
+    if "deepspeed" in sys.modules and _caller_in("deepspeed.runtime") is not None:
+        raise RuntimeError(
+            "max_grad_norm cannot see the whole gradient under DeepSpeed: leave it None, and set gradient_clipping in"
+            " DeepSpeed's config"
+        )
+    frame = _caller_in(_ZERO) if _ZERO in sys.modules else None
+    return None if frame is None else frame.f_locals["self"]
+
+
 def _keys_unknown_to_a_checkpoint() -> tuple[str, ...]:
     """torch.distributed.checkpoint loads into a `state_dict()`, and fails if the checkpoint lacks any of its keys.
 
     So when it is the caller, our own keys are left out, and either AdamW resumes the other's checkpoint.
     """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint"):
-        frame = frame.f_back
+    frame = _caller_in("torch.distributed.checkpoint")
     if frame is None:
         return ()
     # The flattened form is read back by the keys that the live groups have.
@@ -63,12 +83,12 @@ class AdamW(torch.optim.AdamW):
     The norm is taken over all groups, and `.grad` is left as it was. After a step that clips, `grad_norm` holds the
     norm before clipping, on the device. `foreach`, `fused` and `capturable` are accepted, and change nothing.
 
-    The norm of sharded parameters (FSDP, DTensor) is that of the whole model. If other ranks hold other pipeline
-    stages, `pipeline_group` must be their process group.
+    The norm of sharded parameters (FSDP, DTensor, ZeroRedundancyOptimizer) is that of the whole model. If ranks hold
+    different parameters, as pipeline stages do, `grad_norm_group` is the process group over which the norm is taken.
     """
 
     grad_norm: Tensor | None = None
-    _pipeline_group: Any = None
+    _grad_norm_group: Any = None
     _known_spreads: tuple[list[int], list[Spread]] = ([], [])
 
     def __init__(
@@ -81,16 +101,16 @@ class AdamW(torch.optim.AdamW):
         amsgrad: bool = False,
         *,
         max_grad_norm: float | None = None,
-        pipeline_group: "torch.distributed.ProcessGroup | None" = None,
+        grad_norm_group: "torch.distributed.ProcessGroup | None" = None,
         **options: Any,
     ) -> None:
         _check_max_grad_norm(max_grad_norm)
-        if pipeline_group is not None and not isinstance(pipeline_group, torch.distributed.ProcessGroup):
-            raise TypeError(f"pipeline_group must be a ProcessGroup or None, not {type(pipeline_group).__name__}")
+        if grad_norm_group is not None and not isinstance(grad_norm_group, torch.distributed.ProcessGroup):
+            raise TypeError(f"grad_norm_group must be a ProcessGroup or None, not {type(grad_norm_group).__name__}")
         if options.get("differentiable"):
             raise ValueError("differentiable=True is not supported; use torch.optim.AdamW")
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
-        self._pipeline_group = pipeline_group
+        self._grad_norm_group = grad_norm_group
         self.defaults["max_grad_norm"] = max_grad_norm
         for group in self.param_groups:
             group.setdefault("max_grad_norm", max_grad_norm)
@@ -183,13 +203,15 @@ class AdamW(torch.optim.AdamW):
         return lists
 
     def _global_norm(self, lists: dict[Spread, list[tuple[dict[str, Any], _List]]], scaling: adamw.Scaling) -> Tensor:
-        device = self._parameters()[0].device
+        zero = _zero_wrapper()  # under which this rank may have no parameter
+        device = next(p.device for group in (zero or self).param_groups for p in group["params"])
         square = torch.zeros((), dtype=torch.float32, device=device)
         for spread, members in lists.items():
             own = _norm(members, scaling).float().square() if members else torch.zeros_like(square)
             square = square + spread.total(own).to(device)
-        if self._pipeline_group is not None:
-            square = _sharding.spread_over(self._pipeline_group, device).total(square)
+        for group in dict.fromkeys((zero and zero.process_group, self._grad_norm_group)):
+            if group is not None:
+                square = _sharding.spread_over(group, device).total(square)
         return square.sqrt()
 
     @torch.no_grad()

@@ -1,7 +1,10 @@
 """DDP, FSDP1 and FSDP2, and their checkpoints."""
 
 import functools
+import sys
+import types
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -25,6 +28,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import mfuse
@@ -76,6 +80,37 @@ def ddp_that_looks_at_the_outputs(rank):
     actual, expected = (train(each, optimizer_for(each, False), backward_in_loop(rank)) for each in wrapped)
     assert_histories_agree(actual, expected)
     assert not mfuse.explain(model).to_dict()["skipped"]
+
+
+def zero_redundancy_clips_by_the_whole_norm(rank):
+    for count in (1, 3):  # one parameter leaves the other ranks with none
+        ours, theirs = ([nn.Parameter(torch.ones(4, device=rank.device)) for _ in range(count)] for _ in range(2))
+        # With a large eps, the update is in proportion to the clipped gradient.
+        zero = ZeroRedundancyOptimizer(ours, mfuse.AdamW, lr=1.0, eps=1.0, max_grad_norm=0.5)
+        for weights in (ours, theirs):
+            for index, weight in enumerate(weights):
+                weight.grad = torch.full_like(weight, index + 1)
+
+        zero.step()
+
+        torch.testing.assert_close(zero.optim.grad_norm, nn.utils.clip_grad_norm_(theirs, 0.5))
+        torch.optim.AdamW(theirs, lr=1.0, eps=1.0).step()
+        torch.testing.assert_close(ours, theirs)
+
+
+def deepspeed_must_do_its_own_clipping(rank):
+    step_from_deepspeed = types.FunctionType(
+        (lambda each: each.step()).__code__, {"__name__": "deepspeed.runtime.zero"}
+    )
+    weight = nn.Parameter(torch.ones(4, device=rank.device))
+    weight.grad = torch.ones_like(weight)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "deepspeed", types.ModuleType("deepspeed"))
+        with pytest.raises(RuntimeError, match="set gradient_clipping in DeepSpeed's config"):
+            step_from_deepspeed(mfuse.AdamW([weight], max_grad_norm=1.0))
+        assert (weight == 1).all()
+        step_from_deepspeed(mfuse.AdamW([weight]))
+        assert (weight < 1).all()
 
 
 def _fresh_parameters(model):

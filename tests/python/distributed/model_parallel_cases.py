@@ -184,7 +184,7 @@ def pipeline_stages(rank):
             schedule.step(*([] if index else [tokens]), target=labels, losses=losses, return_outputs=False)
             return torch.stack(losses) if is_last else torch.zeros(())
 
-        return model, train(model, optimizer_for(model, is_fused, group), backward, pipeline_group=group)
+        return model, train(model, optimizer_for(model, is_fused, group), backward, grad_norm_group=group)
 
     _, expected = run(False)
     with kernels_run(rank, KERNELS | ({"cross_entropy"} if is_last else set())):

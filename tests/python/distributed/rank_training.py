@@ -72,7 +72,7 @@ def local(tensor):
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().float().clone()
 
 
-def _clip(model, pipeline_group):
+def _clip(model, grad_norm_group):
     if isinstance(model, FullyShardedDataParallel):
         return model.clip_grad_norm_(LIMIT)
     square, grads = 0, []
@@ -82,20 +82,20 @@ def _clip(model, pipeline_group):
         own = weight.grad.float().square().sum()
         square += own.full_tensor() if isinstance(own, DTensor) else own
         grads.append(weight.grad.to_local() if isinstance(weight, DTensor) else weight.grad)
-    if pipeline_group is not None:
-        dist.all_reduce(square, group=pipeline_group)
+    if grad_norm_group is not None:
+        dist.all_reduce(square, group=grad_norm_group)
     for grad in grads:
         grad.mul_((LIMIT / (square.sqrt() + 1e-6)).clamp(max=1))
     return square.sqrt()
 
 
-def optimizer_for(model, is_fused, pipeline_group=None):
+def optimizer_for(model, is_fused, grad_norm_group=None):
     if is_fused:
-        return mfuse.AdamW(model.parameters(), **ADAMW, max_grad_norm=LIMIT, pipeline_group=pipeline_group)
+        return mfuse.AdamW(model.parameters(), **ADAMW, max_grad_norm=LIMIT, grad_norm_group=grad_norm_group)
     return torch.optim.AdamW(model.parameters(), **ADAMW, foreach=False)
 
 
-def train(model, optimizer, backward, steps=range(STEPS), pipeline_group=None):
+def train(model, optimizer, backward, steps=range(STEPS), grad_norm_group=None):
     """Each step's loss, gradients, norm and change of the weights, by name."""
     history = {}
     for step in steps:
@@ -105,7 +105,7 @@ def train(model, optimizer, backward, steps=range(STEPS), pipeline_group=None):
             if weight.grad is not None:
                 history[f"step {step}: gradient of {name}"] = local(weight.grad)
         with torch.no_grad():
-            norm = None if isinstance(optimizer, mfuse.AdamW) else _clip(model, pipeline_group)
+            norm = None if isinstance(optimizer, mfuse.AdamW) else _clip(model, grad_norm_group)
         optimizer.step()
         optimizer.zero_grad()
         history[f"step {step}: norm"] = local(optimizer.grad_norm if norm is None else norm)

@@ -8,7 +8,12 @@ from rank_group import run_on_ranks
 
 import mfuse
 
-DDP = [data.ddp_with_accumulation_and_masks_that_differ_by_rank, data.ddp_that_looks_at_the_outputs]
+DDP = [
+    data.ddp_with_accumulation_and_masks_that_differ_by_rank,
+    data.ddp_that_looks_at_the_outputs,
+    data.zero_redundancy_clips_by_the_whole_norm,
+    data.deepspeed_must_do_its_own_clipping,
+]
 FSDP1 = [
     data.fsdp1_flat_parameters,
     data.fsdp1_original_parameters_in_bf16_with_the_head_apart,
@@ -62,6 +67,6 @@ def test_one_rank_over_nccl(cases, tmp_path):
     run_on_ranks(cases, 1, "cuda", tmp_path, backend="nccl")
 
 
-def test_a_pipeline_group_must_be_a_process_group():
-    with pytest.raises(TypeError, match="pipeline_group must be a ProcessGroup or None, not list"):
-        mfuse.AdamW([torch.ones(1, requires_grad=True)], pipeline_group=[0, 1])
+def test_a_grad_norm_group_must_be_a_process_group():
+    with pytest.raises(TypeError, match="grad_norm_group must be a ProcessGroup or None, not list"):
+        mfuse.AdamW([torch.ones(1, requires_grad=True)], grad_norm_group=[0, 1])
