@@ -38,7 +38,7 @@ set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(mfuse PRIVATE ${MFUSE_STATIC_RUNTIME} LINKER:--version-script=${exports} LINKER:--no-undefined)
 set_target_properties(mfuse PROPERTIES LINK_DEPENDS ${exports})
 
-set(folders common roofline counters monitor trace analysis report cli)
+set(folders common roofline counters monitor trace analysis report run cli)
 if(MFUSE_CUDA)
   list(APPEND folders kernels nvidia trap)
 endif()

@@ -74,7 +74,7 @@ def record(folder: Path) -> dict[str, float]:
 
 def sampling_cost(scratch: Path, rounds: int) -> dict[str, list[float]]:
     """The seconds of profiled steps with and without counters, in turns. Nothing is decoded or written."""
-    gpu, annotations = gpu_of(_job.model), ModuleAnnotations(_job.model, lambda: None)
+    gpu, annotations = gpu_of(_job.model), ModuleAnnotations(_job.model)
     requests = [("with", counters.Request((), 0.4)), ("without", None)]
     times: dict[str, list[float]] = {"with": [], "without": []}
     for turn in range(rounds):

@@ -1,8 +1,8 @@
-"""The GPU table and PaLM's formula, from the native library (include/mfuse/roofline.h). Unknown is None."""
+"""The GPU table, from the native library (include/mfuse/roofline.h). Unknown is None."""
 
 import functools
 import math
-from ctypes import c_char_p, c_double, c_int64
+from ctypes import c_char_p, c_double
 
 from mfuse import _library
 
@@ -16,11 +16,6 @@ def peak_flops(device_name: str, dtype: str) -> float | None:
     """`dtype` is bf16, fp16, fp8, tf32 or fp32."""
     function = _library.function("mfuse_peak_flops", c_double, c_char_p, c_char_p)
     return _known(function(device_name.encode(), dtype.encode()))
-
-
-def flops_per_token(weights: float, layers: int, heads: int, head_dim: int, sequence_length: int) -> float | None:
-    function = _library.function("mfuse_flops_per_token", c_double, c_double, *[c_int64] * 4)
-    return _known(function(weights, layers, heads, head_dim, sequence_length))
 
 
 def mfu(tokens_per_s: float, flops_per_token: float | None, peak_flops: float | None) -> float | None:

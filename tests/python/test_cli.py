@@ -44,7 +44,7 @@ def test_wrong_usage_exits_with_2_and_says_why(arguments, mention):
     assert mention in result.stderr
 
 
-@pytest.mark.parametrize("options", [[], ["--help"], ["--steps", "3", "--batch=2", "two words", "-x", "demo"]])
+@pytest.mark.parametrize("options", [[], ["--device", "cpu", "--batch", "2", "--steps", "3"]])
 def test_demo_passes_on_its_options_and_exit_status(options, echoing_python):
     result = run("demo", *options, MFUSE_PYTHON=echoing_python)
     assert (result.returncode, result.stdout.splitlines()) == (7, ["-m", "mfuse.demo", *options])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gzip
+import json
 import math
 import re
 
@@ -10,14 +11,10 @@ import torch
 
 import mfuse
 from mfuse.demo import __main__ as demo
-from mfuse.demo import plans, recording, report
+from mfuse.demo import plans, recording, report, script
 from mfuse.demo.gpt import Gpt
-from mfuse.demo.plans import GIB, GPT2_SMALL, TINY_GPT
+from mfuse.demo.plans import GIB, TINY_GPT
 from mfuse.demo.training import Run, train
-
-H100 = "NVIDIA H100 80GB HBM3"
-EAGER = Run([10.9, 9.5], step_seconds=0.351, peak_bytes=60 * GIB)
-FUSED = Run([10.9, 9.5], step_seconds=0.0716, peak_bytes=15 * GIB)
 
 
 def row(output, label):
@@ -64,21 +61,32 @@ def test_demo_fails_when_the_fused_run_trains_differently(monkeypatch, capsys):
 
 
 @pytest.mark.skipif(plans.why_no_gpu() is not None, reason="needs a GPU")
-def test_gpu_demo_measures_a_gain(capsys):
+def test_gpu_demo_measures_a_gain(capfd, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     assert demo.main(["--batch", "4", "--steps", "3"]) == 0
-    output = capsys.readouterr().out
-    eager_memory, fused_memory = (float(cell.split()[0]) for cell in row(output, "peak memory"))
+    output = capfd.readouterr().out
+    eager_memory, fused_memory = (float(cell.split()[0]) for cell in row(output, "Peak memory"))
     assert fused_memory < eager_memory
-    assert all(float(cell.split()[0]) > 0 for cell in row(output, "step time"))
+    assert all(float(cell.split()[0]) > 0 for cell in row(output, "Step"))
     assert "No GPU was timed" not in output
+
+
+def test_the_gpu_demos_script_lasts_for_the_whole_loop(capfd, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert demo.with_gpu(plans.for_cpu(steps=1)) == 0
+    output = capfd.readouterr().out
+    assert len(row(output, "Step")) == 3
+    assert "the same with mfuse as without" in output
+    (written,) = tmp_path.glob("mfuse-runs/*/report.json")
+    assert json.loads(written.read_text())["complete"]
 
 
 def test_running_out_of_memory_names_the_cure(monkeypatch, capsys):
     def exhaust_memory(plan, fused):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(demo, "train", exhaust_memory)
-    assert demo.main(["--batch", "64"]) == 1
+    monkeypatch.setattr(script, "train", exhaust_memory)
+    assert script.main("cuda", 64, 3) == 1
     assert "batch of 64; pass a smaller --batch" in capsys.readouterr().err
 
 
@@ -91,17 +99,10 @@ def test_bad_options_are_wrong_usage(arguments, monkeypatch, capsys):
     assert arguments[0] in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_a_run_is_repeatable_and_untimed_on_the_cpu():
+def test_a_run_is_repeatable():
     first, second = (train(plans.for_cpu(steps=3), fused=False) for _ in range(2))
     assert first == second
     assert len(first.losses) == 3
-    assert first.step_seconds is None
-
-
-def test_product_weights_are_those_of_the_linear_layers():
-    with torch.device("meta"):
-        linears = [module for module in Gpt(GPT2_SMALL).modules() if isinstance(module, torch.nn.Linear)]
-    assert GPT2_SMALL.product_weights == sum(linear.weight.numel() for linear in linears)
 
 
 @pytest.mark.parametrize(("free_gib", "batch"), [(1, 1), (23, 8), (39, 16), (78, 32), (139, 32)])
@@ -109,20 +110,8 @@ def test_batch_follows_the_free_memory(free_gib, batch):
     assert plans.for_gpu(steps=1, free_bytes=free_gib * GIB).batch == batch
 
 
-def test_speed_table_gives_palm_mfu():
-    table = report.speed_table(plans.for_gpu(steps=2, free_bytes=78 * GIB), EAGER, FUSED, H100)
-    assert row(table, "step time") == ["351.0 ms", "71.6 ms"]
-    assert row(table, "MFU") == ["8.1%", "39.5%"]
-    assert "4.90x the speed, in 25% of the memory" in table
-
-
-def test_an_unknown_gpu_has_no_mfu():
-    table = report.speed_table(plans.for_gpu(steps=2, free_bytes=78 * GIB), EAGER, FUSED, "NVIDIA Z900")
-    assert row(table, "MFU") == ["n/a", "n/a"]
-
-
 @pytest.mark.parametrize(("before", "after"), [(5.0, 5.2), (5.0, math.nan), (math.nan, math.nan), (math.inf, math.inf)])
 def test_distant_or_non_finite_losses_disagree(before, after):
-    agree, verdict = report.compare_losses(Run([6.0, before]), Run([6.0, after]), tolerance=0.02)
+    agree, verdict = report.compare_losses(Run([6.0, before], None), Run([6.0, after], None), tolerance=0.02)
     assert not agree
     assert "step 2" in verdict

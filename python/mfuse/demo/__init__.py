@@ -1,1 +1,1 @@
-"""`mfuse demo`: trains a built-in GPT before and after fusing, and compares the two."""
+"""`mfuse demo`: `mfuse run --fuse` on a built-in GPT, or without a GPU, a check of the losses and a recording."""

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from mfuse.demo import plans, recording, report
+import mfuse
+from mfuse.demo import plans, recording, report, script
 from mfuse.demo.training import train
 
 
@@ -18,18 +19,37 @@ def positive_integer(text: str) -> int:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="mfuse demo",
-        description="Train a built-in GPT before and after fusing. With a GPU, compare step time, MFU and memory; "
-        "without one, check on a small model that the losses agree, and analyse a recording from an H100.",
-        epilog="example: mfuse demo --batch 8 --steps 20",
-    )
-    parser.add_argument("--device", choices=["cuda", "cpu"], help="default: cuda if there is a supported GPU")
-    parser.add_argument("--batch", type=positive_integer, metavar="N", help="sequences a step; default: what fits")
-    parser.add_argument(
-        "--steps", type=positive_integer, default=10, metavar="N", help="steps after any warm-up; default: %(default)s"
-    )
+    """src/cli/demo_command.cpp has the help."""
+    parser = argparse.ArgumentParser(prog="mfuse demo")
+    parser.add_argument("--device", choices=["cuda", "cpu"])
+    parser.add_argument("--batch", type=positive_integer, metavar="N")
+    parser.add_argument("--steps", type=positive_integer, default=10, metavar="N")
     return parser
+
+
+def without_gpu(plan: plans.Plan, obstacle: str) -> int:
+    print("Training in plain PyTorch...", file=sys.stderr)
+    eager = train(plan, fused=False)
+    print("Training with mfuse...", file=sys.stderr)
+    fused = train(plan, fused=True)
+    agree, verdict = report.compare_losses(eager, fused, plan.loss_tolerance)
+    tables = mfuse.explain(fused.model), report.loss_table(eager, fused)
+    print(report.heading(plan), *tables, f"No GPU was timed: {obstacle}.", verdict, sep="\n\n")
+    try:
+        print(f"\n{recording.analysis()}")
+    except OSError as error:
+        print(f"mfuse demo: cannot analyse the bundled recording: {error}", file=sys.stderr)
+        return 1
+    return 0 if agree else 1
+
+
+def with_gpu(plan: plans.Plan) -> int:
+    print(report.heading(plan), "Training it under `mfuse run --fuse`...", sep="\n\n")
+    try:
+        return 0 if script.run_under_mfuse(plan) == 0 else 1
+    except OSError as error:
+        print(f"mfuse demo: {error}", file=sys.stderr)
+        return 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,31 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan = plans.for_cpu(options.steps) if obstacle else plans.for_gpu(options.steps, torch.cuda.mem_get_info()[0])
     if options.batch:
         plan = dataclasses.replace(plan, batch=options.batch)
-
-    try:
-        print("Training in plain PyTorch...", file=sys.stderr)
-        eager = train(plan, fused=False)
-        print("Training with mfuse...", file=sys.stderr)
-        fused = train(plan, fused=True)
-    except torch.OutOfMemoryError:
-        advice = "pass a smaller --batch" if plan.batch > 1 else "free some, or pass --device cpu"
-        print(f"mfuse demo: out of GPU memory at a batch of {plan.batch}; {advice}", file=sys.stderr)
-        return 1
-
-    print(report.heading(plan), fused.explanation, sep="\n\n", end="\n\n")
-    if obstacle:
-        print(report.loss_table(eager, fused), f"No GPU was timed: {obstacle}.", sep="\n\n")
-    else:
-        print(report.speed_table(plan, eager, fused, torch.cuda.get_device_name()), end="\n\n")
-    agree, verdict = report.compare_losses(eager, fused, plan.loss_tolerance)
-    print(verdict)
-    if obstacle:
-        try:
-            print(f"\n{recording.analysis()}")
-        except OSError as error:
-            print(f"mfuse demo: cannot analyse the bundled recording: {error}", file=sys.stderr)
-            return 1
-    return 0 if agree else 1
+    return without_gpu(plan, obstacle) if obstacle else with_gpu(plan)
 
 
 if __name__ == "__main__":

@@ -20,11 +20,6 @@ class GptConfig:
     def head_dim(self) -> int:
         return self.width // self.heads
 
-    @property
-    def product_weights(self) -> int:
-        """The weights that enter a matrix product, which is the N of MFU: those of the blocks and the output head."""
-        return (12 * self.layers * self.width + self.vocabulary) * self.width
-
 
 class Attention(nn.Module):
     hidden_positions: Tensor

@@ -23,7 +23,6 @@ class Plan:
     config: GptConfig
     device: str
     batch: int
-    warmup_steps: int
     steps: int
     learning_rate: float
     loss_tolerance: float  # The largest relative difference between the two runs' losses that counts as agreement.
@@ -43,12 +42,11 @@ def why_no_gpu() -> str | None:
 
 
 def for_cpu(steps: int) -> Plan:
-    return Plan(TINY_GPT, "cpu", batch=4, warmup_steps=0, steps=steps, learning_rate=1e-3, loss_tolerance=1e-4)
+    return Plan(TINY_GPT, "cpu", batch=4, steps=steps, learning_rate=1e-3, loss_tolerance=1e-4)
 
 
 def for_gpu(steps: int, free_bytes: int) -> Plan:
     # A tenth is left for the allocator's fragmentation.
     fitting = int(0.9 * free_bytes - FIXED_BYTES) // BYTES_PER_SEQUENCE
     batch = max(1, min(fitting, LARGEST_BATCH))
-    # The tolerance is wide because the two runs draw different dropout masks.
-    return Plan(GPT2_SMALL, "cuda", batch, warmup_steps=3, steps=steps, learning_rate=1e-4, loss_tolerance=0.02)
+    return Plan(GPT2_SMALL, "cuda", batch, steps=steps, learning_rate=1e-4, loss_tolerance=2e-3)

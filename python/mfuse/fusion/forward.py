@@ -23,6 +23,7 @@ from mfuse.fusion.report import GraphBreak
 
 PICKLE_VERSION = 1
 _DATA = (Tensor, int, float, str, tuple, list, dict, types.NoneType)
+_FAILED = object()
 _GENERATING = GraphBreak("", "", "inference with a cache object, as in generate(), runs in plain PyTorch", ())
 
 
@@ -34,6 +35,7 @@ class FusedModel:
         self.vocabularies = vocabularies
         self.captures: dict[tuple[Any, ...], Capture] = {}
         self.cache_readers: set[type] = set()  # blocks that a cache's stand-in does not serve
+        self.rescue: Callable[[Exception], bool] | None = None  # whether a module that failed is to run again, unfused
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedModel, (self.ledger.strict, self.vocabularies)  # a copy captures its own graphs
@@ -183,9 +185,17 @@ class FusedForward:
         running.scope = self.scope
         try:
             result = self._captured(args, kwargs) if self.role.captured else self._watched(args, kwargs)
+        except Exception as error:
+            if self.model.rescue is None or not self.model.rescue(error):
+                raise
+            result = _FAILED
         finally:
             running.scope = outer_scope
             watcher.resume(outer_watcher)
+        if result is _FAILED:
+            for module in self.module.modules():
+                uninstall(module)
+            return self.__wrapped__(*args, **kwargs)
         if outer_scope is None and not self.model.ledger.has_run:
             self._finish_first_call()
         return result

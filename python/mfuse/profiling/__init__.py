@@ -14,8 +14,8 @@ from torch import nn
 
 from mfuse.profiling import counters as sampling
 from mfuse.profiling import files
-from mfuse.profiling.modules import ModuleAnnotations, uses_dynamo
-from mfuse.profiling.recording import Recorded, Recording, gpu_of, wait_for
+from mfuse.profiling.modules import ModuleAnnotations
+from mfuse.profiling.recording import Recorded, Recording, gpu_of, is_profiler_free, wait_for
 
 __all__ = ["profile"]
 
@@ -74,7 +74,7 @@ class profile:
     def __enter__(self) -> "profile":
         if self._was_entered:
             raise RuntimeError("a profile records once; make a new one with mfuse.profile(...)")
-        if torch._C._autograd._profiler_enabled():
+        if not is_profiler_free():
             raise RuntimeError("mfuse.profile cannot run inside another profiler")
         files.prepare_folder(self._folder)
         self._rank = files.rank()
@@ -135,14 +135,12 @@ class profile:
         expected_s = _WARM_S if is_warm else _COLD_S
         if is_main and self._best is not None and self._best.steps == [_STAND_INS - 1]:
             expected_s = (self._step_s or self._best.seconds) * self._steps
-        # Recording the calls of a compiler would take gigabytes, and the first steps are where it runs.
-        may_compile = not is_main and (not is_warm or uses_dynamo(self._model))
         return Recording(
             Path(self._scratch.name) / str(self._step),
             gpu_of(self._model),
             self._annotations,
             sampling.Request(self._pipes, expected_s) if self._counters else None,
-            stacks=self._stacks and not may_compile,
+            stacks=self._stacks and (is_main or is_warm),  # a first step imports and compiles much
         )
 
     def _has_trained(self) -> bool:
@@ -151,8 +149,8 @@ class profile:
         weights = sum(parameter.numel() * parameter.element_size() for parameter in self._model.parameters())
         return gpu is not None and torch.cuda.max_memory_allocated(gpu) >= 2 * weights
 
-    def _count_call(self) -> None:
-        self._calls += 1
+    def _count_call(self, path: str, *_arguments: object) -> None:
+        self._calls += not path
         if self._calls > _MOST_CALLS_IN_A_STAND_IN and self._step < self._warmup:
             with self._guarded():
                 self._stop_recording()
@@ -181,6 +179,8 @@ class profile:
     def _report(self, recorded: Recorded, path: Path) -> None:
         if recorded.counters.problem and self._counters:
             self._say(recorded.counters.problem_in_words())
+        if recorded.has_cut_stacks:
+            self._say("a compiler ran in the recorded steps, so they are slow and lack source lines; raise `warmup`")
         steps, wanted = recorded.steps, self._warmup + self._steps
         if not steps:
             self._say("no step was ended by step(), so all that was recorded counts as one step")

@@ -10,8 +10,10 @@ from typing import NamedTuple
 import torch
 
 from mfuse import _library
+from mfuse.profiling import host_memory
 
 PIPES = ("adu", "alu", "fma", "lsu", "xu")  # all but the first are always sampled
+_GIB = 2**30
 _ADVICE_FOR_TOP = re.compile(r"(, or|;) read DCGM with --dcgm URL")
 
 
@@ -26,6 +28,11 @@ def checked_pipes(pipes: Sequence[str]) -> tuple[str, ...]:
 class Request(NamedTuple):
     pipes: tuple[str, ...]
     expected_s: float
+
+    @property
+    def host_bytes(self) -> float:
+        """The pinned buffer, and its decoding. Beyond 1.3 s the period grows instead of the samples' number."""
+        return (0.5 if self.expected_s < 0.4 else 1.5) * _GIB + 3e9 * min(self.expected_s, 1.3)
 
 
 class Sampled(NamedTuple):
@@ -67,6 +74,11 @@ class Sampler:
             self.problem = "they were turned off with counters=False"
         elif gpu is None or torch.version.hip:
             self.problem = "the model is not on an NVIDIA GPU"
+        elif (free := host_memory.share_of_free_bytes()) is not None and free < request.host_bytes:
+            self.problem = (
+                f"they would take {request.host_bytes / _GIB:.1f} GiB of the host's memory, "
+                f"and this process has {free / _GIB:.1f} GiB to spare"
+            )
         else:
             self._open(gpu, request)
 

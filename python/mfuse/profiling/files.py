@@ -53,7 +53,9 @@ def _trace_text(recorded: Recorded, unprofiled_step_s: float | None) -> Iterator
         opening = b'{\n  "mfuse": ' + json.dumps(metadata).encode() + b","
         yield source.read(64).replace(b"{", opening, 1)
         while block := source.read(_BLOCK_BYTES) + source.readline():
-            yield block.replace(unfinished, b'"after the last step"')
+            block = block.replace(unfinished, b'"after the last step"')
+            # The calls that were open at the cut seem to last to the end, and would claim all that follows.
+            yield block.replace(b'"python_function"', b'"python_until_compiling"') if recorded.has_cut_stacks else block
 
 
 @contextlib.contextmanager

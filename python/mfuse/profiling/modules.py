@@ -7,7 +7,7 @@ annotation goes where `Module.compile` puts its function, around the module's ho
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from mfuse.ops._annotation import begin, end, module_path
 
 _SLOT = "_compiled_call_impl"
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+OnCall = Callable[[str, Sequence[Any], Mapping[str, Any]], None]
 
 
 def _compiled_files() -> set[str]:
@@ -40,10 +41,6 @@ def _is_compiled(module: nn.Module) -> bool:
     )
 
 
-def uses_dynamo(model: nn.Module) -> bool:
-    return bool(_compiled_files()) or any(_is_compiled(module) or forward.find(module) for module in model.modules())
-
-
 def _may_be_guarded(module: nn.Module) -> bool:
     """Dynamo goes straight to a plain module's `forward`. It traces any other's call, and would notice our slot."""
     return bool(
@@ -57,11 +54,11 @@ def _may_be_guarded(module: nn.Module) -> bool:
     )
 
 
-def _class_name(model: nn.Module) -> str:
+def class_name(model: nn.Module) -> str:
     """As the user wrote it: inside any wrappers, and below the class that `fully_shard` makes."""
     for name, child in model.named_children():
         if not module_path(name) or isinstance(model, _REPLICATORS):
-            return _class_name(child)
+            return class_name(child)
     return next(each.__name__ for each in type(model).__mro__ if not each.__module__.startswith("torch.distributed."))
 
 
@@ -90,13 +87,13 @@ def _places(module: nn.Module, path: str, seen: set[int], *, is_traced: bool, is
 
 
 class _AnnotatedCall:
-    def __init__(self, module: nn.Module, name: str, notify: Callable[[], None]) -> None:
+    def __init__(self, module: nn.Module, name: str, notify: Callable[..., None]) -> None:
         self.previous = vars(module).get(_SLOT)
         self._call, self._name, self._notify = self.previous or module._call_impl, name, notify
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not get_eval_frame_callback():
-            self._notify()
+            self._notify(args, kwargs)
         handle = begin(self._name)
         try:
             return self._call(*args, **kwargs)
@@ -112,10 +109,11 @@ skip_code(_AnnotatedCall.__call__.__code__)
 
 
 class ModuleAnnotations:
-    """`on_model_call` runs before each call of the model itself, on the thread that installed the annotations."""
+    """`on_call` gets the path and the arguments of each annotated call on the thread that installed the annotations."""
 
-    def __init__(self, model: nn.Module, on_model_call: Callable[[], None]) -> None:
-        self._model, self._on_model_call = model, on_model_call
+    def __init__(self, model: nn.Module, on_call: OnCall | None = None) -> None:
+        self._model, self._on_call = model, on_call
+        self.only: str | None = None  # the one path that `install` is to annotate
         self._places: list[_Place] = []
         self._installed: dict[int, tuple[nn.Module, _AnnotatedCall]] = {}  # by id, as a module need not hash
         self._thread = 0
@@ -144,8 +142,10 @@ class ModuleAnnotations:
 
     def _put_on(self, *, is_all_eager: bool) -> None:
         for module, path, is_called, is_safe in self._places:
+            if self.only not in (None, path):
+                continue
             if is_called and (is_safe or is_all_eager or path in self._eager) and id(module) not in self._installed:
-                name = f"module: {path or module_path(_class_name(module))}"
+                name = f"module: {path or module_path(class_name(module))}"
                 call = vars(module)[_SLOT] = _AnnotatedCall(module, name, functools.partial(self._called_eagerly, path))
                 self._installed[id(module)] = module, call
 
@@ -160,9 +160,9 @@ class ModuleAnnotations:
                 fused.scope.outer_path = None
         self._installed, self._places = {}, []
 
-    def _called_eagerly(self, path: str) -> None:
-        if not path and threading.get_ident() == self._thread:
-            self._on_model_call()
+    def _called_eagerly(self, path: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if self._on_call is not None and threading.get_ident() == self._thread:
+            self._on_call(path, args, kwargs)
         known = len(self._eager)
         while path and (path := path.rpartition(".")[0]) not in self._eager:
             self._eager.add(path)

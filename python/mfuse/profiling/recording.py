@@ -5,11 +5,13 @@ import os
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch._dynamo.callback import callback_handler
 from torch.profiler import ProfilerActivity
 
 from mfuse.ops import _annotation
@@ -17,6 +19,8 @@ from mfuse.profiling import counters
 from mfuse.profiling.modules import ModuleAnnotations
 
 _running: list["Recording"] = []
+# `mfuse run` gives up its own recording when the script wants one.
+before_each: list[Callable[[], None]] = []
 
 
 def _silence_forked_child() -> None:
@@ -27,6 +31,12 @@ def _silence_forked_child() -> None:
 
 
 os.register_at_fork(after_in_child=_silence_forked_child)
+
+
+def is_profiler_free() -> bool:
+    for make_way in list(before_each):
+        make_way()
+    return not torch._C._autograd._profiler_enabled()
 
 
 def gpu_of(model: nn.Module) -> int | None:
@@ -48,6 +58,7 @@ class Recorded(NamedTuple):
     steps: list[int]
     unfinished_step: int | None
     seconds: float
+    has_cut_stacks: bool = False
 
 
 class Recording:
@@ -62,7 +73,7 @@ class Recording:
         *,
         stacks: bool,
     ) -> None:
-        if torch._C._autograd._profiler_enabled():
+        if not is_profiler_free():
             raise RuntimeError("another profiler is running")
         self._stem, self._gpu, self._annotations = stem, gpu, annotations
         self.whole_steps: list[int] = []
@@ -71,6 +82,7 @@ class Recording:
         self._marker = _annotation.Range()
         self._is_stopped = False
         self._started = 0.0
+        self._has_stacks, self._has_cut_stacks = stacks, False
 
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * torch.cuda.is_available()]
         self._profiler = torch.profiler.profile(activities=activities, record_shapes=True, with_stack=stacks)
@@ -88,6 +100,7 @@ class Recording:
             self._profiler.start_trace()
             self.is_running = True
             _running.append(self)
+            callback_handler.register_start_callback(self._cut_stacks)
             self.sampler.start()
             self._started = time.perf_counter()
         self._open_step = number
@@ -107,7 +120,13 @@ class Recording:
         self._stop_profiler()
         trace = self._stem.with_suffix(".json")
         self._profiler.export_chrome_trace(str(trace))
-        return Recorded(trace, sampled, self.whole_steps, self._open_step, seconds)
+        return Recorded(trace, sampled, self.whole_steps, self._open_step, seconds, self._has_cut_stacks)
+
+    def _cut_stacks(self, *_arguments: object) -> None:
+        """A compiler is starting, and its calls would take gigabytes. Their recording cannot be resumed."""
+        if self._has_stacks:
+            self._has_cut_stacks = True
+            sys.setprofile(None)
 
     def _stop_profiler(self) -> None:
         if self._is_stopped:
@@ -115,6 +134,8 @@ class Recording:
         self._is_stopped = True
         if self.is_running:
             _running.remove(self)
+            with contextlib.suppress(ValueError):  # torch.compiler.reset() has removed it
+                callback_handler.remove_start_callback(self._cut_stacks)
         else:
             self._profiler.start_trace()  # the only way out of a prepared profiler
         self._profiler.stop_trace()

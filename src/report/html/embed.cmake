@@ -2,7 +2,7 @@
 
 block()
   set(folder ${CMAKE_CURRENT_LIST_DIR}/page)
-  set(scripts format.js dom.js table.js summary.js usage.js roofline.js timeline.js ranks.js main.js)
+  set(scripts format.js dom.js table.js summary.js usage.js roofline.js timeline.js ranks.js run.js main.js)
 
   file(READ ${folder}/page.css style)
   set(script "")

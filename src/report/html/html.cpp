@@ -51,13 +51,14 @@ void write_totals(const analysis::Layer& layer, json::Writer& out) {
 
 }  // namespace
 
-std::string as_html(const analysis::Result& result, const analysis::Job& job) {
+std::string as_html(const analysis::Result& result, const analysis::Job& job, const RunSummary* run) {
   json::Writer out;
   out.object([&] {
     out.field("version", kJsonVersion);
     out.key("trace").object([&] { write_members(result, out); });
     out.key("job").object([&] { write_members(job, out); });
     out.field("focus", job.focus);
+    if (run != nullptr && !run->headline.empty()) out.key("run").object([&] { write_members(*run, out); });
     out.key("totals").array(result.layers, [&](const auto& layer) { out.object([&] { write_totals(layer, out); }); });
     out.key("short_names").array(result.kernels, [&](const auto& each) {
       out.value(analysis::short_kernel_name(each.name));

@@ -5,9 +5,10 @@
 
 #include "analysis/ranks.h"
 #include "analysis/result.h"
+#include "report/run_summary.h"
 
 namespace mfuse::report {
 
-std::string as_html(const analysis::Result& result, const analysis::Job& job);
+std::string as_html(const analysis::Result& result, const analysis::Job& job, const RunSummary* run = nullptr);
 
 }  // namespace mfuse::report

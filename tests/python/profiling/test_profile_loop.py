@@ -80,6 +80,17 @@ def test_stacks_give_source_lines(model, tmp_path, stacks):
     assert any("recordings.py(" in event["name"] for event in trace.events("python_function")) == stacks
 
 
+def test_a_compilers_calls_are_not_recorded(model, tmp_path, capsys):
+    compiled = torch.compile(model, backend="eager")
+    trace = record(model, lambda: compiled(torch.ones(4)), tmp_path, 1, warmup=0, steps=1)
+    torch._dynamo.reset()
+
+    assert (trace.steps, trace.events("python_function")) == ([0], [])
+    assert 0 < len(trace.events("python_until_compiling")) < 20_000
+    assert not any("symbolic_convert" in event["name"] for event in trace.events("python_until_compiling"))
+    assert "a compiler ran in the recorded steps" in capsys.readouterr().err
+
+
 def test_the_training_is_unchanged(tmp_path):
     def train(after_step):
         return [(step(), after_step())[0] for _ in range(10)]

@@ -11,11 +11,12 @@ function subject(trace, job) {
   return [job ? `${job.ranks.length} ranks` : fileName(trace.trace), trace.gpu, steps].filter(Boolean).join(" · ");
 }
 
-function layOut({ trace, job: all, focus, totals, step, labels, short_names: shortNames }) {
+function layOut({ trace, job: all, focus, run, totals, step, labels, short_names: shortNames }) {
   trace.kernels.forEach((kernel, index) => (kernel.label = shortNames[index]));
   const job = all.ranks.length > 1 ? all : null;
   const answer = [opportunitiesSection(trace), waterfallSection(trace, labels)].filter(Boolean);
   const main = html("main",
+    run && runSection(run),
     job && [
       verdictSection("job", "h1", job.findings, jobFigures(job)), ranksSection(job), collectivesSection(job), adviceSection(job),
       html("h2.divider", `In detail: ${rankName(job.ranks[focus])}`),

@@ -1,0 +1,171 @@
+"""What `mfuse run` attaches to PyTorch as soon as that is imported. The first optimizer step starts a session.
+
+This file is loaded by its path, and imports mfuse only then.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.autograd import profiler
+
+if TYPE_CHECKING:
+    from mfuse.run.session import Session
+
+_optimizers = sys.modules[torch.optim.Optimizer.__module__]
+_TORCH_MARK = ".torch"  # src/run/folder.h
+
+
+def _import_mfuse() -> None:
+    """The script's environment need not have it: the package that this file belongs to serves any Python."""
+    if "mfuse" not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location("mfuse", Path(__file__).resolve().parents[1] / "__init__.py")
+        sys.modules["mfuse"] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules["mfuse"])
+        except BaseException:
+            del sys.modules["mfuse"]
+            raise
+
+
+def _forbids_graph_breaks() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+# Dynamo calls a function with this mark while it traces, and keeps the result.
+_forbids_graph_breaks._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _is_inner_step() -> bool:
+    """Whether another optimizer's step has called this one, as a wrapper's or a subclass's does."""
+    frame: FrameType | None = sys._getframe()
+    steps = 0
+    while frame is not None:
+        steps += (frame.f_code.co_name, frame.f_code.co_filename) == ("wrapper", _optimizers.__file__)
+        frame = frame.f_back
+    return steps > 1
+
+
+def _retire(handle: Any, register: Callable[..., Any], register_other: Callable[..., Any]) -> None:
+    """PyTorch may be looping over the hook's table, from which only the last can then go. Others go a little later."""
+    if next(reversed(handle.hooks_dict_ref()), handle.id) == handle.id:
+        handle.remove()
+        return
+
+    @_disable_dynamo
+    def retire_both(*_: object) -> None:
+        handle.remove()
+        _retire(other, register_other, register)
+
+    other = register_other(retire_both)
+
+
+class Hooks:
+    def __init__(self) -> None:
+        self.settings: dict[str, Any] = json.loads(os.environ["MFUSE_RUN"])
+        self.folder = Path(os.environ["MFUSE_RUN_FOLDER"])
+        self.script_is_profiling = False
+        self.saw_second_derivative = False
+        self._session: Session | None = None
+        self._undo: list[Callable[[], None]] = []
+        self._is_in_session = False
+
+    def install(self) -> None:
+        with contextlib.suppress(OSError):  # the run is over, or this is another machine
+            (self.folder / _TORCH_MARK).touch()
+        # There is one profiler to a process. The script's own is prepared, or for NVTX only started.
+        self._precede(profiler, "_prepare_profiler", self._on_profiler_start)
+        self._precede(profiler, "_run_on_profiler_start", self._on_profiler_start)
+        self._precede(profiler, "_run_on_profiler_stop", self._on_profiler_stop)
+        # Replays of a CUDA graph call no Python that could end a recording.
+        self._precede(torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: self.make_way("a CUDA graph's capture"))
+        if self.settings["fuse"]:
+            self._precede(torch.autograd, "_engine_run_backward", self._on_backward)
+
+        on_step = _disable_dynamo(lambda optimizer: self._on_step(optimizer))  # it takes no method
+
+        def after_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
+            if not (torch.compiler.is_dynamo_compiling() and _forbids_graph_breaks()):
+                on_step(optimizer)
+
+        register = _optimizers.register_optimizer_step_post_hook
+        handle = register(after_step)
+        self._undo.append(lambda: _retire(handle, register, _optimizers.register_optimizer_step_pre_hook))
+
+    def remove(self) -> None:
+        self._session = None
+        while self._undo:
+            self._undo.pop()()
+
+    def make_way(self, what: str) -> None:
+        if self._session is not None:
+            self.in_session(self._session.make_way, what)
+
+    def in_session(self, function: Callable[..., None], *arguments: object) -> None:
+        """Our own profiler and backward passes are not the script's."""
+        if self._is_in_session:
+            return
+        self._is_in_session = True
+        try:
+            function(*arguments)
+        finally:
+            self._is_in_session = False
+
+    def _precede(self, owner: object, name: str, notify: Callable[..., None]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def preceded(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_in_session:
+                notify(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        def restore() -> None:
+            if getattr(owner, name) is preceded:
+                setattr(owner, name, original)
+
+        setattr(owner, name, preceded)
+        self._undo.append(restore)
+
+    def _on_profiler_start(self, *_args: object, **_kwargs: object) -> None:
+        self.script_is_profiling = True
+        self.make_way("the script's own profiler")
+
+    def _on_profiler_stop(self) -> None:
+        self.script_is_profiling = False
+
+    def _on_backward(self, *args: object, **_kwargs: object) -> None:
+        if args[3:4] == (True,):  # create_graph
+            self.saw_second_derivative = True
+
+    def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
+        try:
+            is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+            is_in_backward = torch._C._current_graph_task_id() != -1  # an optimizer for each parameter
+            if not self._undo or is_capturing or is_in_backward or _is_inner_step():
+                return
+            if self._session is None:
+                _import_mfuse()
+                from mfuse.run.session import Session
+
+                self._session = Session(self)
+        except Exception as error:
+            self.remove()
+            if runpy.run_path(str(Path(__file__).with_name("blame.py")))["is_from_a_signal"](error):
+                raise
+            with contextlib.suppress(OSError, ValueError):
+                sys.stderr.write(f"mfuse run: cannot start, and training goes on: {type(error).__name__}: {error}\n")
+            return
+        self.in_session(self._session.on_optimizer_step, optimizer)

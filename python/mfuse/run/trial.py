@@ -1,0 +1,74 @@
+"""Fusing a model that did not ask for it: when not to, and how a failure becomes an unfused step."""
+
+import collections
+import contextlib
+import sys
+
+import torch
+from torch import nn
+
+import mfuse
+from mfuse.fusion import forward
+from mfuse.ops._annotation import in_backward
+from mfuse.run import blame
+
+
+def obstacle(model: nn.Module, *, saw_second_derivative: bool) -> str | None:
+    modules = list(model.modules())
+    if any(map(forward.find, modules)):
+        return "the script has fused it already"
+    if any(isinstance(module, nn.DataParallel) for module in modules):
+        return "nn.DataParallel does not work with a fused model; use DistributedDataParallel"
+    if isinstance(model, torch.jit.ScriptModule):
+        return "it is TorchScript"
+    if saw_second_derivative:
+        return "the script uses create_graph=True, and the kernels have no second derivative"
+    return None
+
+
+class Trial:
+    """Making one fuses the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._failure: str | None = None
+        self._is_kept = False
+        mfuse.fuse(model)
+        self._shared = next(filter(None, map(forward.find, model.modules()))).model
+        self._shared.rescue = self._rescue
+        self._shared.ledger.has_run = True  # or finding nothing would be a warning, which a filter can make an error
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()  # the blocks that the unfused steps have left would fit the new ones badly
+
+    def _rescue(self, error: Exception) -> bool:
+        # A checkpoint ends its recomputation with an exception.
+        if in_backward() or not blame.is_from_the_fusion(error):
+            return False
+        if self._is_kept and isinstance(error, torch.OutOfMemoryError):  # unfused would take more
+            return False
+        cause = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+        if self._is_kept and self._failure is None:
+            with contextlib.suppress(OSError, ValueError):
+                sys.stderr.write(f"mfuse run: a fused module failed, and runs unfused from now on ({cause})\n")
+        self._failure = self._failure or f"a fused step failed, and ran unfused ({cause})"
+        return True
+
+    def failure(self) -> str | None:
+        """Ask after a step."""
+        if self._failure is None and not self.explanation().fused:
+            return "nothing in it can be fused"
+        return self._failure
+
+    def explanation(self) -> mfuse.Explanation:
+        return self._shared.ledger.explain("")
+
+    def counts(self) -> dict[str, int]:
+        return dict(collections.Counter(record.kind for record in self.explanation().fused))
+
+    def end(self, *, keep: bool) -> None:
+        """A fusion that is kept stays guarded: the first evaluation, say, is yet to come."""
+        self._is_kept = keep
+        if not keep:
+            mfuse.unfuse(self._model)
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()

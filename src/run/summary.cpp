@@ -1,0 +1,198 @@
+#include "run/summary.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "analysis/wording.h"
+#include "report/json.h"
+#include "report/ranks.h"
+
+namespace mfuse::run {
+namespace {
+
+using analysis::Activity;
+using analysis::as_percent;
+using analysis::as_time;
+
+constexpr int kJsonVersion = 1;
+constexpr double kGiB = 1 << 30;
+
+std::string as_memory(std::optional<double> bytes) {
+  if (!bytes) return "n/a";
+  return *bytes >= kGiB ? fmt::format("{:.1f} GiB", *bytes / kGiB) : fmt::format("{:.0f} MiB", *bytes * 1024 / kGiB);
+}
+
+// One that has a model, and if there is a failure, one that names it.
+const Status& speaker(const std::vector<Status>& ranks) {
+  return *std::ranges::max_element(
+      ranks, {}, [](const Status& rank) { return std::pair(rank.model.has_value(), !rank.reason.empty()); });
+}
+
+std::string speed(const Gain& gain) {
+  if (!gain.before.step_us || !gain.after.step_us) return "";
+  const double ratio = *gain.before.step_us / *gain.after.step_us;
+  std::string text = ratio >= 1 ? fmt::format("Fused, a step is {:.2f}x as fast", ratio)
+                                : fmt::format("Fused, a step is {:.2f}x as slow", 1 / ratio);
+  if (gain.predicted.step_us) {
+    text += fmt::format(" (predicted: {:.2f}x as fast)", *gain.before.step_us / *gain.predicted.step_us);
+  }
+  return text + ". ";
+}
+
+std::string headline(const Status& status, const Gain& gain) {
+  const std::string undone = status.world_size > 1
+                                 ? fmt::format("All {} ranks have undone the fusion", status.world_size)
+                                 : "The fusion was undone";
+  if (status.outcome == "kept") return speed(gain) + "Training goes on fused.";
+  if (status.outcome == "slower") return fmt::format("{}{} because it is slower.", speed(gain), undone);
+  if (status.outcome == "failed") return fmt::format("{}: {}.", undone, status.reason);
+  if (status.outcome == "refused") return fmt::format("The model was not fused: {}.", status.reason);
+  if (status.outcome != "unfinished") return "";
+  return gain.after.step_us ? speed(gain) + "The script ended fused."
+                            : "The script ended before a fused step was timed.";
+}
+
+std::vector<std::vector<std::string>> table(const Gain& gain) {
+  const Side& before = gain.before;
+  const Side& after = gain.after;
+  const auto activity = [&](const char* label, Activity which) -> std::vector<std::string> {
+    return {label, as_percent(before.measured[which]), as_percent(after.measured[which]), ""};
+  };
+  return {{"", "before", "after", "predicted"},
+          {"Step", as_time(before.step_us), as_time(after.step_us), as_time(gain.predicted.step_us)},
+          {"MFU", as_percent(before.mfu, 1), as_percent(after.mfu, 1), as_percent(gain.predicted.mfu, 1)},
+          activity("SMs active", Activity::kSm),
+          activity("Tensor cores active", Activity::kTensor),
+          {"Peak memory", as_memory(before.peak_bytes), as_memory(after.peak_bytes), ""}};
+}
+
+std::string what_was_fused(const Status& status) {
+  std::vector<std::string> counts;
+  counts.reserve(status.fused.size());
+  for (const auto& [kind, count] : status.fused) counts.push_back(fmt::format("{} {}", count, kind));
+  return fmt::format("Fused: {}. Skipped: {}. explain.txt has the details.", fmt::join(counts, ", "), status.skipped);
+}
+
+std::string memory(const Gain& gain, double freed_bytes) {
+  std::string text = freed_bytes >= 0 ? fmt::format("Fusing frees {}.", as_memory(freed_bytes))
+                                      : fmt::format("Fusing takes {} more.", as_memory(-freed_bytes));
+  if (gain.batch && gain.batch_that_fits > gain.batch) {
+    text += fmt::format(" A batch of about {:.0f} would now fit on a GPU, where it is {:.0f} (an estimate).",
+                        gain.batch_that_fits.value_or(0), *gain.batch);
+  }
+  return text;
+}
+
+std::string adamw(const Status& status, const Gain& gain) {
+  const std::string untouched = "The script's optimizer was left alone. ";
+  if (!status.adamw)
+    return untouched + "mfuse.AdamW would add nothing, as it replaces only a single torch.optim.AdamW.";
+  if (!gain.adamw_saving_us) return untouched + "The recording shows nothing for mfuse.AdamW to save.";
+  const double saving_us = *gain.adamw_saving_us;
+  const double share = saving_us / gain.after.step_us.value_or(gain.before.step_us.value_or(saving_us));
+  return untouched + fmt::format(
+                         "mfuse.AdamW would save another {} a step, or {} (an estimate), if any "
+                         "clipping moves into its max_grad_norm.",
+                         as_time(saving_us), as_percent(share));
+}
+
+std::vector<std::string> permanent_lines(const Status& status) {
+  std::vector<std::string> lines = {fmt::format("{0} = mfuse.fuse({0})", status.variable.value_or("model"))};
+  if (status.adamw) lines.push_back(fmt::format("{} = mfuse.AdamW(...)  # as torch.optim.AdamW(...)", *status.adamw));
+  return lines;
+}
+
+void write_side(std::string_view key, const Side& side, json::Writer& out) {
+  out.key(key).object([&] {
+    out.field("step_us", side.step_us);
+    out.field("mfu", side.mfu);
+    out.field("sm_active", side.measured[Activity::kSm]);
+    out.field("tensor_active", side.measured[Activity::kTensor]);
+    out.field("peak_bytes", side.peak_bytes);
+  });
+}
+
+}  // namespace
+
+std::vector<std::string> remarks(const std::vector<Status>& ranks) {
+  const Status& status = speaker(ranks);
+  std::vector<std::string> said;
+  if (status.model && status.before.step_us) {
+    said.push_back(fmt::format("A step of {} takes {} without the profiler.", *status.model,
+                               as_time(measure_gain(ranks, nullptr, nullptr).before.step_us)));
+  }
+  if (status.model && status.has_exited) {
+    said.push_back(fmt::format("The script ended after {} of the {} steps that the measurements take.", status.steps,
+                               status.steps_needed));
+  }
+  if (status.before.is_stand_in)
+    said.emplace_back("The trace is of the second step, which may still have been warming up.");
+  if (std::ssize(ranks) < status.world_size) {
+    said.push_back(fmt::format("{} of {} ranks have written here. For one report on all, pass --out a shared folder.",
+                               ranks.size(), status.world_size));
+  }
+  std::map<std::string, std::size_t> sayers;
+  for (const Status& rank : ranks) {
+    for (const std::string& note : rank.notes) ++sayers[note];
+  }
+  for (const Status& rank : ranks) {
+    for (const std::string& note : rank.notes) {
+      const std::size_t count = std::exchange(sayers[note], 0);
+      const std::string others = count > 1 ? fmt::format(" and {} more", count - 1) : "";
+      if (count > 0)
+        said.push_back(count == ranks.size() ? note : fmt::format("Rank {}{}: {}", rank.rank, others, note));
+    }
+  }
+  return said;
+}
+
+report::RunSummary summarise(const std::vector<Status>& ranks, const Gain& gain) {
+  const Status& status = speaker(ranks);
+  report::RunSummary summary{.headline = headline(status, gain)};
+  const bool is_measured = gain.after.step_us && status.outcome != "failed";
+  if (!is_measured) return summary;
+  summary.table = table(gain);
+  if (status.before.sizes_vary || status.after.sizes_vary) {
+    summary.sentences.emplace_back("The inputs vary in size, so the times are scaled to the same size.");
+  }
+  if (!status.fused.empty()) summary.sentences.push_back(what_was_fused(status));
+  if (status.outcome == "slower" || gain.after.step_us > gain.before.step_us) return summary;
+  if (gain.freed_bytes) summary.sentences.push_back(memory(gain, *gain.freed_bytes));
+  summary.sentences.push_back(adamw(status, gain));
+  summary.code = permanent_lines(status);
+  return summary;
+}
+
+std::string as_json(const std::vector<Status>& ranks, const Gain& gain, const analysis::Outcome* before) {
+  const Status& status = speaker(ranks);
+  json::Writer out;
+  out.object([&] {
+    out.field("version", kJsonVersion);
+    out.field("model", status.model);
+    out.field("ranks", ranks.size());
+    out.field("world_size", status.world_size);
+    out.field("complete", std::ranges::none_of(ranks, &Status::has_exited));
+    out.field("outcome", status.outcome);
+    out.field("reason", status.reason.empty() ? std::nullopt : std::optional(status.reason));
+    out.field("fused_after_step", status.fused_after);
+    write_side("before", gain.before, out);
+    write_side("after", gain.after, out);
+    write_side("predicted", gain.predicted, out);
+    out.field("adamw_saving_us", gain.adamw_saving_us);
+    out.field("freed_bytes", gain.freed_bytes);
+    out.field("batch", gain.batch);
+    out.field("batch_that_fits", gain.batch_that_fits);
+    out.key("fused").object([&] {
+      for (const auto& [kind, count] : status.fused) out.field(kind, count);
+    });
+    out.key("notes").array(remarks(ranks), [&](const std::string& text) { out.value(text); });
+    if (before == nullptr) return;
+    out.key("job").object([&] { report::write_members(before->job, out); });
+    out.key("detail").object([&] { report::write_members(before->result, out); });
+  });
+  return std::string(out.text()) + '\n';
+}
+
+}  // namespace mfuse::run

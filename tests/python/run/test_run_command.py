@@ -1,0 +1,211 @@
+"""`mfuse run` as a process: what passes through it, and what it makes of the files that the ranks leave."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from command import BINARY, REPOSITORY, run
+
+GIB = 2**30
+EAGER = REPOSITORY / "python/mfuse/demo/recorded/gpt-1.3b.json.gz"
+RECORDED = REPOSITORY / "tests/data/traces/recorded"
+COUNT_SIGNALS = """
+import signal, sys
+number = int(sys.argv[1])
+signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+print("ready", flush=True)
+signal.sigwait([number])
+sys.exit(41 if signal.sigtimedwait([number], 0.3) is None else 42)
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MFUSE_PYTHON", sys.executable)
+
+
+def started(*command):
+    process = subprocess.Popen(
+        [BINARY, "run", "--", *command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    assert process.stdout.readline() == "ready\n"
+    return process
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+@pytest.mark.parametrize("separator", [["--"], []])
+def test_arguments_streams_and_status_pass_through(separator, tmp_path):
+    arguments = ["--fuse", "two words", "", "--", "-h", "demo", "[a,b]", "$HOME", "++"]
+    script = 'printf "%s\\n" "$@"; cat; echo warning >&2; exit 7'
+    command = [BINARY, "run", *separator, "sh", "-c", script, "sh", *arguments]
+    result = subprocess.run(command, input="typed\n", capture_output=True, text=True)
+    assert (result.returncode, result.stdout.splitlines()) == (7, [*arguments, "typed"])
+    assert result.stderr.startswith("warning\nmfuse run: the command failed with status 7.\n")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_arrives_once(number, send):
+    process = started(sys.executable, "-c", COUNT_SIGNALS, str(int(number)))
+    send(process.pid, number)
+    process.communicate(timeout=60)
+    assert process.returncode == 41
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("SEGV", "signal 11 (Segm"), ("KILL", "signal 9"), ("INT", "interrupted")]
+)
+def test_a_command_that_dies_of_a_signal_takes_mfuse_with_it(name, message):
+    result = run("run", "--", "sh", "-c", f"ulimit -c 0; kill -{name} $$")
+    assert result.returncode == -signal.Signals[f"SIG{name}"]
+    assert message in result.stderr
+
+
+def test_killing_mfuse_kills_the_command():
+    process = started("sh", "-c", "echo ready; exec sleep 100")
+    process.kill()
+    process.communicate(timeout=60)  # which lasts until all have closed the pipes
+    assert process.returncode == -signal.SIGKILL
+
+
+def test_a_reporter_that_is_killed_costs_only_the_report():
+    kill_the_sibling = 'kill -KILL "$(cut -d " " -f 1 /proc/$PPID/task/$PPID/children)"; sleep 0.1; echo trained'
+    result = run("run", "--", "sh", "-c", kill_the_sibling)
+    assert (result.returncode, result.stdout) == (0, "trained\n")
+    assert "the report was not finished" in result.stderr
+
+
+@pytest.mark.parametrize(("command", "status"), [("./absent", 127), ("/", 126)])
+def test_a_command_that_cannot_start_has_a_shells_status(command, status):
+    result = run("run", "--", command)
+    assert result.returncode == status
+    assert re.fullmatch(f"mfuse run: cannot start {command}: .+\n", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("options", "mention"),
+    [
+        ([], "command"),
+        (["--steps", "0", "--", "true"], "--steps"),
+        (["--out", "/dev/null/x", "--", "true"], "/dev/null/x"),
+    ],
+)
+def test_wrong_usage_starts_nothing(options, mention):
+    result = run("run", *options)
+    assert result.returncode == 2
+    assert mention in result.stderr
+
+
+def test_without_the_python_package_the_command_still_runs():
+    result = run("run", "--", "sh", "-c", "exit 3", MFUSE_PYTHON="false")
+    assert result.returncode == 3
+    assert "runs unwatched" in result.stderr
+
+
+def test_other_pythons_keep_their_sitecustomize_and_their_path(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'theirs'")
+    script = "import sys, sitecustomize; print(sitecustomize.MARK, sys.path, 'torch' in sys.modules)"
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    result = run("run", "--", sys.executable, "-c", script, PYTHONPATH=path)
+    assert result.stdout == run("-c", script, program=sys.executable, PYTHONPATH=path).stdout
+    assert result.stdout.startswith("theirs")
+    assert result.stderr.startswith("mfuse run: found no model, so there is no report: no Python imported torch")
+
+
+def plant(tmp_path, traces, **changes):
+    """A command that leaves what a job's ranks would. `traces` has each rank's, before and after fusing."""
+    folder = tmp_path / "planted"
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / ".ranks").mkdir(parents=True)
+    memory = {"batch": 2, "resident_bytes": 20 * GIB, "gradient_bytes": 5 * GIB, "capacity_bytes": 80 * GIB}
+    for rank, (before, after) in enumerate(traces):
+        status = {
+            "version": 1, "rank": rank, "world_size": len(traces), "stage": "done", "steps": 19, "steps_needed": 19,
+            "model": "net (Gpt)", "variable": "net", "adamw": "opt", "outcome": "kept", "fused_after": 10,
+            "fused": {"mlp": 24}, "notes": [],
+            "before": {"trace": str(before), "step_us": 257e3, "peak_bytes": 47 * GIB, **memory},
+            "after": {"trace": after and str(after), "step_us": 100e3, "peak_bytes": 25 * GIB, **memory},
+        }  # fmt: skip
+        (folder / ".ranks" / f"{rank}.json").write_text(json.dumps(status | changes))
+    return (
+        "sh",
+        "-c",
+        'cp -r "$0" "$MFUSE_RUN_FOLDER/draft"; cd "$MFUSE_RUN_FOLDER"; mv draft/.ranks .; exit $1',
+        folder,
+    )
+
+
+def only_report(tmp_path):
+    (path,) = tmp_path.glob("mfuse-runs/*/report.json")
+    return json.loads(path.read_text())
+
+
+def test_the_report_sets_the_prediction_beside_the_gain(tmp_path):
+    result = run("run", "--fuse", "--", *plant(tmp_path, [(EAGER, RECORDED / "gpt-1.3b-fused/trace.json.gz")]), 0)
+    assert (result.returncode, result.stdout) == (0, "")
+    report, analysis = only_report(tmp_path), json.loads(run("analyze", EAGER, "--json").stdout)
+    (adamw_us,) = (each["saving_us"] for each in analysis["opportunities"] if each["kind"] == "optimizer")
+    assert report["predicted"]["step_us"] == pytest.approx(analysis["predicted_step_us"] + adamw_us, rel=0.03)
+    assert report["before"]["mfu"] < report["predicted"]["mfu"]
+    assert report["before"]["tensor_active"] == analysis["tensor_active"]
+    # 10 GiB of activations for 2 sequences, and 72 - 20 GiB of room
+    assert (report["freed_bytes"], report["batch_that_fits"]) == (22 * GIB, 10)
+    for phrase in (
+        "memory-bound:",
+        "attention",
+        "2.57x as fast (predicted: ",
+        "frees 22.0 GiB",
+        "net = mfuse.fuse(net)",
+    ):
+        assert phrase in words(result.stderr)
+    (folder,) = tmp_path.glob("mfuse-runs/*")
+    assert "opt = mfuse.AdamW" in (folder / "report.html").read_text()
+    assert words((folder / "report.txt").read_text()) in words(result.stderr)
+
+
+def test_a_jobs_report_names_its_straggler_and_what_to_fuse(tmp_path):
+    traces = [(RECORDED / f"slow-rank/trace.rank-{rank}.json.gz", None) for rank in range(2)]
+    said = run("run", "--", *plant(tmp_path, traces, outcome=None, after=None, world_size=4), 0).stderr
+    for phrase in ("straggler:", "In detail: rank", "Fuse saves", "2 of 4 ranks have written here"):
+        assert phrase in words(said)
+    assert "permanent" not in said
+
+
+def test_a_crash_after_fusing_says_how_to_rule_that_out(tmp_path):
+    result = run("run", "--", *plant(tmp_path, [(EAGER, None)], stage="after", outcome="unfinished", steps=12), 5)
+    assert (result.returncode, only_report(tmp_path)["complete"]) == (5, False)
+    assert "ended after 12 of the 19 steps" in words(result.stderr)
+    assert "fused since step 11. To rule that out, run without --fuse" in result.stderr
+
+
+def test_a_damaged_trace_or_a_later_version_leaves_the_status_alone(tmp_path):
+    (tmp_path / "damaged.json").write_text("no trace")
+    damaged = run("run", "--", *plant(tmp_path, [(tmp_path / "damaged.json", None)]), 0)
+    later = run("run", "--", *plant(tmp_path, [(EAGER, None)], version=2), 0)
+    assert (damaged.returncode, later.returncode) == (0, 0)
+    assert "The analysis failed" in damaged.stderr
+    assert "2.57x as fast" in damaged.stderr
+    assert "another version of mfuse" in later.stderr
+
+
+def test_runs_at_the_same_time_get_folders_of_their_own(tmp_path):
+    command = [BINARY, "run", "--", *plant(tmp_path, [(RECORDED / "slow-backward/trace.json.gz", None)]), "0"]
+    processes = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(3)]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    assert len(list(tmp_path.glob("mfuse-runs/*/report.html"))) == 3
+    assert list(tmp_path.rglob(".mfuse-*")) == []

@@ -1,0 +1,380 @@
+"""What `mfuse run` does inside the script's process, with this process for the script."""
+
+import contextlib
+import copy
+import gc
+import gzip
+import json
+import signal
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from toy_training import Gpt, batch, is_fused, leftovers, pace, step
+
+import mfuse
+from mfuse.fusion.capture import Capture
+from mfuse.profiling import files
+from mfuse.run import models
+from mfuse.run.hooks import Hooks
+
+PLAIN_STEPS, FUSED_STEPS = 10, 19
+
+
+class Watched:
+    def __init__(self, folder):
+        self.folder, self.hooks = folder, Hooks()
+        self.hooks.install()
+
+    def exit(self):
+        if self.hooks._session is not None:
+            self.hooks._session._at_exit()
+        self.hooks.remove()
+
+    @property
+    def status(self):
+        return json.loads((self.folder / ".ranks" / "0.json").read_text())
+
+    @property
+    def notes(self):
+        return " ".join(self.status["notes"])
+
+    def names(self, phase="before"):
+        (path,) = (self.folder / phase).glob("*.json.gz")
+        assert path == self.folder / self.status[phase]["trace"]
+        events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+        return [event["name"] for event in events if event.get("cat") == "user_annotation"]
+
+    def recorded_steps(self, phase="before"):
+        return [int(name.partition("#")[2]) for name in self.names(phase) if name.startswith("ProfilerStep#")]
+
+
+@pytest.fixture
+def watch(monkeypatch, tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def start(**settings):
+            defaults = {"fuse": False, "counters": True, "warmup": 3, "steps": 4, "model": None}
+            monkeypatch.setenv("MFUSE_RUN", json.dumps(defaults | settings))
+            monkeypatch.setenv("MFUSE_RUN_FOLDER", str(tmp_path))
+            watched = Watched(tmp_path)
+            stack.callback(watched.exit)
+            return watched
+
+        yield start
+
+
+def with_optimizer(model=None):
+    model = Gpt() if model is None else model
+    return model, torch.optim.AdamW(model.parameters(), lr=1e-2)
+
+
+def train(model, optimizer, steps, **speeds):
+    losses = []
+    for number in range(steps):
+        pace(model, **speeds)
+        losses.append(step(model, optimizer, number))
+    return losses
+
+
+def test_profiling_changes_no_loss_and_leaves_nothing_attached(watch):
+    expected = train(*with_optimizer(), PLAIN_STEPS, plain_s=0)
+    run = watch()
+    model, optimizer = with_optimizer()
+    assert train(model, optimizer, PLAIN_STEPS, plain_s=0) == expected
+    assert leftovers(model) == []
+    assert (run.status["stage"], run.recorded_steps()) == ("done", [8, 9])
+    assert run.names().count("module: blocks.1.up") == 2
+    assert run.names().count("Optimizer.step#AdamW.step") == 2
+    freed = weakref.ref(model)
+    del model, optimizer
+    gc.collect()
+    assert freed() is None
+
+
+@pytest.mark.parametrize(("speeds", "outcome"), [({}, "kept"), ({"plain_s": 0, "fused_s": 0.05}, "slower")])
+def test_the_fusion_stays_only_if_it_is_faster_and_the_loss_goes_on(watch, speeds, outcome):
+    expected = train(*with_optimizer(), FUSED_STEPS + 1, plain_s=0)
+    run = watch(fuse=True)
+    model, optimizer = with_optimizer()
+    assert train(model, optimizer, FUSED_STEPS + 1, **speeds) == pytest.approx(expected, rel=1e-4)
+    assert (run.status["outcome"], is_fused(model), leftovers(model)) == (outcome, outcome == "kept", [])
+    assert run.status["fused"].keys() >= {"mlp", "norm", "loss"}
+    assert run.recorded_steps("after") == [17, 18]
+
+
+def test_accumulated_passes_and_two_optimizers_are_one_step(watch):
+    run, model = watch(), Gpt()
+    optimizers = [torch.optim.SGD([p for p in model.parameters() if p.dim() == dim], lr=0.1) for dim in (1, 2)]
+    for number in range(PLAIN_STEPS):
+        for _ in range(3):
+            model(batch(number)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (run.status["stage"], run.names().count("module: Gpt")) == ("done", 6)
+    assert run.names().count("Optimizer.step#SGD.step") == 4
+
+
+def test_a_step_that_calls_its_parents_step_counts_once(watch):
+    class Clipping(torch.optim.AdamW):
+        def step(self):
+            super().step()
+
+    with_optimizer()  # which makes PyTorch hook the parent's step too
+    run, model = watch(), Gpt()
+    train(model, Clipping(model.parameters()), 5, plain_s=0)
+    assert run.status["steps"] == 5
+
+
+@pytest.mark.parametrize("evaluated_before", [4, 8, 9])
+def test_an_evaluation_is_neither_timed_nor_recorded(watch, evaluated_before):
+    run = watch()
+    model, optimizer = with_optimizer()
+    for number in range(14):
+        if number == evaluated_before:
+            with torch.no_grad():
+                model(batch(0))
+                pace(model, plain_s=0.5)
+        step(model, optimizer, number)
+    assert run.status["before"]["step_us"] < 0.1e6
+    assert run.recorded_steps() == {4: [8, 9], 8: [11, 12], 9: [8]}[evaluated_before]
+    assert run.names().count("module: Gpt") == len(run.recorded_steps())
+
+
+def test_steps_that_a_grad_scaler_skips_are_not_recorded(watch):
+    run, scaler = watch(), torch.amp.GradScaler("cpu")
+    model, optimizer = with_optimizer()
+    for number in range(17):
+        scaler.scale(model(batch(number)) * (float("inf") if number in (0, 1, 10) else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert (run.status["stage"], run.recorded_steps()) == ("done", [11, 12])
+    assert run.names().count("module: Gpt") == 2
+
+
+def test_times_are_scaled_to_the_same_size_of_input(watch):
+    run = watch(fuse=True)
+    model, optimizer = with_optimizer()
+    for number in range(FUSED_STEPS + 3):  # for the shapes that are recorded for replay
+        length = (8 if number < PLAIN_STEPS else 32) + number % 2
+        pace(model, plain_s=0.004 * length, fused_s=0.0015 * length)
+        model(batch(number, length)).backward()
+        optimizer.step()
+    assert (run.status["outcome"], run.recorded_steps("after")) == ("kept", [20, 21])
+
+
+@pytest.mark.parametrize(("steps", "recorded"), [(2, [1]), (8, [1]), (9, [8])])
+def test_a_short_script_leaves_the_best_trace_that_it_allowed(watch, steps, recorded):
+    run = watch()
+    model, optimizer = with_optimizer()
+    train(model, optimizer, steps, plain_s=0)
+    run.exit()
+    assert (run.recorded_steps(), leftovers(model)) == (recorded, [])
+    assert (run.status["has_exited"], run.status["steps"], run.status["steps_needed"]) == (True, steps, PLAIN_STEPS)
+
+
+@pytest.mark.parametrize("wait", [0, 7])
+def test_the_scripts_own_profiler_gets_its_steps(watch, wait):
+    run, counts = watch(), []
+    model, optimizer = with_optimizer()
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=wait, warmup=1, active=2, repeat=1),
+        on_trace_ready=lambda done: counts.append(sum(event.name == "aten::embedding" for event in done.events())),
+    ) as theirs:
+        for number in range(18):
+            step(model, optimizer, number)
+            theirs.step()
+    assert (counts, leftovers(model)) == ([2], [])
+    assert not run.status["before"]["is_stand_in"]
+
+
+def test_the_scripts_own_mfuse_profile_sees_every_module(watch, tmp_path):
+    watch()
+    model, optimizer = with_optimizer()
+    step(model, optimizer, 0)
+    with mfuse.profile(model, tmp_path / "theirs", warmup=0, steps=1) as theirs:
+        step(model, optimizer, 1)
+        theirs.step()
+    assert b'"module: blocks.1.up"' in gzip.decompress(theirs.trace_path.read_bytes())
+
+
+def test_our_hook_leaves_from_among_the_scripts_own(watch):
+    watch()
+    calls = []
+
+    def count(*_):
+        calls.append(1)
+
+    count.__module__ = "__main__"
+    model, optimizer = with_optimizer()
+    with register_optimizer_step_post_hook(count):
+        train(model, optimizer, PLAIN_STEPS + 1, plain_s=0)
+        assert (len(calls), leftovers(model)) == (PLAIN_STEPS + 1, [])
+
+
+def test_a_frozen_teacher_is_left_alone(watch):
+    run, teacher = watch(fuse=True, steps=1), Gpt(layers=5)
+    student, optimizer = with_optimizer()
+    for number in range(9):
+        with torch.no_grad():
+            teacher(batch(number))
+        step(student, optimizer, number)
+    assert (run.status["model"], is_fused(student), is_fused(teacher)) == ("student (Gpt)", True, False)
+    assert "Not trained, and left alone" in run.notes
+
+
+@pytest.mark.parametrize(("name", "chosen"), [(None, "large (Gpt)"), ("small", "small (Gpt)"), ("absent", None)])
+def test_of_two_trained_models_the_larger_or_the_named_one_is_studied(watch, name, chosen):
+    run, small, large = watch(model=name), Gpt(layers=1), Gpt(layers=3)
+    optimizers = [with_optimizer(small)[1], with_optimizer(large)[1]]
+    for number in range(PLAIN_STEPS):
+        for index in range(2):
+            (small, large)[index](batch(number)).backward()
+            optimizers[index].step()
+    assert (run.status["stage"], run.status.get("model"), leftovers(small), leftovers(large)) == (
+        "done",
+        chosen,
+        [],
+        [],
+    )
+    assert ("--model NAME" if chosen else "no model named absent. The script trains large (Gpt), small") in run.notes
+    assert chosen is None or run.recorded_steps() == [8, 9]
+
+
+@pytest.mark.parametrize(("drops_the_first", "steps"), [(True, PLAIN_STEPS), (False, PLAIN_STEPS + 32)])
+def test_a_script_that_moves_on_to_another_model_is_followed(watch, drops_the_first, steps):
+    run, trial_run = watch(), with_optimizer(Gpt(layers=2))
+    train(*trial_run, 3, plain_s=0)
+    first = weakref.ref(trial_run[0])
+    if drops_the_first:
+        del trial_run
+    model, optimizer = with_optimizer(Gpt(layers=1))
+    train(model, optimizer, steps, plain_s=0)
+    assert (run.status["stage"], run.status["model"], run.recorded_steps()) == ("done", "model (Gpt)", [8, 9])
+    gc.collect()
+    assert (first() is None) == drops_the_first
+
+
+def test_finding_names_keeps_no_tensor_alive():
+    activation = torch.ones(3)
+    freed = weakref.ref(activation)
+    assert models.variable_for(activation) == "activation"
+    del activation
+    assert freed() is None
+
+
+def test_a_wrapper_that_is_never_called_is_watched_through_its_model(watch):
+    run, task = watch(), nn.Module()
+    task.model = Gpt()
+    optimizer = with_optimizer(task)[1]
+    for number in range(PLAIN_STEPS):
+        optimizer.step(lambda number=number: task.model(batch(number)).backward())
+    assert (run.status["before"]["batch"], run.names().count("module: model.blocks.0")) == (4, 2)
+
+
+def test_a_compiled_model_is_not_compiled_again(watch):
+    graphs = []
+    run = watch()
+    model, optimizer = with_optimizer(torch.compile(Gpt(), backend=lambda graph, _: graphs.append(graph) or graph))
+    train(model, optimizer, PLAIN_STEPS + 1, plain_s=0)
+    assert (len(graphs), run.recorded_steps(), leftovers(model)) == (1, [8, 9], [])
+
+
+def test_an_optimizer_step_inside_a_compiled_function_is_seen(watch):
+    run, model = watch(), Gpt(layers=1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    update = torch.compile(lambda: optimizer.step(), backend="eager")
+    for number in range(PLAIN_STEPS):
+        model(batch(number)).backward()
+        update()
+    assert (run.recorded_steps(), leftovers(model)) == ([8, 9], [])
+
+
+def penalise_the_gradient(model):
+    torch.autograd.grad(model(batch(0)), model.head.weight, create_graph=True)
+
+
+@pytest.mark.parametrize(("prepare", "reason"), [(mfuse.fuse, "already"), (penalise_the_gradient, "create_graph")])
+def test_some_models_are_not_fused(watch, prepare, reason):
+    run = watch(fuse=True)
+    model, optimizer = with_optimizer()
+    prepare(model)
+    train(model, optimizer, PLAIN_STEPS, plain_s=0)
+    assert (run.status["outcome"], is_fused(model), leftovers(model)) == ("refused", prepare is mfuse.fuse, [])
+    assert reason in run.status["reason"]
+
+
+def test_a_fused_step_that_fails_runs_unfused(watch, monkeypatch):
+    expected = train(*with_optimizer(), 12, plain_s=0)
+    monkeypatch.setattr(Capture, "_run", None)
+    run = watch(fuse=True)
+    model, optimizer = with_optimizer()
+    assert train(model, optimizer, 12, plain_s=0) == pytest.approx(expected, rel=1e-5)
+    assert (run.status["outcome"], is_fused(model), leftovers(model)) == ("failed", False, [])
+    assert "TypeError" in run.status["reason"]
+
+
+def test_a_fusion_that_was_kept_is_still_guarded(watch, monkeypatch, capsys):
+    run = watch(fuse=True, steps=1)
+    model, optimizer = with_optimizer()
+    train(model, optimizer, 8, plain_s=0)
+    run.exit()
+    expected = model(batch(0)).item()
+    monkeypatch.setattr(Capture, "_run", None)
+    assert model(batch(0)).item() == pytest.approx(expected, rel=1e-5)
+    assert capsys.readouterr().err.count("runs unfused from now on") == 1
+
+
+def test_what_a_signals_handler_raises_in_our_code_reaches_the_script(watch, monkeypatch):
+    def on_preemption(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(files, "publish", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    run, previous = watch(), signal.signal(signal.SIGUSR1, on_preemption)
+    model, optimizer = with_optimizer()
+    with pytest.raises(TimeoutError):
+        train(model, optimizer, 2, plain_s=0)
+    signal.signal(signal.SIGUSR1, previous)
+    assert (run.status["stage"], leftovers(model)) == ("done", [])
+
+
+def test_the_scripts_own_exception_in_a_fused_step_reaches_it(watch):
+    def on_alarm(*_):
+        raise TimeoutError
+
+    watch(fuse=True, steps=1)
+    model, optimizer = with_optimizer()
+    train(model, optimizer, 8, plain_s=0)
+    alarms = [signal.SIGALRM]
+    model.embedding.register_forward_pre_hook(lambda *_: signal.raise_signal(alarms.pop()) if alarms else None)
+    previous = signal.signal(signal.SIGALRM, on_alarm)
+    with pytest.raises(TimeoutError):
+        model(batch(0))
+    signal.signal(signal.SIGALRM, previous)
+    assert is_fused(model)
+
+
+@pytest.mark.parametrize(("module", "name"), [(files, "publish"), (models, "find_models")])
+def test_a_failure_of_ours_is_a_note_and_the_training_goes_on(watch, monkeypatch, module, name):
+    def fail(*_):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(module, name, fail)
+    run = watch()
+    model, optimizer = with_optimizer()
+    train(model, optimizer, PLAIN_STEPS, plain_s=0)
+    assert (run.status["stage"], leftovers(model)) == ("done", [])
+    assert "OSError: disk full" in run.notes
+
+
+def test_a_copy_made_meanwhile_carries_nothing_of_ours(watch):
+    run = watch(fuse=True, steps=1)
+    model, optimizer = with_optimizer()
+    train(model, optimizer, 8, plain_s=0)
+    average = copy.deepcopy(model)
+    run.exit()
+    assert leftovers(average) == []
+    assert average(batch(0)).item() == model(batch(0)).item()
