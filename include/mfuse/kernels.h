@@ -100,10 +100,11 @@ mfuse_status mfuse_softmax_backward(const mfuse_softmax_args* args, void* stream
  *
  * `shape` is the query's: batch, heads, queries and a head size of 64 or 128. Keys and values are batch x key_heads x
  * keys x head size, and each of their heads serves a run of adjacent query heads. All tensors have one 16-bit type, and
- * any strides that are positive multiples of 16 bytes, so they can be parts of one joint projection. `scale` is positive.
+ * any strides that are positive multiples of 16 bytes, so they can be parts of one joint projection. `scale` is
+ * positive.
  *
  * Query i sees key j unless one of these hides it: `causal`, if j > i; `window`, if |i - j| >= window; `spans`, unless
- * first <= j < end. A query that sees no key gives zeros. The chance of a drop is `p` rounded to a multiple of 2^-16.
+ * first <= j < end. A query that sees no key gives zeros. The chance of a drop is `p` rounded to a multiple of 2^-14.
  *
  * The forward call writes `out` and `log_sum`. The backward call reads them and `out_grad`, and writes all three
  * gradients. Unless `deterministic` is set, `query_grad` is summed in an order that varies from call to call. */
@@ -113,7 +114,7 @@ typedef struct {
   mfuse_tensor out_grad, query_grad, key_grad, value_grad;
   float* log_sum;       /* batch x heads x queries: log2(sum(exp(z))), or +infinity where no key is seen */
   const int32_t* spans; /* batch x queries x {first, end}, 8-byte aligned */
-  void* workspace;      /* 128-byte aligned */
+  void* workspace;      /* 16-byte aligned; faster at 128 */
   mfuse_dropout dropout;
   int64_t key_heads, keys, causal, window;
   int64_t spans_stride; /* in spans, from one row of the batch to the next: `queries`, or 0 to broadcast */
