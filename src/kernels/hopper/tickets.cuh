@@ -27,7 +27,7 @@ class Tickets {
 
  private:
   using Word = unsigned long long;
-  static constexpr Word kCounting = 0x7FA5FFA7;
+  static constexpr Word kCounting = 0xFFA5FFA7;  // and negative, which no seed or index is
   Word* word_;
   int count_;
 };
