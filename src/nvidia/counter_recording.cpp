@@ -72,22 +72,10 @@ std::string metric_of(const Column& column, std::size_t spelling) {
   return fmt::format("{}{}", column.spellings[spelling], column.unit);
 }
 
-Chip chip_of(const Cupti& cupti, std::size_t device) {
-  cupti.call(cupti.cuptiProfilerInitialize, MFUSE_CUPTI_PARAMS(Profiler_Initialize));
-  Chip chip{cupti.call(cupti.cuptiDeviceGetChipName, MFUSE_CUPTI_PARAMS(Device_GetChipName, .deviceIndex = device))
-                .pChipName};
-  auto query = MFUSE_CUPTI_PARAMS(PmSampling_GetCounterAvailability, .deviceIndex = device);
-  query = cupti.call(cupti.cuptiPmSamplingGetCounterAvailability, query);
-  chip.availability.resize(query.counterAvailabilityImageSize);
-  query.pCounterAvailabilityImage = chip.availability.data();
-  cupti.call(cupti.cuptiPmSamplingGetCounterAvailability, query);
-  return chip;
-}
-
 bool fit_one_pass(const Cupti& cupti, const Chip& chip, std::vector<std::string> metrics) {
   std::erase(metrics, "");
   try {
-    const PmMetrics checked(cupti, chip.name, chip.availability, std::move(metrics));
+    const PmMetrics checked(cupti, chip, std::move(metrics));
     return true;
   } catch (const std::runtime_error&) {
     return false;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "nvidia/cupti_library.h"
+#include "nvidia/pm_metrics.h"
 #include "nvidia/pm_sampler.h"
 
 namespace mfuse::nvidia {
@@ -18,11 +19,6 @@ namespace mfuse::nvidia {
 struct MetricChoice {
   std::vector<std::string> metrics;
   std::vector<std::string> missing_pipes;  // The chip cannot count these beside the others.
-};
-
-struct Chip {
-  std::string name;
-  std::vector<std::uint8_t> availability;  // As for PmMetrics.
 };
 
 // All that the chip can count in one pass. `further_pipes` has commas between its names; an unknown one is an error.

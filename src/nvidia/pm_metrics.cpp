@@ -7,20 +7,27 @@
 
 namespace mfuse::nvidia {
 
-PmMetrics::PmMetrics(const Cupti& cupti, std::string chip, std::vector<std::uint8_t> availability,
-                     std::vector<std::string> names)
-    : cupti_(cupti),
-      chip_(std::move(chip)),
-      availability_(std::move(availability)),
-      names_(std::move(names)),
-      values_(names_.size()) {
+Chip chip_of(const Cupti& cupti, std::size_t device) {
+  cupti.call(cupti.cuptiProfilerInitialize, MFUSE_CUPTI_PARAMS(Profiler_Initialize));
+  Chip chip{cupti.call(cupti.cuptiDeviceGetChipName, MFUSE_CUPTI_PARAMS(Device_GetChipName, .deviceIndex = device))
+                .pChipName};
+  auto query = MFUSE_CUPTI_PARAMS(PmSampling_GetCounterAvailability, .deviceIndex = device);
+  query = cupti.call(cupti.cuptiPmSamplingGetCounterAvailability, query);
+  chip.availability.resize(query.counterAvailabilityImageSize);
+  query.pCounterAvailabilityImage = chip.availability.data();
+  cupti.call(cupti.cuptiPmSamplingGetCounterAvailability, query);
+  return chip;
+}
+
+PmMetrics::PmMetrics(const Cupti& cupti, Chip chip, std::vector<std::string> names)
+    : cupti_(cupti), chip_(std::move(chip)), names_(std::move(names)), values_(names_.size()) {
   for (const std::string& name : names_) name_pointers_.push_back(name.c_str());
 
   const auto made = cupti.call(
       cupti.cuptiProfilerHostInitialize,
-      MFUSE_CUPTI_PARAMS(Profiler_Host_Initialize, .profilerType = CUPTI_PROFILER_TYPE_PM_SAMPLING,
-                         .pChipName = chip_.c_str(),
-                         .pCounterAvailabilityImage = availability_.empty() ? nullptr : availability_.data()));
+      MFUSE_CUPTI_PARAMS(
+          Profiler_Host_Initialize, .profilerType = CUPTI_PROFILER_TYPE_PM_SAMPLING, .pChipName = chip_.name.c_str(),
+          .pCounterAvailabilityImage = chip_.availability.empty() ? nullptr : chip_.availability.data()));
   host_ = {made.pHostObject, [&cupti](CUpti_Profiler_Host_Object* host) {
              auto params = MFUSE_CUPTI_PARAMS(Profiler_Host_Deinitialize, .pHostObject = host);
              cupti.cuptiProfilerHostDeinitialize(&params);
@@ -31,7 +38,7 @@ PmMetrics::PmMetrics(const Cupti& cupti, std::string chip, std::vector<std::uint
                MFUSE_CUPTI_PARAMS(Profiler_Host_ConfigAddMetrics, .pHostObject = host_.get(),
                                   .ppMetricNames = name_pointers_.data(), .numMetrics = name_pointers_.size()));
   } catch (const std::runtime_error& error) {
-    throw std::runtime_error(fmt::format("chip {} lacks one of the metrics to sample: {}", chip_, error.what()));
+    throw std::runtime_error(fmt::format("chip {} lacks one of the metrics to sample: {}", chip_.name, error.what()));
   }
   schedule_.resize(cupti
                        .call(cupti.cuptiProfilerHostGetConfigImageSize,
@@ -45,7 +52,7 @@ PmMetrics::PmMetrics(const Cupti& cupti, std::string chip, std::vector<std::uint
                                                   .pConfigImage = schedule_.data()));
   if (plan.numOfPasses != 1) {
     throw std::runtime_error(
-        fmt::format("chip {} needs {} passes for the metrics, and sampling has one", chip_, plan.numOfPasses));
+        fmt::format("chip {} needs {} passes for the metrics, and sampling has one", chip_.name, plan.numOfPasses));
   }
 }
 

@@ -1,5 +1,5 @@
 // The host's half of PM sampling: turns names of metrics into a schedule of counters, and counters back into metrics.
-// It needs no GPU.
+// Only `chip_of` needs a GPU.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +13,18 @@
 
 namespace mfuse::nvidia {
 
+struct Chip {
+  std::string name;                        // Such as "GH100".
+  std::vector<std::uint8_t> availability;  // What the GPU says of its counters. It may be empty.
+};
+
+// Starts CUPTI's profiler, which is never shut down again, as torch.profiler may share it.
+Chip chip_of(const Cupti& cupti, std::size_t device);
+
 class PmMetrics {
  public:
-  // `chip` is such as "GH100". `availability` is what the GPU says of its counters, and may be empty.
   // Throws std::runtime_error if the chip lacks a metric, or cannot count them all at once.
-  PmMetrics(const Cupti& cupti, std::string chip, std::vector<std::uint8_t> availability,
-            std::vector<std::string> names);
+  PmMetrics(const Cupti& cupti, Chip chip, std::vector<std::string> names);
 
   std::span<const std::uint8_t> schedule() const { return schedule_; }
   std::span<const char*> names() { return name_pointers_; }
@@ -29,8 +35,7 @@ class PmMetrics {
  private:
   // CUPTI keeps pointers to these, so they must outlive `host_`.
   const Cupti& cupti_;
-  std::string chip_;
-  std::vector<std::uint8_t> availability_;
+  Chip chip_;
   std::vector<std::string> names_;
   std::vector<const char*> name_pointers_;
   std::vector<std::uint8_t> schedule_;

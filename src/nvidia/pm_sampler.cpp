@@ -16,22 +16,6 @@ using Clock = std::chrono::steady_clock;
 // The system clock varies, around this rate.
 constexpr double kSystemCyclesPerNs = 1.2;
 
-// The profiler is never shut down again, as torch.profiler may share it.
-std::string chip_of(const Cupti& cupti, std::size_t device) {
-  cupti.call(cupti.cuptiProfilerInitialize, MFUSE_CUPTI_PARAMS(Profiler_Initialize));
-  return cupti.call(cupti.cuptiDeviceGetChipName, MFUSE_CUPTI_PARAMS(Device_GetChipName, .deviceIndex = device))
-      .pChipName;
-}
-
-std::vector<std::uint8_t> available_counters(const Cupti& cupti, std::size_t device) {
-  auto params = cupti.call(cupti.cuptiPmSamplingGetCounterAvailability,
-                           MFUSE_CUPTI_PARAMS(PmSampling_GetCounterAvailability, .deviceIndex = device));
-  std::vector<std::uint8_t> image(params.counterAvailabilityImageSize);
-  params.pCounterAvailabilityImage = image.data();
-  cupti.call(cupti.cuptiPmSamplingGetCounterAvailability, params);
-  return image;
-}
-
 bool has_time_trigger(std::string_view chip) { return chip != "GA100" && !chip.starts_with("TU"); }
 
 }  // namespace
@@ -43,7 +27,7 @@ class PmSampler::Session {
         most_samples_(options.most_samples),
         cupti_(start_cuda_driver()),
         chip_(chip_of(cupti_, options.device)),
-        metrics_(cupti_, chip_, available_counters(cupti_, options.device), std::move(options.metrics)) {
+        metrics_(cupti_, chip_, std::move(options.metrics)) {
     enable(options.device);
     configure(options.period, options.buffer_bytes);
   }
@@ -96,7 +80,7 @@ class PmSampler::Session {
   }
 
   void configure(std::chrono::nanoseconds period, std::size_t buffer_bytes) {
-    const bool by_time = has_time_trigger(chip_);
+    const bool by_time = has_time_trigger(chip_.name);
     auto params = MFUSE_CUPTI_PARAMS(
         PmSampling_SetConfig, .pPmSamplingObject = sampler_.get(), .configSize = metrics_.schedule().size(),
         .pConfig = metrics_.schedule().data(), .hardwareBufferSize = buffer_bytes,
@@ -117,7 +101,7 @@ class PmSampler::Session {
     const Clock::time_point until = is_running_ ? Clock::now() : stopped_at_;
     const auto waiting = (until - std::exchange(waiting_since_, until)) / period_;
     constexpr int kSpare = 256;
-    const std::int64_t margin = kSpare + waiting / (has_time_trigger(chip_) ? 50 : 2);
+    const std::int64_t margin = kSpare + waiting / (has_time_trigger(chip_.name) ? 50 : 2);
     const auto needed = static_cast<std::uint32_t>(std::min<std::int64_t>(waiting + margin, most_samples_));
     if (needed > image_samples_) {
       const auto size =
@@ -161,7 +145,7 @@ class PmSampler::Session {
   Clock::time_point waiting_since_;
   Clock::time_point stopped_at_;
   Cupti cupti_;
-  std::string chip_;
+  Chip chip_;
   PmMetrics metrics_;
   std::vector<std::uint8_t> image_;
   std::unique_ptr<CUpti_PmSampling_Object, std::function<void(CUpti_PmSampling_Object*)>> sampler_;

@@ -24,13 +24,13 @@ TEST(PmMetrics, TheRealLibrarySchedulesTheMetersMetricsInOnePass) {
     setenv("MFUSE_CUPTI_LIBRARY", REAL_CUPTI, 1);
     const Cupti cupti(13);
     for (const char* chip : {"GA100", "GA102", "AD102", "GH100", "GB100"}) {
-      EXPECT_FALSE(PmMetrics(cupti, chip, {}, cupti_meter_metrics()).schedule().empty()) << chip;
+      EXPECT_FALSE(PmMetrics(cupti, {chip}, cupti_meter_metrics()).schedule().empty()) << chip;
     }
     auto too_many = cupti_meter_metrics();
     too_many.emplace_back("sm__inst_executed_pipe_adu.sum");
     too_many.emplace_back("sm__inst_executed_pipe_fma.sum");
-    EXPECT_THROW(PmMetrics(cupti, "GH100", {}, too_many), std::runtime_error);
-    EXPECT_THROW(PmMetrics(cupti, "GH100", {}, {"no__such_metric.sum"}), std::runtime_error);
+    EXPECT_THROW(PmMetrics(cupti, {"GH100"}, too_many), std::runtime_error);
+    EXPECT_THROW(PmMetrics(cupti, {"GH100"}, {"no__such_metric.sum"}), std::runtime_error);
   });
 }
 
