@@ -23,7 +23,7 @@ struct Gpu {
   std::optional<double> rated_megahertz;
 };
 
-// The letters name the sources, which docs/mfu.md lists.
+// The letters name the sources, which docs/metrics.md lists.
 inline constexpr auto kGpus = std::to_array<Gpu>({
     // Volta and Turing
     {"v100-sxm", {}, 125, {}, {}, 15.7, 900, 1530},        // L S
