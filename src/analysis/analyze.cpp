@@ -132,10 +132,17 @@ std::optional<double> gemm_flops(const Study& study) {
 
 Result analyze(const trace::Timeline& timeline, const trace::Counters* counters, const Options& options) {
   const Recording recording = parse_recording(timeline.mfuse_metadata);
-  Result result{.unprofiled_step_us = recording.unprofiled_step_us, .warnings = timeline.repairs};
+  Result result{.was_cut_off = timeline.was_cut_off,
+                .unprofiled_step_us = recording.unprofiled_step_us,
+                .warnings = timeline.repairs};
   result.rank = {timeline.distributed.rank, timeline.distributed.world_size, timeline.distributed.backend};
-  if (counters != nullptr)
+  if (counters != nullptr) {
     result.warnings.insert(result.warnings.end(), counters->repairs.begin(), counters->repairs.end());
+    if (counters->samples().empty()) {
+      result.warnings.emplace_back("SM figures are estimates, because the counters beside this trace hold no sample.");
+      counters = nullptr;
+    }
+  }
   if (timeline.gpu_work.empty()) {
     const Vocabulary vocabulary(timeline.names);
     result.gemm_flops = OpCosts(timeline, vocabulary).product_flops();
@@ -161,10 +168,11 @@ Result analyze(const trace::Timeline& timeline, const trace::Counters* counters,
 Result analyze_file(const std::filesystem::path& path, const Options& options, const trace::Progress& progress) {
   const trace::Timeline timeline = trace::read_trace(path, progress);
   std::optional<trace::Counters> counters;
-  if (const auto beside = trace::counters_beside(path)) counters = trace::read_counters(*beside);
+  const auto beside = trace::counters_beside(path);
+  if (beside && options.reads_counters) counters = trace::read_counters(*beside);
   try {
     Result result = analyze(timeline, counters ? &*counters : nullptr, options);
-    result.trace = valid_utf8(path.string());
+    result.trace = path.string();
     return result;
   } catch (const InputError& error) {
     throw InputError(fmt::format("{}: {}", printable(path.string()), error.what()));

@@ -13,6 +13,7 @@ namespace mfuse::analysis {
 
 struct Options {
   std::optional<double> peak_flops;  // Instead of the GPU table's.
+  bool reads_counters = true;        // Those beside a trace's file.
 };
 
 // `counters` may be null.

@@ -56,14 +56,19 @@ class LayerComparison {
   LayerComparison(const Result& before, const Result& after) {
     const std::vector<std::size_t> node_of = add(before, after, &LayerChange::before_us, &LayerChange::before_kernels);
     add(after, before, &LayerChange::after_us, &LayerChange::after_kernels);
-    for (const Opportunity& opportunity : before.opportunities) {
-      const auto layer = std::ranges::find(before.layers, opportunity.layer, &Layer::name);
-      if (layer == before.layers.end()) continue;
+    const auto predict = [&](const std::string& name, double saving_us) {
+      const auto layer = std::ranges::find(before.layers, name, &Layer::name);
+      if (layer == before.layers.end()) return;
       const auto index = static_cast<std::size_t>(layer - before.layers.begin());
-      add_to(nodes_[node_of[index]].own.predicted_saving_us, opportunity.saving_us);
+      add_to(nodes_[node_of[index]].own.predicted_saving_us, saving_us);
       std::set<std::size_t> above;
       for (std::optional<std::size_t> at = index; at; at = before.layers[*at].parent) above.insert(node_of[*at]);
-      for (const std::size_t node : above) add_to(nodes_[node].whole.predicted_saving_us, opportunity.saving_us);
+      for (const std::size_t node : above) add_to(nodes_[node].whole.predicted_saving_us, saving_us);
+    };
+    // Fusing moves work between layers, as the head's into the loss: each loses its part, and one gains the fused op.
+    for (const Opportunity& opportunity : before.opportunities) {
+      for (const auto& [name, time_us] : opportunity.taken_us) predict(name, time_us);
+      predict(opportunity.layer, opportunity.saving_us - opportunity.time_us);
     }
   }
 

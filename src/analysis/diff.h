@@ -16,7 +16,7 @@ struct LayerChange {
   std::optional<double> after_us;
   double before_kernels = 0;
   double after_kernels = 0;
-  std::optional<double> predicted_saving_us;  // By the first trace's opportunities here.
+  std::optional<double> predicted_saving_us;  // By the first trace's opportunities. Negative where work moves in.
 
   void operator+=(const LayerChange& part);
   double change_us() const { return after_us.value_or(0) - before_us.value_or(0); }

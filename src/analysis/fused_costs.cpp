@@ -85,8 +85,11 @@ std::optional<double> time_to_multiply(double flops, const Hardware& hardware) {
 Replacement replace(const Region& region, const Hardware& hardware) {
   const Sums sums = sum_up(region);
   Replacement replacement{.time_before = sums.time, .kernels_before = sums.kernels};
+  for (const Call* call : region.calls) replacement.taken.emplace_back(call->work, call->time);
   for (const Call* product : region.products) {
-    replacement.time_before += product->time - product->arithmetic_time - product->weight_cast_time;
+    const double around = product->time - product->arithmetic_time - product->weight_cast_time;
+    replacement.taken.emplace_back(product->work, around);
+    replacement.time_before += around;
     replacement.kernels_before += product->kernels - (product->has_backward ? 3.0 : 1.0);
   }
 

@@ -2,7 +2,10 @@
 // over to other GPUs as shares of their peaks.
 #pragma once
 
+#include <cstdint>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "analysis/hardware.h"
 #include "analysis/patterns.h"
@@ -18,6 +21,7 @@ struct Replacement {
   double time_after = 0;
   double kernels_before = 0;
   double kernels_after = 0;
+  std::vector<std::pair<std::uint32_t, double>> taken;  // `time_before` in parts, each with a piece of its GPU work.
   bool is_rough = false;  // Shapes or rates are unknown, so that the longest kernel stands in for the fused one.
 };
 

@@ -94,6 +94,10 @@ class Planner {
       group.opportunity = {.kind = kind, .layer = study_.layers.rows()[row].name};
       group.opportunity.source = study_.source(study_.origin(work).source);
     }
+    for (const auto& [piece, time] : replacement.taken) {
+      const std::string& layer = study_.layers.rows()[study_.layers.row_of(piece)].name;
+      if (time > 0) group.opportunity.taken_us[layer] += study_.steps.per_step_us(time);
+    }
     group.sum.time_before += replacement.time_before;
     group.sum.time_after += replacement.time_after;
     group.sum.kernels_before += replacement.kernels_before;
@@ -150,6 +154,7 @@ class Planner {
       const auto time = static_cast<double>(study_.timeline.gpu_work[work].duration());
       const std::string_view name = bare_op_name(study_.op_name(origin.call));
       replacement.time_before += time;
+      replacement.taken.emplace_back(work, time);
       ++replacement.kernels_before;
       clips |= origin.phase == Phase::kClipping;
       if (origin.phase == Phase::kOptimizer) last = work;

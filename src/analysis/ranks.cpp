@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <numeric>
@@ -84,7 +85,8 @@ std::vector<double> exposed_transfers_us(const Rank& rank, const Transfers& tran
   std::vector<double> times;
   for (std::size_t index = 0; index < transfers.size(); ++index) {
     const double duration_us = rank.summary.collectives[index].duration_us;
-    times.push_back(std::clamp(duration_us - rank.hidden_us[index], 0.0, transfers[index].value_or(duration_us)));
+    times.push_back(std::clamp(duration_us - rank.summary.collectives[index].hidden_us, 0.0,
+                               transfers[index].value_or(duration_us)));
   }
   const double sum_us = std::reduce(times.begin(), times.end());
   const double lost_us = rank.exposed_transfer_us() * static_cast<double>(times.size()) / calls_per_step(rank);
@@ -193,6 +195,26 @@ void warn_of_unmatched_calls(Job& job, const std::vector<Transfers>& transfers) 
 }
 
 }  // namespace
+
+Rank::Rank(const Result& result)
+    : trace(result.trace),
+      step_us(result.step_us),
+      step_count(result.step_count),
+      mfu(result.mfu),
+      input_us(result.time_us(Cause::kInput)),
+      host_us(result.time_us(Cause::kLaunch) + result.time_us(Cause::kProfiler) + result.time_us(Cause::kSync)),
+      exposed_us(result.time_us(Cause::kCommunication)),
+      findings(result.findings),
+      summary(result.rank) {}
+
+std::string Rank::name() const {
+  return summary.rank ? fmt::format("rank {}", *summary.rank) : std::filesystem::path(trace).filename().string();
+}
+
+std::optional<double> Rank::overlap() const {
+  if (summary.communication_us <= 0) return std::nullopt;
+  return summary.overlap_us / summary.communication_us;
+}
 
 std::optional<double> Traffic::algorithm_bytes_per_second() const {
   if (!bytes || transfer_us <= 0) return std::nullopt;

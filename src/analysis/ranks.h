@@ -1,4 +1,4 @@
-// The analysis of a job from its ranks' traces. docs/reports.md describes the method.
+// The analysis of a job from its ranks' traces. docs/profiling.md describes the method.
 //
 // Times are microseconds per step. Of each rank only a summary is kept, so a job takes the memory of its largest trace.
 #pragma once
@@ -13,10 +13,9 @@
 namespace mfuse::analysis {
 
 struct Rank {
-  Rank(const Result& result, const trace::Timeline& timeline);
+  explicit Rank(const Result& result);
 
   std::string trace;
-  bool was_cut_off = false;
   std::optional<double> step_us;
   std::size_t step_count = 0;
   std::optional<double> mfu;
@@ -25,7 +24,6 @@ struct Rank {
   double exposed_us = 0;  // Communication that no compute hides, waiting included.
   std::vector<Finding> findings;
   RankSummary summary;
-  std::vector<float> hidden_us;  // For each of the summary's collectives, how long compute ran beside it.
 
   // These come from comparing the ranks.
   std::optional<double> waiting_us;  // The part of `exposed_us` before the last rank joins. Nothing without a match.

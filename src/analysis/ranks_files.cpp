@@ -85,19 +85,10 @@ std::pair<std::string, std::optional<std::int64_t>> worker_and_time(const std::s
   return {time ? path.substr(0, dot) : path, time};
 }
 
-std::pair<Result, Rank> read_rank(const fs::path& path, const Options& options, const trace::Progress& progress,
-                                  const std::optional<fs::path>& counters_path) {
-  const trace::Timeline timeline = trace::read_trace(path, progress);
-  const auto counters = counters_path ? std::optional(trace::read_counters(*counters_path)) : std::nullopt;
-  try {
-    Result result = analyze(timeline, counters ? &*counters : nullptr, options);
-    result.trace = path.string();
-    Rank rank(result, timeline);
-    if (!rank.summary.rank) rank.summary.rank = rank_in_name(path);
-    return {std::move(result), std::move(rank)};
-  } catch (const InputError& error) {
-    throw InputError(fmt::format("{}: {}", printable(path.string()), error.what()));
-  }
+Rank rank_of(const Result& result) {
+  Rank rank(result);
+  if (!rank.summary.rank) rank.summary.rank = rank_in_name(result.trace);
+  return rank;
 }
 
 std::int64_t first_step(const Rank& rank) {
@@ -164,10 +155,14 @@ Outcome analyze_paths(const std::vector<fs::path>& paths, const Options& options
                       Choice choice) {
   const std::vector<fs::path> candidates = files_among(paths);
   if (candidates.size() == 1) {
-    auto [result, rank] = read_rank(candidates.front(), options, progress, trace::counters_beside(candidates.front()));
-    return {std::move(result), compare_ranks({std::move(rank)})};
+    Result result = analyze_file(candidates.front(), options, progress);
+    Job job = compare_ranks({rank_of(result)});
+    return {std::move(result), std::move(job)};
   }
 
+  // Counters say nothing of communication, so only the chosen rank's are read.
+  Options without_counters = options;
+  without_counters.reads_counters = false;
   std::vector<Rank> ranks;
   std::vector<std::string> warnings;
   std::string first_fault;
@@ -177,9 +172,9 @@ Outcome analyze_paths(const std::vector<fs::path>& paths, const Options& options
       if (progress) progress((static_cast<double>(index) + share) / static_cast<double>(candidates.size()));
     };
     try {
-      // Counters say nothing of communication, so only the chosen rank's are read.
-      const Rank& rank = ranks.emplace_back(read_rank(candidate, options, advance, std::nullopt).second);
-      if (rank.was_cut_off) warnings.push_back(fmt::format("{} is cut off.", printable(rank.trace)));
+      const Result result = analyze_file(candidate, without_counters, advance);
+      ranks.push_back(rank_of(result));
+      if (result.was_cut_off) warnings.push_back(fmt::format("{} is cut off.", printable(result.trace)));
     } catch (const InputError& error) {
       // A folder may well hold other JSON, but that is not named like a trace.
       const bool is_other_file = dynamic_cast<const trace::NotATrace*>(&error) != nullptr &&

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -139,7 +140,8 @@ struct Opportunity {
   std::vector<std::string> chain;  // The forward ops of one instance, in order: "matmul", "div", ...
   double kernels = 0;              // Forward and backward.
   double time_us = 0;
-  double saving_us = 0;  // An estimate.
+  std::map<std::string, double> taken_us;  // `time_us` by the layers that spend it now. The fused op runs in `layer`.
+  double saving_us = 0;                    // An estimate.
   std::string source;
 };
 
@@ -167,6 +169,7 @@ struct Collective {
   std::optional<int> group_size;
   std::int64_t start_ns = 0;  // Unix time, which ranks share as far as their clocks agree.
   double duration_us = 0;     // With the wait for the last rank to join.
+  double hidden_us = 0;       // The part of that in which compute runs too.
   bool on_host = false;       // As gloo's are.
 };
 
@@ -193,7 +196,8 @@ struct RankSummary {
 
 struct Result {
   std::string trace;  // Its path, as it was given.
-  std::string gpu;    // Empty where unknown.
+  bool was_cut_off = false;
+  std::string gpu;  // Empty where unknown.
   std::optional<double> peak_flops;
   std::string peak_dtype;  // "bf16", "fp16", "tf32", ... Empty where the peak is unknown, or was given.
   std::optional<double> peak_bytes_per_second;

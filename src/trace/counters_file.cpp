@@ -101,7 +101,7 @@ class CountersReader {
       }
       line = std::move(next);
     }
-    if (separator_ == '\0') {
+    if (separator_ == '\0' && has_content_) {
       throw InputError(file_.name() + " is not a file of counters: no line names the columns start_ns and end_ns");
     }
     refuse_rounded_times();
@@ -122,6 +122,7 @@ class CountersReader {
     const std::string_view content = line.substr(std::min(line.find_first_not_of(" \t\",;"), line.size()));
     if (content.starts_with(kVersionPrefix)) check_version(content.substr(kVersionPrefix.size()));
     if (content.empty() || content.starts_with("# ")) return;
+    has_content_ = true;
     if (separator_ == '\0' || line.find("start_ns") != std::string_view::npos) {
       look_for_header(line);
     } else {
@@ -283,7 +284,8 @@ class CountersReader {
 
   InputFile file_;
   std::size_t line_number_ = 0;
-  char separator_ = '\0';  // Until the header is found.
+  bool has_content_ = false;  // An empty file, as a full disk leaves, has no samples and is no error.
+  char separator_ = '\0';     // Until the header is found.
   std::size_t width_ = 0;
   std::size_t start_column_ = 0;
   std::size_t end_column_ = 0;

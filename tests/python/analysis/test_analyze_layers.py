@@ -224,3 +224,18 @@ def test_counters_reach_each_kernel_and_tell_idle_sms_from_a_full_grid(tmp_path)
     assert [kernels[name]["sm_active"] for name in ("one_block_works", "busy")] == approx([0.05, 0.95], abs=0.02)
     assert [name for name, kernel in kernels.items() if kernel["too_short"]] == ["brief"]
     assert result["tensor_active"] is None
+
+
+@pytest.mark.parametrize(
+    "content", ["", "\n# mfuse counters 1\n", "start_ns,end_ns,sm__cycles_active.avg.pct_of_peak_sustained_elapsed\n"]
+)
+def test_counters_without_a_sample_cost_only_a_warning(tmp_path, content):
+    trace = Trace()
+    with trace.step():
+        trace.call("mul", ROWS, us=1000)
+    path = trace.write(tmp_path)
+    without = analyze(path)
+    (tmp_path / "trace.counters.csv").write_text(content)
+    result = analyze(path)
+    assert "hold no sample" in result["warnings"].pop(0)
+    assert result == without

@@ -1,6 +1,5 @@
 """Drives a headless Chromium by its DevTools protocol, over a pair of pipes."""
 
-import base64
 import fcntl
 import json
 import os
@@ -109,6 +108,3 @@ class Browser:
         requests = [event for event in self.events if event["method"] == "Network.requestWillBeSent"]
         further = [event for event in requests[1:] if not event["params"]["request"]["url"].startswith("data:")]
         return [event for event in self.events if event["method"] in methods] + further
-
-    def screenshot(self):
-        return base64.b64decode(self.call("Page.captureScreenshot")["data"])

@@ -5,7 +5,7 @@ import json
 import pytest
 from planted import RECORDED, Trace, as_json, job, save_all
 
-from command import run
+from command import REPOSITORY, run
 
 EAGER = {"Attention": 10, "Mlp": 6, "Norm": 2, None: 1}
 
@@ -116,6 +116,14 @@ def test_a_recording_against_itself_changes_nothing_and_shows_its_prediction():
     lines = run("diff", RECORDED, RECORDED).stdout.splitlines()
     assert lines[0] == "A step takes as long as before."
     assert len(lines) <= 24 and max(map(len, lines)) <= 80
+
+
+def test_the_prediction_follows_work_that_fusing_moves_to_another_layer():
+    fused = REPOSITORY / "tests/data/traces/recorded/gpt-1.3b-fused"
+    rows = {row["name"]: row for row in as_json("diff", RECORDED, fused)["layers"]}
+    assert rows["clipping"]["predicted_saving_us"] == pytest.approx(rows["clipping"]["before_us"], rel=0.01)
+    assert rows["loss"]["predicted_saving_us"] < 0  # it takes in the output head
+    assert rows["Gpt"]["predicted_saving_us"] == pytest.approx(rows["Gpt"]["saving_us"], rel=0.05)
 
 
 def test_of_two_jobs_the_lowest_ranks_are_compared(tmp_path):
