@@ -26,7 +26,7 @@ from mfuse.ops._autograd import first_order
 from mfuse.ops._backend import PLAIN_TYPES
 
 DETAIL = "output head + cross-entropy"
-_REPLACEMENT = "to fuse it anyway, use loss = mfuse.ops.linear_cross_entropy(hidden, head.weight, labels)"
+REPLACEMENT = "to fuse it anyway, use loss = mfuse.ops.linear_cross_entropy(hidden, head.weight, labels)"
 _FEWEST_CLASSES = 32
 _MODIFIED = "the logits were modified in place"
 _INTERCEPTED = "a custom gradient function or a backward hook lies between the head and the loss"
@@ -74,7 +74,7 @@ class Source:
 
     def note(self, outcome: _backend.Choice | str) -> None:
         if self.scope is not None:
-            self.scope.note(self.site, f"{outcome}; {_REPLACEMENT}" if isinstance(outcome, str) else outcome)
+            self.scope.note(self.site, f"{outcome}; {REPLACEMENT}" if isinstance(outcome, str) else outcome)
 
     def skip(self, reason: str) -> None:
         """For a loss that the replacement would not suit."""

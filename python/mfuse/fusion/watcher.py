@@ -20,10 +20,7 @@ from mfuse.ops import norm
 from mfuse.ops._backend import PLAIN_TYPES
 from mfuse.ops._layout import product_dtype
 
-_NOT_FROM_A_HEAD = (
-    "its logits do not come straight from a linear layer; replace the head and the loss with"
-    " loss = mfuse.ops.linear_cross_entropy(hidden, head.weight, labels)"
-)
+_NOT_FROM_A_HEAD = f"its logits do not come straight from a linear layer; {deferred.REPLACEMENT}"
 _INLINE_NORM = "it is written out between the blocks; as a module of its own it would be fused"
 
 
