@@ -7,11 +7,17 @@ from pathlib import Path
 from typing import Any
 
 
+def has_kernels(library: ctypes.CDLL) -> bool:
+    """False for a build with MFUSE_CUDA=OFF."""
+    return hasattr(library, "mfuse_check_device")
+
+
 def open_library(path: str) -> ctypes.CDLL:
     library = ctypes.CDLL(path)
-    library.mfuse_last_error.restype = ctypes.c_char_p
-    library.mfuse_workspace_bytes.restype = ctypes.c_int64
-    library.mfuse_workspace_bytes.argtypes = [ctypes.c_int64]
+    if has_kernels(library):
+        library.mfuse_last_error.restype = ctypes.c_char_p
+        library.mfuse_workspace_bytes.restype = ctypes.c_int64
+        library.mfuse_workspace_bytes.argtypes = [ctypes.c_int64]
     return library
 
 

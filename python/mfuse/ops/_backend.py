@@ -51,6 +51,8 @@ def _device_choice(device: torch.device) -> Choice:
         return CPU_REFERENCE
     if device.type != "cuda" or torch.version.hip:
         return Choice("reference", f"the kernels need an NVIDIA GPU, and this tensor is on {device}")
+    if not _library.has_kernels(_library.load()):
+        return Choice("reference", "this mfuse was built without CUDA")
     with torch.cuda.device(device):
         if _library.load().mfuse_check_device():
             return Choice("reference", _native.last_error())
