@@ -88,6 +88,16 @@ install_browser() {
   fi
 }
 
+# Completion is tested in the real shells.
+install_shells() {
+  command -v zsh >/dev/null && command -v fish >/dev/null && return
+  if command -v dpkg-query >/dev/null; then
+    apt_install fish zsh
+  else
+    say "The tests of completion in zsh and fish will skip until both are on the PATH"
+  fi
+}
+
 # Installs the tools, and in .venv the dependency group of pyproject.toml that $1 names.
 set_up() {
   install_system_packages
@@ -95,6 +105,7 @@ set_up() {
   if [[ $1 == test ]]; then
     unpack_prometheus
     install_browser
+    install_shells
   fi
   say "Installing the $1 dependencies in .venv (PyTorch is a download of several GB the first time)"
   [[ -x $venv/bin/python ]] || uv venv --python "$tools/bin/python" "$venv"

@@ -11,7 +11,19 @@ namespace mfuse::cli {
 class Command {
  public:
   // The order of `mfuse --help`.
-  enum class Place : std::uint8_t { kDemo, kRun, kTop, kExport, kTrap, kMfu, kAnalyze, kDiff, kDoctor, kCount };
+  enum class Place : std::uint8_t {
+    kDemo,
+    kRun,
+    kTop,
+    kExport,
+    kTrap,
+    kMfu,
+    kAnalyze,
+    kDiff,
+    kDoctor,
+    kCompletion,
+    kCount
+  };
   using Add = void (*)(CLI::App&);
 
   Command(Place place, Add add) noexcept { all[static_cast<int>(place)] = add; }

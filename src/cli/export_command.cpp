@@ -16,8 +16,8 @@ void add_export(CLI::App& app) {
   command->footer(
       "Serves /metrics, under dcgm-exporter's names, and /healthz. A replay repeats until it is stopped.\n\n"
       "Examples:\n"
-      "  mfuse export                  for a Prometheus on this machine\n"
-      "  mfuse export --listen :9400   on every interface\n"
+      "  mfuse export                  # for a Prometheus on this machine\n"
+      "  mfuse export --listen :9400   # on every interface\n"
       "  mfuse export --replay dmon.log --gpu h100-sxm");
   command->callback([options] { monitor::run_exporter(*options, MFUSE_VERSION); });
 }

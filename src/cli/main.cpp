@@ -4,8 +4,10 @@
 #include <exception>
 #include <iostream>
 #include <string>
+#include <string_view>
 
 #include "cli/command.h"
+#include "cli/completion/offers.h"
 #include "common/errors.h"
 
 namespace {
@@ -23,6 +25,10 @@ int run(int argc, char** argv) {
   });
   app.require_subcommand(0, 1);
   mfuse::cli::Command::add_all(app);
+  if (argc > 1 && std::string_view(argv[1]) == "__complete") {
+    std::cout << mfuse::cli::offers(app, {argv + 2, argv + argc});
+    return kDone;
+  }
 
   try {
     app.parse(argc, argv);

@@ -8,9 +8,8 @@ namespace mfuse::cli {
 
 // `options` must last until the command has run.
 inline void add_source_options(CLI::App& command, monitor::SourceOptions& options) {
-  CLI::Option* source =
-      command.add_option("--source", options.counters, "This machine's counters: auto (default), gpm, cupti or nvml")
-          ->type_name("NAME");
+  CLI::Option* source = command.add_option("--source", options.counters, "This machine's counters (default auto)")
+                            ->type_name("auto|gpm|cupti|nvml");
   CLI::Option* dcgm = command.add_option("--dcgm", options.dcgm_url, "Read a running dcgm-exporter instead")
                           ->type_name("URL")
                           ->excludes(source);

@@ -10,7 +10,8 @@ namespace {
 void add_trap(CLI::App& app) {
   const auto options = std::make_shared<trap::TrapOptions>();
   CLI::App* command = app.add_subcommand("trap", "Run three loads at 100% utilization, and compare their counters");
-  command->add_option("--source", options->counters, "gpm or cupti (default: the first that works)")->type_name("NAME");
+  command->add_option("--source", options->counters, "The counters (default: the first that works)")
+      ->type_name("gpm|cupti");
   command->add_option("--gpu", options->gpu, "The GPU's index in nvidia-smi (default 0)")->type_name("N");
   command->add_option("--seconds", options->seconds, "How long to measure each load (default 2)")->type_name("SECONDS");
   command->add_flag("--json", options->json, "Print JSON");

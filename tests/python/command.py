@@ -22,3 +22,8 @@ def outside_data(path):
     if not found.exists():
         pytest.skip("needs the public traces and configs that MFUSE_OUTSIDE_DATA names")
     return found
+
+
+def completions(*words):
+    """The words that the binary offers a shell for the last of these."""
+    return [line.partition("\t")[0] for line in run("__complete", *words).stdout.splitlines()[1:]]
