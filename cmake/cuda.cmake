@@ -1,4 +1,5 @@
-# Enables CUDA and defines `mfuse_cuda_headers`, which lets the host compiler see the toolkit's headers, and `mfuse_cutlass`.
+# Enables CUDA, and defines `mfuse_cuda_headers`, which lets the host compiler see the toolkit's headers,
+# `mfuse_counter_headers` (NVML's and CUPTI's) and `mfuse_cutlass`.
 #
 # The compiler is the first of: the one named by CMAKE_CUDA_COMPILER or CUDACXX; NVIDIA's PyPI packages in the
 # Python environment that runs the build; the system's toolkit.
@@ -11,6 +12,21 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
   OUTPUT_VARIABLE import_folders ERROR_QUIET)
 
+# Notes that `what` is missing, with those of pyproject.toml's build requirements that match `packages`.
+function(mfuse_missing_from_nvidia what packages)
+  file(STRINGS pyproject.toml pins REGEX "\"nvidia-(${packages})==")
+  list(TRANSFORM pins REPLACE ".*\"(.*)\".*" "pip;\\1")
+  mfuse_missing("${what}" ${pins})
+endfunction()
+
+find_path(MFUSE_CUTLASS_HEADERS cute/arch/mma_sm90_gmma.hpp
+  HINTS ${import_folders} PATH_SUFFIXES cutlass_library/source/include)
+if(NOT MFUSE_CUTLASS_HEADERS)
+  mfuse_missing_from_nvidia("CUTLASS 4 (or its folder in MFUSE_CUTLASS_HEADERS)" cutlass)
+endif()
+add_library(mfuse_cutlass INTERFACE)
+target_include_directories(mfuse_cutlass SYSTEM INTERFACE "${MFUSE_CUTLASS_HEADERS}")
+
 if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
   find_program(nvcc nvcc PATHS ${import_folders} PATH_SUFFIXES nvidia/cu13/bin NO_DEFAULT_PATH NO_CACHE)
   if(nvcc)
@@ -18,6 +34,12 @@ if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
     # nvcc looks for its runtime in lib64/, but the PyPI packages put it in lib/.
     cmake_path(SET runtime_folder NORMALIZE "${nvcc}/../../lib")
     set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L\"${runtime_folder}\"")
+  else()
+    find_program(nvcc nvcc HINTS ENV CUDA_PATH PATH_SUFFIXES bin NO_CACHE)
+    if(NOT nvcc)
+      mfuse_missing_from_nvidia("the CUDA 13 compiler" "cuda-.*|nvvm|nvml-dev")
+      return()
+    endif()
   endif()
 endif()
 
@@ -45,9 +67,18 @@ foreach(folder IN LISTS CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES)
   endif()
 endforeach()
 
-find_path(MFUSE_CUTLASS_HEADERS cute/arch/mma_sm90_gmma.hpp HINTS ${import_folders} PATH_SUFFIXES cutlass_library/source/include)
-if(NOT MFUSE_CUTLASS_HEADERS)
-  message(FATAL_ERROR "The Hopper kernels need CUTLASS 4: pip install nvidia-cutlass, or set MFUSE_CUTLASS_HEADERS to its include folder")
+# NVIDIA's PyPI packages keep all headers together; a system toolkit may keep CUPTI's under extras/.
+cmake_path(SET toolkit NORMALIZE "${CMAKE_CUDA_COMPILER}/../..")
+set(header_hints ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${toolkit}/extras/CUPTI/include
+  ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/extras/CUPTI/include)
+find_path(MFUSE_NVML_HEADERS nvml.h HINTS ${header_hints})
+find_path(MFUSE_CUPTI_HEADERS cupti_pmsampling.h HINTS ${header_hints})
+if(NOT MFUSE_NVML_HEADERS OR NOT MFUSE_CUPTI_HEADERS)
+  mfuse_missing_from_nvidia("a CUDA toolkit with the headers of NVML and CUPTI" "cuda-.*|nvvm|nvml-dev")
 endif()
-add_library(mfuse_cutlass INTERFACE)
-target_include_directories(mfuse_cutlass SYSTEM INTERFACE "${MFUSE_CUTLASS_HEADERS}")
+
+add_library(mfuse_counter_headers INTERFACE)
+target_include_directories(mfuse_counter_headers SYSTEM INTERFACE ${MFUSE_NVML_HEADERS} ${MFUSE_CUPTI_HEADERS})
+target_link_libraries(mfuse_counter_headers INTERFACE mfuse_cuda_headers)
+# Without this, nvml.h renames its functions by macros, and hides the older ones that older drivers have.
+target_compile_definitions(mfuse_counter_headers INTERFACE NVML_NO_UNVERSIONED_FUNC_DEFS)

@@ -1,46 +1,45 @@
-# Third-party C and C++ libraries. All are linked statically, so that the wheel needs none of them installed.
+# Third-party C and C++ libraries. Each is linked statically where it can be, so that the wheel needs none installed.
 
-# Defines mfuse_<name> from a header and any static archives of the system's `package`.
-function(mfuse_system_library name package header)
+# Last, so that it serves only where the system's packages do not.
+if(DEFINED ENV{CONDA_PREFIX})
+  list(APPEND CMAKE_SYSTEM_PREFIX_PATH "$ENV{CONDA_PREFIX}")
+endif()
+
+# Defines mfuse_<name> from a header and any libraries, of the packages named in `apt` and `conda`. A library that has
+# several names is given as "first|second".
+function(mfuse_system_library name apt conda header)
   add_library(mfuse_${name} INTERFACE)
   find_path(MFUSE_${name}_HEADERS ${header})
-  set(found ${MFUSE_${name}_HEADERS})
-  foreach(archive IN LISTS ARGN)
-    find_library(MFUSE_${archive}_ARCHIVE lib${archive}.a)
-    list(APPEND found ${MFUSE_${archive}_ARCHIVE})
-    target_link_libraries(mfuse_${name} INTERFACE ${MFUSE_${archive}_ARCHIVE})
+  set(libraries "")
+  foreach(names IN LISTS ARGN)
+    string(MAKE_C_IDENTIFIER "MFUSE_${names}_ARCHIVE" variable)
+    string(REPLACE "|" ";" names "${names}")
+    list(TRANSFORM names REPLACE ".+" "lib\\0.a" OUTPUT_VARIABLE archives)
+    find_library(${variable} NAMES ${archives} ${names} NAMES_PER_DIR)
+    list(APPEND libraries ${${variable}})
   endforeach()
-  if(found MATCHES NOTFOUND)
-    message(FATAL_ERROR "Building mfuse needs ${name}. On Debian and Ubuntu: apt-get install ${package}")
+  if("${MFUSE_${name}_HEADERS};${libraries}" MATCHES NOTFOUND)
+    mfuse_missing(${name} apt ${apt} conda ${conda})
+    return()
+  endif()
+  if(libraries MATCHES "\\.so")
+    message(STATUS "${name} has no static library here, so the mfuse binary will need its shared one")
   endif()
   target_include_directories(mfuse_${name} SYSTEM INTERFACE ${MFUSE_${name}_HEADERS})
+  target_link_libraries(mfuse_${name} INTERFACE ${libraries})
 endfunction()
 
-mfuse_system_library(fmt libfmt-dev fmt/format.h)
+mfuse_system_library(cli11 libcli11-dev cli11 CLI/CLI.hpp)
+mfuse_system_library(fmt libfmt-dev fmt fmt/format.h)
 target_compile_definitions(mfuse_fmt INTERFACE FMT_HEADER_ONLY)
-mfuse_system_library(libevent libevent-dev event2/http.h event_extra event_core)
-mfuse_system_library(ncurses libncurses-dev ncurses.h ncursesw tinfo)
-mfuse_system_library(rapidjson rapidjson-dev rapidjson/document.h)
-mfuse_system_library(zlib zlib1g-dev zlib.h z)
-
-# These two are downloaded where the system lacks them.
-include(FetchContent)
-
-FetchContent_Declare(CLI11
-  GIT_REPOSITORY https://github.com/CLIUtils/CLI11.git
-  GIT_TAG v2.5.0
-  GIT_SHALLOW ON
-  SYSTEM
-  FIND_PACKAGE_ARGS 2.1 CONFIG)
-FetchContent_MakeAvailable(CLI11)
+mfuse_system_library(libevent libevent-dev libevent event2/http.h event_extra event_core)
+mfuse_system_library(ncurses libncurses-dev ncurses ncurses.h ncursesw tinfow|tinfo)
+mfuse_system_library(rapidjson rapidjson-dev rapidjson rapidjson/document.h)
+mfuse_system_library(zlib zlib1g-dev zlib zlib.h z)
 
 if(MFUSE_BUILD_TESTS)
-  set(INSTALL_GTEST OFF)
-  FetchContent_Declare(GTest
-    GIT_REPOSITORY https://github.com/google/googletest.git
-    GIT_TAG v1.15.2
-    GIT_SHALLOW ON
-    SYSTEM
-    FIND_PACKAGE_ARGS CONFIG)
-  FetchContent_MakeAvailable(GTest)
+  find_package(GTest QUIET)
+  if(NOT GTest_FOUND)
+    mfuse_missing(GoogleTest apt libgtest-dev conda gtest)
+  endif()
 endif()
