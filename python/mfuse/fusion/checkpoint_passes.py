@@ -1,6 +1,7 @@
 """Tells the passes of a non-reentrant checkpoint, by its saved-tensor hooks."""
 
 import enum
+import inspect
 from typing import Any
 
 
@@ -22,5 +23,6 @@ def pass_under(pack_hook: Any) -> Pass | None:
 
 def checkpoint_of(pack_hook: Any) -> object:
     """An object that the hooks of both passes of one checkpoint share."""
+    pack_hook = inspect.unwrap(pack_hook)  # newer releases of PyTorch wrap it, to keep Dynamo out
     cells = dict(zip(pack_hook.__code__.co_freevars, pack_hook.__closure__, strict=True))
     return cells["frame"].cell_contents if "frame" in cells else cells["target_frame_ref"].cell_contents()
