@@ -71,6 +71,7 @@ def enter(trace: Any) -> None:
     if not isinstance(output.compiler_fn, _Backend):
         output.compiler_fn = _Backend(output.compiler_fn)
     fused = trace.get_local("self")._i_will_not_complain_if_bc_breaks_VariableTracker().value
+    fused.is_traced = True
     autocasts = {kind: torch.get_autocast_dtype(kind) for kind in _DEVICE_TYPES if torch.is_autocast_enabled(kind)}
     output.compiler_fn.open_calls.append(_Call(fused, output.graph._root.prev, torch.is_grad_enabled(), autocasts))
 

@@ -120,6 +120,8 @@ class _Unbound:
 
 
 class FusedForward:
+    is_traced = False  # by the user's torch.compile, whose guards then cover the module's call
+
     def __init__(
         self, model: FusedModel, module: nn.Module, path: str, role: Role, previous: Callable[..., Any] | None
     ) -> None:

@@ -75,9 +75,8 @@ def _places(module: nn.Module, path: str, seen: set[int], *, is_traced: bool, is
     seen.add(id(module))
     fused = forward.find(module)
     is_entry = fused is not None or _is_compiled(module)
-    yield _Place(
-        module, path, not is_inner and (fused is not None or not is_traced), is_entry or not _may_be_guarded(module)
-    )
+    is_called = not is_inner and not (is_traced if fused is None else fused.is_traced)
+    yield _Place(module, path, is_called, is_entry or not _may_be_guarded(module))
     if isinstance(module, nn.DataParallel | torch.jit.ScriptModule):
         return  # replicas would inherit the slot, and scripts ignore it
     is_traced = fused.role.captured if fused is not None else is_traced or is_entry
@@ -124,16 +123,20 @@ class ModuleAnnotations:
         self._thread = threading.get_ident()
         # Dynamo must never trace the annotations: their removal would make it compile again.
         callback_handler.register_start_callback(self._take_off)
-        callback_handler.register_end_callback(self._survey)
+        callback_handler.register_end_callback(self._after_compiling)
         self._survey()
 
     def remove(self) -> None:
         with contextlib.suppress(ValueError):  # torch.compiler.reset() has removed them
             callback_handler.remove_start_callback(self._take_off)
-            callback_handler.remove_end_callback(self._survey)
+            callback_handler.remove_end_callback(self._after_compiling)
         self._take_off()
 
-    def _survey(self, *_arguments: object) -> None:
+    def _after_compiling(self, *_arguments: object) -> None:
+        self._eager.clear()  # a module that an evaluation has called eagerly may be the very cause
+        self._survey()
+
+    def _survey(self) -> None:
         self._places = list(_places(self._model, "", set(), is_traced=False, is_inner=False))
         for place in self._places:
             if (fused := forward.find(place.module)) is not None:

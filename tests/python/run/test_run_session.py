@@ -11,6 +11,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from toy_training import Gpt, batch, is_fused, leftovers, pace, step
 
@@ -281,6 +282,17 @@ def test_a_compiled_model_is_not_compiled_again(watch):
     model, optimizer = with_optimizer(torch.compile(Gpt(), backend=lambda graph, _: graphs.append(graph) or graph))
     train(model, optimizer, PLAIN_STEPS + 1, plain_s=0)
     assert (len(graphs), run.recorded_steps(), leftovers(model)) == (1, [8, 9], [])
+
+
+def test_fusing_compiles_a_compiled_caller_just_once_more(watch):
+    run, stats = watch(fuse=True, steps=1), counters["stats"]
+    model, optimizer = with_optimizer(Gpt(layers=1))
+    compiled = torch.compile(lambda tokens: model(tokens), backend="eager", fullgraph=True)
+    before = stats["unique_graphs"]
+    for number in range(13):
+        step(compiled, optimizer, number)
+    assert (stats["unique_graphs"] - before, run.recorded_steps("after")) == (2, [11, 12])
+    assert "mlp" in run.status["fused"]
 
 
 def test_an_optimizer_step_inside_a_compiled_function_is_seen(watch):
