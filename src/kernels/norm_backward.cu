@@ -78,6 +78,10 @@ __global__ void __launch_bounds__(V::kThreads, 1) norm_backward(const __grid_con
     const float along_ones = p.formula.centers ? sums.x * p.formula.per_column : 0;
     const float along_row = sums.y * p.formula.per_column * projection_weight(p.formula, scale) * scale;
 
+    // The rows of a head norm's gradient lie among other columns in a joint projection's, and are not evenly spaced.
+    const auto find_x_row = [&] { return p.x_grad.row(p.plan.shape, rows.row()); };
+    constexpr bool kKeepsRow = V::kWalk != Walk::kStreamed;  // which has no register for it
+    char* const kept_x_row = kKeepsRow ? find_x_row() : nullptr;
     rows.each_pack([&](Pack pack) {
       Values grad = rows.has(kSumGrad) ? read<kSumGrad>(rows, pack) : Values{};
       if (p.formula.normalizes) {
@@ -90,7 +94,9 @@ __global__ void __launch_bounds__(V::kThreads, 1) norm_backward(const __grid_con
       if (p.residual_grad) write<kStream>(rows, p.residual_grad, pack, grad);
       dropout.apply(grad, rows.row(), pack.column);
       x_bias_grad.add(pack, [&](int i) { return grad[i]; });
-      if (p.x_grad) write<kBranch>(rows, p.x_grad, pack, grad);
+      if (!p.x_grad) return;
+      char* const x_row = kKeepsRow ? kept_x_row : find_x_row();
+      with_known<kBranch>(p.x_grad.dtype, [&](auto type) { store<type()>(x_row, pack.column, grad); });
     });
   });
   weight_grad.finish();
@@ -112,7 +118,7 @@ void run(const mfuse_norm_backward_args& args, void* stream) {
   const Operand out_grad = rows_of(args.out_grad, shape, "out_grad");
   const Operand sum = rows_of(args.sum, shape, "sum");
   const Operand sum_grad = rows_of(args.sum_grad, shape, "sum_grad");
-  Operand x_grad = flat_rows_of(args.x_grad, shape, "x_grad");
+  Operand x_grad = rows_of(args.x_grad, shape, "x_grad");
   Operand residual_grad = flat_rows_of(args.residual_grad, shape, "residual_grad");
   if (formula.normalizes) {
     require(out_grad && sum && args.statistics != nullptr, "out_grad, sum and statistics are required with a norm");
@@ -122,7 +128,7 @@ void run(const mfuse_norm_backward_args& args, void* stream) {
 
   const Operand weight = vector_of(args.weight, shape, "weight");
   // Without dropout the two gradients are equal, and a lone one can take the role whose type it has.
-  if (!residual_grad && dropout.seed == nullptr && x_grad.dtype == (sum ? sum : sum_grad).dtype) {
+  if (!residual_grad && dropout.seed == nullptr && x_grad.flat && x_grad.dtype == (sum ? sum : sum_grad).dtype) {
     std::swap(x_grad, residual_grad);
   }
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from mfuse.ops import _backend, _checks
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
+from mfuse.ops._joint_gradient import claim, place_of
 from mfuse.ops._layout import dtypes_of, empty_rows, empty_vector, grad_dtypes, strided_rows, working_dtype
 from mfuse.ops._native import Kernel, launcher, new_seed, workspace_for
 
@@ -109,12 +110,13 @@ def _norm_backward(
     kind: int,
     constants: list[float],
     *dtypes: torch.dtype | None,
+    into: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     like = sum_grad if out_grad is None else out_grad
     assert like is not None
     x_dtype, x_bias_dtype, residual_dtype, weight_dtype, bias_dtype = dtypes
     grads = (
-        empty_rows(like, x_dtype),
+        empty_rows(like, x_dtype) if into is None else into,
         empty_vector(like, x_bias_dtype),
         empty_rows(like, residual_dtype),
         empty_vector(like, weight_dtype),
@@ -149,6 +151,7 @@ class _Norm(torch.autograd.Function):
         ctx.save_for_backward(None if kind == NO_NORM else total, weight, statistics, seed)
         ctx.set_materialize_grads(False)
         ctx.spec, ctx.dtypes = spec, dtypes_of(x, x_bias, residual, weight, bias)
+        ctx.place = place_of(x) if ctx.needs_input_grad[0] else None
         return out, total if spec.returns_sum else None
 
     @staticmethod
@@ -167,7 +170,17 @@ class _Norm(torch.autograd.Function):
         if passes_through or equals_x_grad:
             dtypes[2] = None
         x_grad, x_bias_grad, residual_grad, weight_grad, bias_grad = _norm_backward(
-            out_grad, sum_grad, total, weight, statistics, seed, ctx.spec.dropout_p, kind, constants, *dtypes
+            out_grad,
+            sum_grad,
+            total,
+            weight,
+            statistics,
+            seed,
+            ctx.spec.dropout_p,
+            kind,
+            constants,
+            *dtypes,
+            into=claim(ctx.place),
         )
         if passes_through or equals_x_grad:
             residual_grad = sum_grad if passes_through else x_grad

@@ -1,7 +1,7 @@
 """Linear layers that share an input, as one cuBLAS product.
 
 Beside autocast's own path this saves two passes: weight gradients leave the product in the weights' dtype, and the
-outputs' gradients are joined and summed for the biases by one kernel.
+outputs' gradients are joined and summed for the biases by one kernel, unless they were written side by side.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from torch import Tensor
 from mfuse.ops import _backend
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
+from mfuse.ops._joint_gradient import JointGradient
 from mfuse.ops._layout import empty_vector, even_rows, without_autocast
 from mfuse.ops._native import Kernel, launcher, workspace_for
 
@@ -38,6 +39,21 @@ def join_columns(parts: list[Tensor], sums_dtype: torch.dtype | None) -> tuple[T
     sums = empty_vector(whole, sums_dtype)
     _JOIN((*parts, *[None] * absent, joined, sums), (workspace_for(whole),), (*widths, *[0] * absent), like=whole)
     return joined, sums
+
+
+def _joined(
+    parts: list[Tensor], joint: JointGradient | None, sums_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor | None]:
+    """The outputs' gradients as one matrix, and the sums of its columns if a dtype is given."""
+    if joint is not None and (found := joint.take(parts)) is not None:
+        whole, missing = found
+        for part, place in missing:
+            _JOIN(
+                (part, *[None] * (MOST_OUTPUTS - 1), place, None), (None,), (part.shape[1], *[0] * (MOST_OUTPUTS - 1))
+            )
+        parts = [whole]
+    joined, sums = join_columns(parts, sums_dtype) if len(parts) > 1 or sums_dtype else (None, None)
+    return parts[0] if joined is None else joined, sums
 
 
 def _stacked(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -78,15 +94,14 @@ class _Projection(torch.autograd.Function):
         ctx.bias_count = len(biases)
         # Not marked as a view, so that the caller may modify it in place, as with any linear layer's output.
         out = torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], weight.shape[0]))
+        ctx.joint = None if len(widths) == 1 or torch.compiler.is_compiling() else JointGradient(out, widths)
         return (out,) if len(widths) == 1 else tuple(out.split_with_sizes(widths, -1))
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *out_grads: Tensor) -> tuple[Tensor | None, ...]:
         rows, *weights = ctx.saved_tensors
-        parts = [even_rows(grad) for grad in out_grads]
-        joined, bias_grad = join_columns(parts, ctx.bias_dtype) if len(parts) > 1 or ctx.bias_dtype else (None, None)
-        grad = parts[0] if joined is None else joined
+        grad, bias_grad = _joined([even_rows(grad) for grad in out_grads], ctx.joint, ctx.bias_dtype)
 
         x_grad = weight_grad = None
         with without_autocast(grad):

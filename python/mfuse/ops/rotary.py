@@ -8,6 +8,7 @@ from torch import Tensor
 from mfuse.ops import _backend, _checks
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
+from mfuse.ops._joint_gradient import claim, place_of
 from mfuse.ops._layout import strided_rows, working_dtype
 from mfuse.ops._native import Kernel, launcher
 
@@ -33,19 +34,27 @@ def reference(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool
 
 @launcher("(Tensor x, Tensor cos, Tensor sin, int width, bool interleaved, bool clockwise, bool transpose) -> Tensor")
 def _rope(
-    x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool, transpose: bool
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    width: int,
+    interleaved: bool,
+    clockwise: bool,
+    transpose: bool,
+    *,
+    into: Tensor | None = None,
 ) -> Tensor:
     if x.dim() > 4 or x.stride(-1) != 1:
         x = x.contiguous()
     # Keeps the order of the axes in memory: heads are mostly a transposed view of [batch, position, head, column].
-    out = torch.empty_like(x)
+    out = torch.empty_like(x) if into is None else into
     if out.stride(-1) != 1:
         out = x.new_empty(x.shape)
     tables = [
         (table if table.stride(-1) == 1 else table.contiguous()).expand(*x.shape[:-1], -1) for table in (cos, sin)
     ]
     operands = [strided_rows(tensor) for tensor in (x, *tables, out)]
-    if x.dim() == 4 and x.stride(1) < x.stride(2):
+    if x.dim() == 4 and out.stride(1) < out.stride(2):
         operands = [tensor.transpose(1, 2) for tensor in operands]  # the kernel walks the axes in order
     _ROPE(operands, (), (width, cos.shape[-1], interleaved, clockwise, transpose))
     return out
@@ -57,7 +66,7 @@ class _Rope(torch.autograd.Function):
         ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool
     ) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        ctx.layout = width, interleaved, clockwise
+        ctx.layout, ctx.place = (width, interleaved, clockwise), place_of(x)
         return _rope(x, cos, sin, width, interleaved, clockwise, False)
 
     @staticmethod
@@ -65,7 +74,8 @@ class _Rope(torch.autograd.Function):
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         width, interleaved, clockwise = ctx.layout
-        return _rope(out_grad, cos, sin, width, interleaved, clockwise, True), None, None, None, None, None
+        x_grad = _rope(out_grad, cos, sin, width, interleaved, clockwise, True, into=claim(ctx.place))
+        return x_grad, None, None, None, None, None
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool) -> Tensor:
