@@ -117,6 +117,11 @@ GpuMeaning read_gpu_name(std::string_view spelled) {
     return meaning;
   }
   meaning.is_ours = contains_any(name, {"mfuse::kernels", "5mfuse7kernels"});
+  if (meaning.is_ours && contains_any(name, {"attention_forward", "attention_backward", "attention_prepare"})) {
+    meaning.is_attention = meaning.is_product = true;
+    meaning.cores = GpuMeaning::Cores::kTensor;
+    meaning.width = 2;
+  }
   // These name the ops that they were made from, or next to, and do no product themselves.
   const bool is_generated = starts_with_any(name, {"triton_poi", "triton_red", "triton_per", "triton_for"});
   if (meaning.is_ours || is_generated || contains_any(name, {"at::native::", "fbgemm"})) return meaning;

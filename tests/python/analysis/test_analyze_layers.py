@@ -177,6 +177,23 @@ def test_our_fused_ops_state_their_own_work(tmp_path):
     assert result["opportunities"] == []
 
 
+def test_our_attention_kernels_count_as_attention_and_not_as_products(tmp_path):
+    trace = Trace()
+
+    def backward():
+        with trace.annotation("mfuse::attention kind=attention flops=2.5e11 model_flops=4e11 backward"):
+            for part, us in (("prepare", 30), ("backward", 500)):
+                trace.kernel(f"void mfuse::kernels::attention::attention_{part}<64>()", us)
+
+    with trace.step():
+        with trace.defer(backward), trace.annotation("mfuse::attention kind=attention flops=1e11 model_flops=2e11"):
+            trace.kernel("void mfuse::kernels::attention::attention_forward<64>()", 200)
+        trace.backward()
+    result = trace.analyze(tmp_path)
+    assert (result["model_flops"], result["executed_flops"], result["gemm_flops"]) == approx((6e11, 3.5e11, 0))
+    assert lost(result, "memory-bound") == lost(result, "no-tensor-cores") == 0
+
+
 def test_a_fused_model_under_the_plain_profiler_has_no_mfu(tmp_path):
     trace = Trace()
     fused_step(trace, annotate=False)
