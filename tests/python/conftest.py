@@ -32,3 +32,11 @@ def kernel_device(request):
         return "cuda"
     request.getfixturevalue("emulator")
     return "cpu"
+
+
+@pytest.fixture
+def our_attention(monkeypatch):
+    """Our attention kernel runs wherever it can, though cuDNN be faster."""
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("our attention kernel needs a Hopper GPU")
+    monkeypatch.setenv("MFUSE_ATTENTION", "mfuse")

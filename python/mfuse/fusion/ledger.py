@@ -77,7 +77,8 @@ class Scope:
         key = site.kind, module, site.source, site.ordinal
         reason = outcome if isinstance(outcome, str) else outcome.fallback_reason
         if not isinstance(outcome, str):
-            self.ledger.fused[key] = Fused(site.kind, module, outcome.backend, site.detail)
+            detail = f"{site.detail} ({outcome.note})" if outcome.note else site.detail
+            self.ledger.fused[key] = Fused(site.kind, module, outcome.backend, detail)
         if reason:
             reason = reason if not site.source or site.source in reason else f"{reason} ({site.source})"
             self.ledger.skipped[key] = Skipped(site.kind, module, reason)

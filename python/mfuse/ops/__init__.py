@@ -4,6 +4,7 @@ from mfuse.ops._backend import fallbacks
 from mfuse.ops._native import launch_counts
 from mfuse.ops.activation import bias_activation, bias_gelu, gated_activation, geglu, swiglu
 from mfuse.ops.flash import attention
+from mfuse.ops.flash_masks import document_spans
 from mfuse.ops.loss import LabelError, linear_cross_entropy
 from mfuse.ops.masked_softmax import softmax
 from mfuse.ops.norm import dropout_add, layer_norm, rms_norm
@@ -14,6 +15,7 @@ __all__ = [
     "attention",
     "bias_activation",
     "bias_gelu",
+    "document_spans",
     "dropout_add",
     "fallbacks",
     "gated_activation",

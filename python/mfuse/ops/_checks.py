@@ -31,6 +31,17 @@ def shaped(name: str, value: Tensor | None, shape: tuple[int, ...], like: Tensor
         raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(value.shape)}")
 
 
+def integers(name: str, value: Tensor, axes: dict[str, int | None], like: Tensor | None = None) -> None:
+    """Checks an integer tensor's axes, by name and size. A size of None is free."""
+    tensor(name, value, like)
+    if value.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must have dtype torch.int32 or torch.int64, not {value.dtype}")
+    pairs = zip(value.shape, axes.values(), strict=False)
+    if value.dim() != len(axes) or any(want is not None and have != want for have, want in pairs):
+        wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
+        raise ValueError(f"{name} must have shape [{wanted}], not {tuple(value.shape)}")
+
+
 def broadcasts(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
     pairs = zip(reversed(value.shape), reversed(shape), strict=False)
     if value.dim() > len(shape) or any(have != 1 and have != want for have, want in pairs):

@@ -1,38 +1,65 @@
-"""Attention without the score matrix. PyTorch's SDPA does the work: cuDNN, FlashAttention-2 or its efficient kernel."""
+"""Attention without the score matrix: our kernel on Hopper, else whichever SDPA has."""
+
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from mfuse.ops import _annotation, _backend, _checks
-from mfuse.ops._layout import product_dtype
+from mfuse.ops import _annotation, _backend, _checks, flash_choice, flash_kernel, flash_masks
+from mfuse.ops._backend import Choice
+from mfuse.ops._layout import product_dtype, without_autocast, working_dtype
+from mfuse.ops.flash_kernel import Settings
+from mfuse.ops.flash_masks import Sight
 
-_LABEL = _annotation.Label("attention", "attention")
-_NO_FUSED_KERNEL = _backend.Choice("reference", "SDPA has no fused kernel for this dtype, head size or mask")
-_CHOICES = {SDPBackend.CUDNN_ATTENTION.value: _backend.Choice("cudnn"), SDPBackend.MATH.value: _NO_FUSED_KERNEL}
+_NO_FUSED_KERNEL = Choice("reference", "SDPA has no fused kernel for this dtype, head size or mask")
+_CHOICES = {
+    SDPBackend.CUDNN_ATTENTION.value: Choice("cudnn"),
+    SDPBackend.FLASH_ATTENTION.value: Choice("cuda", note="SDPA's FlashAttention-2"),
+    SDPBackend.EFFICIENT_ATTENTION.value: Choice("cuda", note="SDPA's memory-efficient kernel"),
+}
 
 
 def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
     return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], 1)
 
 
-def attend(
+def kernel_obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+    """Why our kernel will not run on these, if it will not."""
+    found = flash_kernel.obstacle(query, key, value)
+    return "our attention kernel is turned off" if found is None and flash_choice.is_turned_off() else found
+
+
+def reference(query: Tensor, key: Tensor, value: Tensor, sight: Sight, p: float, scale: float, cap: float) -> Tensor:
+    heads, dtype = query.shape[1], working_dtype(query.dtype)
+    hidden = ~sight.visible(query.shape[2], key.shape[2], query.device)
+    with without_autocast(query):
+        scores = query.to(dtype) @ repeat_heads(key, heads).to(dtype).mT * scale
+        scores = (scores / cap).tanh() * cap if cap else scores
+        weights = scores.masked_fill(hidden & ~hidden.all(-1, keepdim=True), -math.inf).softmax(-1)
+        return (F.dropout(weights.masked_fill(hidden, 0), p) @ repeat_heads(value, heads).to(dtype)).to(query.dtype)
+
+
+def through_sdpa(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, scale: float | None
 ) -> Tensor:
-    """`attention` from checked arguments of one dtype. `mask` is SDPA's: additive, or true where a key is visible."""
+    """From checked arguments of one dtype. `mask` is SDPA's: additive, or true where a key is visible."""
     heads = query.shape[1]
     grouped = key.shape[1] != heads or value.shape[1] != heads
     if mask is not None and mask.is_floating_point() and torch.is_autocast_enabled(query.device.type):
         mask = mask.to(query.dtype)  # as autocast would, but before asking which kernel takes it
     choice = _backend.CPU_REFERENCE
+    if query.is_cuda and len(query) == 0:  # cuDNN's SDPA would return None
+        _backend.record("attention", _backend.choose(query))
+        return query @ repeat_heads(key, heads).mT @ repeat_heads(value, heads)
     if query.is_cuda and not torch.compiler.is_compiling():
         query, key, value = (t if t.stride(-1) == 1 else t.contiguous() for t in (query, key, value))
         mask = mask if mask is None or mask.stride(-1) == 1 else mask.contiguous()
 
-        def pick() -> _backend.Choice:
+        def pick() -> Choice:
             code = torch._fused_sdp_choice(query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)
-            return _CHOICES.get(code, _backend.KERNEL)
+            return _CHOICES.get(code, _NO_FUSED_KERNEL)
 
         choice = pick()
         if grouped and choice is _NO_FUSED_KERNEL:  # the only kernel for fp32 wants a key head for each query head
@@ -42,8 +69,84 @@ def attend(
     arguments = query, key, value, mask, dropout_p, causal
     if torch.compiler.is_compiling() or not _annotation.is_profiling():
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=grouped)
-    with _annotation.around(_LABEL):
+    with _annotation.around(flash_kernel.LABEL):
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=grouped)
+
+
+def _without_kernel(query: Tensor, key: Tensor, value: Tensor, sight: Sight, how: Settings, why: str) -> Tensor:
+    on_gpu = _backend.device_choice(query.device) != _backend.CPU_REFERENCE
+    if how.cap or (how.deterministic and query.is_cuda and not torch.are_deterministic_algorithms_enabled()):
+        lacks = "soft cap" if how.cap else "deterministic mode other than torch.use_deterministic_algorithms"
+        _backend.record("attention", Choice("reference", f"{why}, and SDPA has no {lacks}" if on_gpu else None))
+        return reference(query, key, value, sight, how.dropout_p, how.scale, how.cap)
+    if not sight.window and sight.spans is None:
+        return through_sdpa(query, key, value, None, how.dropout_p, sight.causal, how.scale)
+    # SDPA's kernels disagree on a row that sees no key, so they are given none.
+    visible = sight.visible(query.shape[2], key.shape[2], query.device)
+    blind = ~visible.any(-1, keepdim=True)
+    return through_sdpa(query, key, value, visible | blind, how.dropout_p, False, how.scale).masked_fill(blind, 0)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sight: Sight,
+    dropout_p: float,
+    scale: float | None,
+    cap: float = 0.0,
+    deterministic: bool = False,
+) -> Tensor:
+    """`attention` from checked arguments of one dtype."""
+    scale = max(query.shape[3], 1) ** -0.5 if scale is None else scale
+    if scale <= 0:  # the kernels look for the largest score before they scale it
+        query, scale = query * scale, 1.0
+    how = Settings(dropout_p, sight.causal, sight.window, scale, cap, deterministic)
+    why = kernel_obstacle(query, key, value)
+    choice = None if why else flash_choice.choose(query, key, value, sight.spans is not None, how)
+    if choice is not None and choice.backend == "cuda":
+        _backend.record("attention", choice)
+        return flash_kernel.Attention.apply(query, key, value, sight.spans, how)  # type: ignore[no-any-return,no-untyped-call]
+    out = _without_kernel(query, key, value, sight, how, why or "")
+    if choice is not None and _backend.latest.choice.backend == choice.backend:
+        _backend.record("attention", choice)  # with the times
+    return out
+
+
+def _check_operands(query: Tensor, key: Tensor, value: Tensor) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        _checks.floats(name, tensor, query)
+        if tensor.dim() != 4:
+            raise ValueError(f"{name} must be [batch, heads, positions, head_dim], not {tuple(tensor.shape)}")
+    heads_fit = key.shape[1] > 0 and query.shape[1] % key.shape[1] == 0
+    if key.shape[0] != query.shape[0] or key.shape[3] != query.shape[3] or not heads_fit:
+        raise ValueError(f"key has shape {tuple(key.shape)}, which does not fit the query's {tuple(query.shape)}")
+    if value.shape[:3] != key.shape[:3]:
+        raise ValueError(f"value has shape {tuple(value.shape)}, which does not fit the key's {tuple(key.shape)}")
+
+
+def _spans(
+    query: Tensor, keys: int, key_lengths: Tensor | None, padding: str, documents: Tensor | None, spans: Tensor | None
+) -> Tensor | None:
+    batch, _, queries, _ = query.shape
+    found = []
+    _checks.one_of("padding", padding, ("right", "left"))
+    if key_lengths is not None:
+        _checks.integers("key_lengths", key_lengths, {"batch": batch}, query)
+        found.append(flash_masks.padding_spans(key_lengths, queries, keys, padding == "left"))
+    if documents is not None:
+        _checks.integers("documents", documents, {"batch": batch, "positions": queries}, query)
+        if keys != queries:
+            raise ValueError(f"documents needs as many keys as queries, not {keys} and {queries}")
+        found.append(flash_masks.document_spans(documents))
+    if spans is not None:
+        rows = 1 if isinstance(spans, Tensor) and spans.shape[:1] == (1,) else batch
+        _checks.integers("spans", spans, {"batch": rows, "queries": queries, "first and end": 2}, query)
+        is_ready = spans.dtype == torch.int32
+        found.append(spans if is_ready else spans.clamp(0, keys).to(torch.int32))
+    while len(found) > 1:
+        found.append(flash_masks.intersect(found.pop(), found.pop()))
+    return found[0] if found else None
 
 
 def attention(
@@ -55,22 +158,40 @@ def attention(
     scale: float | None = None,
     dropout_p: float = 0.0,
     training: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    key_lengths: Tensor | None = None,
+    padding: str = "right",
+    documents: Tensor | None = None,
+    spans: Tensor | None = None,
+    deterministic: bool = False,
 ) -> Tensor:
     """`dropout(softmax(scale * query @ key.mT)) @ value` on `[batch, heads, positions, head_dim]`.
 
     Keys and values may have fewer heads, each shared by a group of adjacent query heads. `scale` defaults to
-    `head_dim ** -0.5`. Under `causal`, query `i` sees keys `0` to `i`.
+    `head_dim ** -0.5`. With `softcap`, a scaled score `z` becomes `softcap * tanh(z / softcap)`.
+
+    Query `i` sees the keys `j` that all of these allow, and gives zeros if there is none:
+
+    - `causal`: `j <= i`.
+    - `window`: `abs(i - j) < window`.
+    - `key_lengths`, `[batch]`: so many keys of each row are real, and the `padding` is on their "right" or "left".
+    - `documents`, `[batch, positions]`: `i` and `j` are in one run of equal ids. A negative id marks padding.
+    - `spans`, `[batch or 1, queries, 2]`: `first <= j < end`. `document_spans` makes them once for all layers.
+
+    With `deterministic`, or under `torch.use_deterministic_algorithms`, the gradients repeat to the bit.
     """
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        _checks.floats(name, tensor, query)
-        if tensor.dim() != 4:
-            raise ValueError(f"{name} must be [batch, heads, positions, head_dim], not {tuple(tensor.shape)}")
-    heads_fit = key.shape[1] > 0 and query.shape[1] % key.shape[1] == 0
-    if key.shape[0] != query.shape[0] or key.shape[3] != query.shape[3] or not heads_fit:
-        raise ValueError(f"key has shape {tuple(key.shape)}, which does not fit the query's {tuple(query.shape)}")
-    if value.shape[:3] != key.shape[:3]:
-        raise ValueError(f"value has shape {tuple(value.shape)}, which does not fit the key's {tuple(key.shape)}")
+    _check_operands(query, key, value)
     if scale is not None:
         _checks.number("scale", scale)
+    if window is not None and (not isinstance(window, int | torch.SymInt) or isinstance(window, bool) or window < 1):
+        raise ValueError(f"window must be a whole number of at least 1, not {window!r}")
+    if softcap is not None:
+        _checks.number("softcap", softcap)
+        if not 0 < softcap < math.inf:
+            raise ValueError(f"softcap must be positive and finite, not {softcap}")
+    spans = _spans(query, key.shape[2], key_lengths, padding, documents, spans)
+    sight = Sight(bool(causal), min(window or 0, 2**30), spans)
     dtype, p = product_dtype(query), _checks.dropout("dropout_p", dropout_p, training)
-    return attend(query.to(dtype), key.to(dtype), value.to(dtype), None, p, bool(causal), scale)
+    operands = query.to(dtype), key.to(dtype), value.to(dtype)
+    return attend(*operands, sight, p, scale if scale is None else float(scale), softcap or 0.0, bool(deterministic))

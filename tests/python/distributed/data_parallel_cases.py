@@ -45,7 +45,7 @@ def fsdp2(mesh, model, head_apart=True, **options):
     return model
 
 
-def _checkpointed(model):
+def checkpointed(model):
     for name, block in model.blocks.items():
         model.blocks[name] = checkpoint_wrapper(block)
     return model
@@ -163,7 +163,7 @@ def fsdp2_with_the_head_apart(rank):
 def fsdp2_from_the_meta_device_in_bf16_with_checkpointing(rank):
     def wrap(model):
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-        fsdp2(rank.mesh(), _checkpointed(model), head_apart=False, mp_policy=policy).to_empty(device=rank.device)
+        fsdp2(rank.mesh(), checkpointed(model), head_apart=False, mp_policy=policy).to_empty(device=rank.device)
         torch.manual_seed(rank.index)
         for weight in model.parameters():
             nn.init.normal_(weight.to_local().detach(), mean=float(weight.dim() == 1) / 2, std=0.15)

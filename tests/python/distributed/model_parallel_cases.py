@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from data_parallel_cases import fsdp2
+from data_parallel_cases import checkpointed, fsdp2
 from rank_models import LAYERS, VOCAB, decoder, token_loss
 from rank_training import (
     BATCH,
+    BF16,
     KERNELS,
     SEQ,
     assert_all_fused,
@@ -34,6 +35,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import mfuse
+from mfuse.ops import _backend
 
 _BY_COLUMNS = ("attention.q", "attention.k", "attention.v", "mlp.gate", "mlp.up")
 _BY_ROWS = ("attention.out", "mlp.down")
@@ -159,6 +161,32 @@ def sequence_parallel_under_fsdp2(rank):
         return fsdp2(mesh["data"], tensor_parallel(mesh["tensor"], model, sequence=True))
 
     compare(rank, lambda: decoder(rank.device), wrap, _backward(rank, mesh.get_local_rank("data")), fuse_first=False)
+
+
+def our_attention_on_shards_of_the_heads_or_of_the_batch(rank):
+    def gradients(model, replica):
+        found = {}
+        for step in range(2):
+            tokens, labels = rank.batch(step, replica)
+            is_padding = torch.zeros_like(tokens, dtype=torch.bool)
+            is_padding[0, -3 - step :] = replica == 0  # so that replicas differ in their masks and tapes
+            model.zero_grad()
+            with loss_parallel():
+                with torch.autocast(rank.device.type, torch.bfloat16):
+                    loss = token_loss(model(tokens, is_padding=is_padding), labels)
+                loss.backward()
+            found |= {f"step {step}: {name}": local(weight.grad) for name, weight in model.named_parameters()}
+        return found
+
+    has_ours = rank.has_kernels and _backend.has_hopper_kernels(rank.device)
+    for wrap, replica in (
+        (functools.partial(tensor_parallel, rank.mesh(), sequence=False), 0),
+        (lambda model: fsdp2(rank.mesh(), checkpointed(model)), rank.index),
+    ):
+        plain, model = (wrap(decoder(rank.device, head_size=64)) for _ in range(2))
+        with kernels_run(rank, {"attention_backward"} if has_ours else set()):
+            actual = gradients(mfuse.fuse(model), replica)
+        assert_histories_agree(actual, gradients(plain, replica), BF16)
 
 
 def pipeline_stages(rank):

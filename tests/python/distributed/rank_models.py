@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-VOCAB, WIDTH, HEAD, HIDDEN, LAYERS = 101, 32, 8, 48, 2
+VOCAB, WIDTH, HEADS, HIDDEN, LAYERS = 101, 32, 4, 48, 2
 
 
 class RmsNorm(nn.Module):
@@ -18,17 +18,19 @@ class RmsNorm(nn.Module):
 
 
 def _rotated(x, cos, sin):
-    return x * cos + torch.cat((-x[..., HEAD // 2 :], x[..., : HEAD // 2]), -1) * sin
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
 
 
 class Attention(nn.Module):
-    def __init__(self):
+    def __init__(self, head_size):
         super().__init__()
-        self.q, self.k, self.v, self.out = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))
+        self.q, self.k, self.v = (nn.Linear(WIDTH, HEADS * head_size, bias=False) for _ in range(3))
+        self.out, self.head_size = nn.Linear(HEADS * head_size, WIDTH, bias=False), head_size
 
     def forward(self, x, cos, sin, hidden):
-        q, k, v = (layer(x).unflatten(-1, (-1, HEAD)).transpose(1, 2) for layer in (self.q, self.k, self.v))
-        scores = _rotated(q, cos, sin) @ _rotated(k, cos, sin).transpose(-1, -2) / HEAD**0.5
+        q, k, v = (layer(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        scores = _rotated(q, cos, sin) @ _rotated(k, cos, sin).transpose(-1, -2) / self.head_size**0.5
         mixed = scores.masked_fill(hidden, -1e9).softmax(-1) @ v
         return self.out(mixed.transpose(1, 2).flatten(2))
 
@@ -43,9 +45,9 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, head_size):
         super().__init__()
-        self.norm1, self.attention, self.norm2, self.mlp = RmsNorm(), Attention(), nn.LayerNorm(WIDTH), Mlp()
+        self.norm1, self.attention, self.norm2, self.mlp = RmsNorm(), Attention(head_size), nn.LayerNorm(WIDTH), Mlp()
 
     def forward(self, x, cos, sin, hidden):
         x = x + self.attention(self.norm1(x), cos, sin, hidden)
@@ -57,10 +59,10 @@ def token_loss(logits, labels):
 
 
 class Decoder(nn.Module):
-    def __init__(self, tied=False):
+    def __init__(self, tied=False, head_size=8):
         super().__init__()
-        self.tokens = nn.Embedding(VOCAB, WIDTH)
-        self.blocks = nn.ModuleDict({str(index): Block() for index in range(LAYERS)})
+        self.tokens, self.head_size = nn.Embedding(VOCAB, WIDTH), head_size
+        self.blocks = nn.ModuleDict({str(index): Block(head_size) for index in range(LAYERS)})
         self.norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, VOCAB, bias=False)
         if tied:
@@ -71,7 +73,7 @@ class Decoder(nn.Module):
     def forward(self, inputs, labels=None, is_padding=None):
         x = inputs if self.tokens is None else self.tokens(inputs)
         positions = torch.arange(inputs.shape[1], device=inputs.device)
-        angles = (positions[:, None] * 0.3 ** torch.arange(HEAD // 2, device=inputs.device)).repeat(1, 2)
+        angles = (positions[:, None] * 0.3 ** torch.arange(self.head_size // 2, device=inputs.device)).repeat(1, 2)
         hidden = (positions[:, None] < positions).expand(len(inputs), 1, -1, -1).contiguous()
         if is_padding is not None:
             hidden = hidden | is_padding[:, None, None]
@@ -83,7 +85,7 @@ class Decoder(nn.Module):
         return logits if labels is None else {"loss": token_loss(logits, labels), "logits": logits}
 
 
-def decoder(device, tied=False):
+def decoder(device, **options):
     torch.manual_seed(0)
     with torch.device(device):
-        return Decoder(tied)
+        return Decoder(**options)

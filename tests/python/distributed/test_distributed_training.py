@@ -27,6 +27,7 @@ FSDP2 = [
     data.fsdp2_units_inside_a_block,
 ]
 TENSOR = [model.tensor_parallel_with_ranks_that_act_differently, model.vocabulary_parallel_loss_options]
+ATTENTION = [model.our_attention_on_shards_of_the_heads_or_of_the_batch]
 # These need collectives that gloo has only for the CPU.
 CHECKPOINTS = [data.fsdp2_distributed_checkpoints]
 SEQUENCE = [model.sequence_parallel_with_changing_lengths]
@@ -34,12 +35,14 @@ PIPELINE = [model.pipeline_stages]
 
 
 def test_two_ranks_on_the_cpu(tmp_path):
-    cases = [*DDP, *FSDP1, *FSDP2, *TENSOR, *CHECKPOINTS, *SEQUENCE, model.gathered_logits_say_how_to_keep_them_sharded]
+    cases = [*DDP, *FSDP1, *FSDP2, *TENSOR, *CHECKPOINTS, *SEQUENCE, *ATTENTION]
+    cases.append(model.gathered_logits_say_how_to_keep_them_sharded)
     emulated = [
         data.fsdp1_flat_parameters,
         data.fsdp2_from_the_meta_device_in_bf16_with_checkpointing,
         model.vocabulary_parallel_loss_options,
         *SEQUENCE,
+        *ATTENTION,
     ]
     run_on_ranks(cases, 2, "cpu", tmp_path, emulated=emulated)
 
@@ -49,7 +52,7 @@ def test_four_ranks_on_the_cpu(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cases", [DDP + FSDP2, FSDP1, TENSOR], ids=["ddp-fsdp2", "fsdp1", "tensor"])
+@pytest.mark.parametrize("cases", [DDP + FSDP2, FSDP1, TENSOR + ATTENTION], ids=["ddp-fsdp2", "fsdp1", "tensor"])
 def test_two_ranks_share_a_gpu_over_gloo(cases, tmp_path):
     run_on_ranks(cases, 2, "cuda", tmp_path)
 

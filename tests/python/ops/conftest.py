@@ -20,3 +20,14 @@ def target(request):
 def gpu(request):
     """For what the emulator lacks, or would take too long over."""
     return Target(request.param, runs_kernels=True)
+
+
+@pytest.fixture
+def flash(kernels, our_attention):
+    """Our attention kernel, on a Hopper GPU and as the emulator's plain loops."""
+    return kernels
+
+
+@pytest.fixture
+def hopper(gpu, our_attention):
+    return gpu

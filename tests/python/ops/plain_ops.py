@@ -63,6 +63,18 @@ def softmax(scores, scale=1.0, mask=None, fill=-math.inf, bias=None, keep=None, 
     return _dropped(_plus(logits, bias).softmax(-1), keep, p)
 
 
+def attention(query, key, value, visible=None, scale=None, softcap=None, keep=None, p=0.0):
+    """`visible` broadcasts to the scores. A query that sees no key gives zeros."""
+    key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * (scores / softcap).tanh()
+    if visible is None:
+        return _dropped(scores.softmax(-1), keep, p) @ value
+    sees_any = visible.any(-1, keepdim=True)
+    return _dropped(scores.masked_fill(~visible & sees_any, -math.inf).softmax(-1) * sees_any, keep, p) @ value
+
+
 def rope(x, cos, sin, interleaved=False, rotary_dim=None):
     width = rotary_dim or x.shape[-1]
     turned, rest = x[..., :width], x[..., width:]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from accuracy_rule import both_passes
 from op_catalog import OPS, each_op
-from op_target import BF16, CLIPPED_ADAMW, FP32, JOIN, LOSS, NORM, ROPE, SOFTMAX, both_sizes, every_dtype
+from op_target import ATTENTION, BF16, CLIPPED_ADAMW, FP32, JOIN, LOSS, NORM, ROPE, SOFTMAX, both_sizes, every_dtype
 from tensor_layouts import unaligned
 
 import mfuse
@@ -108,6 +108,27 @@ def test_rope(gpu, dtype, layout, interleaved, columns):
     inputs = {"x": gpu.leaf((2, 5, 3, 48), dtype)} | {name: gpu.normal((3, columns), dtype) for name in ("cos", "sin")}
 
     run(gpu, ROPE, partial(ops.rope, interleaved=interleaved, rotary_dim=32), inputs, layout)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("dropout_p", [0.0, 0.1])
+@pytest.mark.parametrize("softcap", [None, 5.0])
+@pytest.mark.parametrize("mask", ["none", "causal", "window", "documents", "deterministic"])
+def test_attention(hopper, dtype, width, dropout_p, softcap, mask):
+    """Several tiles each way, the last ragged, so that the stages are reused."""
+    length = 515
+    options = {
+        "none": {},
+        "causal": {"causal": True},
+        "window": {"window": 130},
+        "documents": {"documents": (torch.arange(length, device=hopper.device) // 200 - 1)[None]},
+        "deterministic": {"causal": True, "deterministic": True},
+    }[mask]
+    heads = {"query": 2, "key": 1 + (mask == "causal"), "value": 1 + (mask == "causal")}
+    inputs = {name: hopper.leaf((1, count, length, width), dtype) for name, count in heads.items()}
+
+    run(hopper, ATTENTION, partial(ops.attention, dropout_p=dropout_p, softcap=softcap, **options), inputs)
 
 
 @every_dtype

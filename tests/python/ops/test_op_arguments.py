@@ -74,6 +74,15 @@ WRONG = [
     (ops.attention, "key", HEADS[:, :0], ValueError),
     (ops.attention, "value", HEADS[:, :, :2], ValueError),
     (ops.attention, "dropout_p", 2, ValueError),
+    (ops.attention, "window", 0, ValueError),
+    (ops.attention, "window", 2.5, ValueError),
+    (ops.attention, "softcap", 0, ValueError),
+    (ops.attention, "padding", "both", ValueError),
+    (ops.attention, "key_lengths", [1, 2], TypeError),
+    (ops.attention, "key_lengths", torch.ones(len(HEADS)), TypeError),
+    (ops.attention, "key_lengths", torch.ones(len(HEADS) + 1, dtype=torch.int64), ValueError),
+    (ops.attention, "documents", torch.ones(HEADS.shape[2], dtype=torch.int64), ValueError),
+    (ops.attention, "spans", torch.ones(1, HEADS.shape[2], 3, dtype=torch.int32), ValueError),
 ]
 
 

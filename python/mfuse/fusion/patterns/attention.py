@@ -13,6 +13,7 @@ from mfuse.fusion.patterns.attention_call import AttentionCall, Axes
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.heads import Operand
 from mfuse.fusion.patterns.scores import Step
+from mfuse.ops import flash_kernel
 
 
 class _Products(NamedTuple):
@@ -66,6 +67,13 @@ def _bias_would_round(masking: list[Step], chain: list[Node], result: Node) -> b
     return adds_wider and not any(nodes.dtype(node) == dtype for node in chain[1:-1] if node > places[-1])
 
 
+def _can_cap(products: _Products, result: Node) -> bool:
+    """Only our kernel has a soft cap. Where it cannot run, the softmax pattern does as much as this one could."""
+    widths = [shape(operand.node)[operand.axes.index(axes[-1])] for operand, axes in (products.query, products.values)]
+    fits = any(all(nodes.equal(width, size) for width in widths) for size in flash_kernel.HEAD_SIZES)
+    return fits and nodes.dtype(result) in flash_kernel.DTYPES
+
+
 def _fuse(
     context: Context, read: scores.Scores, after: scores.Probabilities, recipes: masks.Recipes, sink: Node | None = None
 ) -> bool:
@@ -82,6 +90,9 @@ def _fuse(
         return False
     if (factors or sink) and not unreshaped:
         return False
+    cap = scores.soft_cap(steps)
+    if cap is None or (cap and not _can_cap(products, result)):
+        return False
 
     def head_axis(wanted: str) -> str | None:
         return wanted[1] if unreshaped and len(wanted) == 4 else None
@@ -92,7 +103,7 @@ def _fuse(
     # Factors go onto the query, and onto a mask only if they follow it.
     mask_steps = list(itertools.dropwhile(lambda step: step.kind not in ("fill", "add"), steps))
     masking = [step for step in mask_steps if step.operand is not None]
-    before_softmax = ["product", *["mask"] * bool(masking), *["sink"] * bool(sink)]
+    before_softmax = ["product", *["cap"] * bool(cap), *["mask"] * bool(masking), *["sink"] * bool(sink)]
     parts = [*before_softmax, "softmax", *["dropout"] * after.has_dropout, "product"]
     call = AttentionCall(
         query_axes=Axes(query.axes, products.query[1]),
@@ -101,6 +112,7 @@ def _fuse(
         result_axes=products.result_axes,
         dtype=nodes.dtype(result),
         scale=masks.total_scale(steps) * query_factor * key_factor,
+        cap=cap,
         dropout_p=after.dropout_p,
         divides=[step.kind == "over" for step in factors],
         mask_steps=mask_steps,
@@ -155,6 +167,8 @@ def _why_not_flash(context: Context, softmax: Node, read: scores.Scores, after: 
         reason = "its probabilities are used elsewhere"
     elif len(read.source.users) > 1:
         reason = "its scores are used elsewhere"
+    elif op(read.source).name == "tanh":
+        reason = "its scores pass through tanh, which flash attention takes only as a cap, on 16-bit heads of 64 or 128"
     elif op(read.source).name not in BATCHED_PRODUCTS:
         reason = f"its scores pass through {op(read.source).name or 'an op'}, which flash attention does not compute"
     else:
@@ -179,6 +193,10 @@ def fuse_attention(context: Context) -> None:
             # Many blocks return their probabilities to a caller that drops them. After a graph break they are needed.
             may_return = context.surroundings.break_after is None and context.surroundings.is_whole_forward
             after = scores.read_probabilities(softmax, for_attention=True, may_return=may_return, steps=read.steps)
+            if op(read.source).name == "tanh" and _fuse(
+                context, scores.read_scores(softmax, for_attention=True, capped=True), after, recipes
+            ):
+                continue
             if not _fuse(context, read, after, recipes):
                 _why_not_flash(context, softmax, read, scores.read_probabilities(softmax, for_attention=True))
         elif nodes.rank(softmax) >= 3 and scores.leads_to_product(op(softmax).x):

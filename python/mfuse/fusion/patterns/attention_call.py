@@ -14,9 +14,11 @@ from mfuse.fusion import lazy, reentrant
 from mfuse.fusion.ledger import Site
 from mfuse.fusion.patterns import masks, sinks
 from mfuse.fusion.patterns.heads import arrange, as_heads
-from mfuse.fusion.patterns.masks import Mask, MaskRecipe, Verdict
+from mfuse.fusion.patterns.mask_shapes import Mask, Reading, Verdict, reading_of
+from mfuse.fusion.patterns.masks import MaskRecipe
 from mfuse.fusion.patterns.scores import Step
-from mfuse.ops import flash, masked_softmax
+from mfuse.ops import _backend, flash, masked_softmax
+from mfuse.ops.flash_masks import Sight
 
 _READ = "its probabilities are read, as with output_attentions=True"
 _CHECKPOINTED = "it has dropout, and returns its probabilities to a reentrant checkpoint; try use_reentrant=False"
@@ -40,6 +42,14 @@ def _with_sink(build: masks.Build, queries: int, keys: int, sources: Sequence[An
     return sinks.extend_mask(build(sources), queries, keys)
 
 
+def _why_no_cap(reading: Reading, q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    if not reading.is_intervals:
+        return "its scores are soft-capped, which flash attention computes only if each query sees one interval of keys"
+    is_reference = _backend.device_choice(q.device) == _backend.CPU_REFERENCE
+    why = None if is_reference else flash.kernel_obstacle(q, k, v)
+    return why and f"its scores are soft-capped, and {why}"
+
+
 @dataclass
 class AttentionCall:
     query_axes: Axes
@@ -48,6 +58,7 @@ class AttentionCall:
     result_axes: Axes
     dtype: torch.dtype
     scale: float
+    cap: float  # 0 for none
     dropout_p: float
     divides: list[bool]  # for each factor that is not a constant
     mask_steps: list[Step]
@@ -94,8 +105,11 @@ class AttentionCall:
             build = functools.partial(_with_sink, build, q.shape[-2], k.shape[-2])
             logits = sink.to(torch.promote_types(sink.dtype, torch.float32)).reshape(*q.shape[:-1], 1)
             q, k, v = sinks.extend(q, k, v, logits / self._scale)
-        verdict = self.recipe.verdict(sources, q, k, build) if self.recipe else Verdict.NOTHING_HIDDEN
+        reading = self.recipe.read(sources, q, k, build) if self.recipe else reading_of(Verdict.PLAIN)
+        verdict = reading.verdict
         obstacle = _COARSE_BIAS if verdict is Verdict.BIAS and self.bias_would_round else verdict.value
+        if self.cap and not isinstance(obstacle, str):
+            obstacle = _why_no_cap(reading, q, k, v)
         obstacle = _READ if self.returned_were_read else obstacle
         if self.returned and self.dropout_p and reentrant.in_either_pass():
             # Its backward pass reads them, which would take the second pass alone off flash attention.
@@ -111,9 +125,7 @@ class AttentionCall:
                 for (dtype, dropped), shape in zip(self.returned, shapes, strict=True)
             ]
         else:
-            needs_mask = verdict in (Verdict.BOOLEAN, Verdict.BIAS)
-            mask = self._for_sdpa(build(sources), verdict) if needs_mask else None
-            out = flash.attend(q, k, v, mask, self.dropout_p, verdict is Verdict.CAUSAL, self._scale)
+            out = self._flash(q, k, v, reading, sources, build)
             self.flash_site.ran()
             returned = [
                 lazy.later(
@@ -125,14 +137,32 @@ class AttentionCall:
         out = out if len(value_lead) == 2 else out.reshape(*value_lead, *out.shape[2:])
         return arrange(out, *self.result_axes), *returned
 
+    def _flash(
+        self, q: Tensor, k: Tensor, v: Tensor, reading: Reading, sources: Sequence[Any], build: masks.Build
+    ) -> Tensor:
+        if (
+            reading.verdict is Verdict.PLAIN
+            or self.cap
+            or (reading.is_intervals and not flash.kernel_obstacle(q, k, v))
+        ):
+            sight = self.recipe.sight(reading, sources, q, k, build) if self.recipe else Sight()
+            return flash.attend(q, k, v, sight, self.dropout_p, self._scale, self.cap)
+        mask = self._for_sdpa(build(sources), reading.verdict)
+        return flash.through_sdpa(q, k, v, mask, self.dropout_p, False, self._scale)
+
+    def _scores(self, q: Tensor, k: Tensor) -> tuple[Tensor, float]:
+        """Before the mask, as a tensor and the factor that it still lacks."""
+        products = q @ flash.repeat_heads(k, q.shape[1]).mT
+        return ((products * (self._scale / self.cap)).tanh(), self.cap) if self.cap else (products, self._scale)
+
     def _probabilities(
         self, build: masks.Build, shape: Any, dtype: torch.dtype, dropped: bool, q: Tensor, k: Tensor, *sources: Any
     ) -> Tensor:
         """Someone reads what flash attention never formed. Later steps form it in the first place."""
         self.returned_were_read = True
         hidden, fill, bias = build(sources)
-        products = q @ flash.repeat_heads(k, q.shape[1]).mT
-        weights = masked_softmax.reference(products, hidden, bias, self._scale, fill, 0.0, products.dtype)
+        products, scale = self._scores(q, k)
+        weights = masked_softmax.reference(products, hidden, bias, scale, fill, 0.0, products.dtype)
         if dropped:
             warnings.warn(_OTHER_DROPOUT, stacklevel=2)
             draws = torch.rand(weights.shape, generator=torch.Generator(q.device).manual_seed(0), device=q.device)
@@ -159,10 +189,10 @@ class AttentionCall:
         """The result, and the probabilities as they are returned: before and after dropout."""
         later_p = self.dropout_p if any(not dropped for _, dropped in self.returned) else 0.0
         with torch._C._DisableAutocast():
-            products = q @ flash.repeat_heads(k, q.shape[1]).mT
+            products, scale = self._scores(q, k)
             weights = masked_softmax.softmax(
                 products,
-                scale=self._scale,
+                scale=scale,
                 mask=mask.hidden,
                 fill=mask.fill,
                 bias=mask.bias,

@@ -1,10 +1,10 @@
-"""Masks are data. This finds out, on their real values, whether flash attention computes the same thing."""
+"""Masks are data. This cuts their making out of a graph, and remembers what their real values have shown."""
 
 import collections
-import enum
 import functools
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,40 +15,16 @@ from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import as_function
 from mfuse.fusion.graph.nodes import op, value
 from mfuse.fusion.graph.spellings import PRODUCTS
+from mfuse.fusion.patterns import mask_shapes
+from mfuse.fusion.patterns.mask_shapes import Mask, Reading, Verdict, reading_of
 from mfuse.fusion.patterns.scores import FACTORS, Step
 from mfuse.fusion.stamps import stamp
 from mfuse.ops import _backend, _native
+from mfuse.ops.flash_masks import Sight
 
-# A score lowered this far has no weight. -10000, a common choice, is -9984 in bf16.
-HIDDEN = -9000.0
-_MOST_VERDICTS = 4096
+_MOST_READINGS = 4096
+_MOST_SPANS = 4  # for one source
 _COSTLY = PRODUCTS | {"dropout", "softmax", "scaled_dot_product_attention"}
-
-
-class Verdict(enum.Enum):
-    NOTHING_HIDDEN = enum.auto()
-    CAUSAL = enum.auto()
-    BOOLEAN = enum.auto()
-    BIAS = enum.auto()
-    EMPTY_ROW = "a row of its mask hides every key, and flash attention would change that row's result"
-    MILD_FILL = f"it fills masked scores with a value above {HIDDEN:.0f}, so they keep some weight"
-    UNREADABLE = "its mask cannot be inspected while a CUDA graph is being captured"
-
-
-class Mask(NamedTuple):
-    """`(hidden ? fill : scores) + bias`: the form that the softmax kernel takes."""
-
-    hidden: Tensor | None
-    fill: float
-    bias: Tensor | None
-
-    def on_zeros(self) -> Tensor:
-        """What it makes of scores of 0."""
-        if self.hidden is None:
-            assert self.bias is not None
-            return self.bias
-        filled = torch.where(self.hidden, self.fill, 0.0)
-        return filled if self.bias is None else filled + self.bias
 
 
 Build = Callable[[Sequence[Any]], Mask]
@@ -83,34 +59,45 @@ def combine(steps: Sequence[Step], operands: Sequence[Tensor]) -> Mask:
     return mask
 
 
-def _facts(mask: Mask, queries: int, keys: int) -> Tensor:
-    with torch.no_grad():
-        result = mask.on_zeros()
-        result = result.expand(*result.shape[:-2], queries, keys)
-        hidden = result <= HIDDEN
-        future = torch.ones(queries, keys, dtype=torch.bool, device=result.device).triu(1)
-        mild = hidden.new_zeros(()) if mask.hidden is None else (mask.hidden & ~hidden).any()
-        binary = (hidden | (result == 0)).all()
-        return torch.stack((mild, hidden.all(-1).any(), binary, hidden.any(), (hidden == future).all()))
+class _Scores(NamedTuple):
+    """What a mask is applied to."""
+
+    device: torch.device
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+
+    @classmethod
+    def of(cls, query: Tensor, key: Tensor) -> "_Scores":
+        batch, heads, queries, _ = query.shape
+        return cls(query.device, batch, heads, queries, key.shape[2])
+
+    def key(self, sources: Sequence[Any]) -> Hashable | None:
+        """Equal keys mean equal masks. None on the CPU, where a fresh look costs no wait."""
+        if _backend.device_choice(self.device).backend != "cuda":
+            return None
+        stamps = [stamp(source) for source in sources]
+        return None if None in stamps else (self, *stamps)
 
 
-def _verdict(facts: list[bool], learned: bool) -> Verdict:
-    mild, empty_row, binary, hides, causal = facts
-    if mild or empty_row:
-        return Verdict.MILD_FILL if mild else Verdict.EMPTY_ROW
-    if learned or not binary:
-        return Verdict.BIAS
-    return Verdict.NOTHING_HIDDEN if not hides else Verdict.CAUSAL if causal else Verdict.BOOLEAN
+def _remember(table: collections.OrderedDict[Hashable, Any], key: Hashable, item: Any, most: int) -> None:
+    table[key] = item
+    table.move_to_end(key)
+    if len(table) > most:
+        table.popitem(last=False)
 
 
 class MaskRecipe:
     """The part of a graph that builds a mask, cut out so that it runs only when its result is needed.
 
-    Reading a verdict waits for the GPU, so it is remembered for as long as the tensors that the mask is built from
-    stay unwritten.
+    A look at the mask waits for the GPU, so what it shows is remembered for as long as the tensors that the mask is
+    built from stay unwritten.
     """
 
-    def __init__(self, operands: Sequence[Node]) -> None:
+    def __init__(self, operands: Sequence[Node], blind_is_zero: bool) -> None:
+        """`blind_is_zero`: a query whose every key is hidden by -inf gets zeros, as from SDPA."""
+
         def is_inside(node: Node) -> bool:
             is_cheap = op(node).name not in _COSTLY and bool(op(node).name)
             return is_cheap and not (nodes.is_tensor(node) and value(node).requires_grad)
@@ -119,43 +106,74 @@ class MaskRecipe:
         self.sources = [node for node in members if not is_inside(node)]
         self.operands = as_function(self.sources, filter(is_inside, members), operands)
         self._learned = any(nodes.is_tensor(operand) and value(operand).requires_grad for operand in operands)
+        self._blind_is_zero = blind_is_zero
         self._from_buffers = all(not nodes.is_tensor(n) or "_buffers_" in str(n.target) for n in self.sources)
-        self._known: collections.OrderedDict[tuple[Any, ...] | None, Verdict] = collections.OrderedDict()
+        self._known: collections.OrderedDict[Hashable, Reading] = collections.OrderedDict()
+        # Each set of spans goes with a source of its mask, so a batch's spans do not outlive the batch.
+        self._spans: weakref.WeakKeyDictionary[Any, collections.OrderedDict[Hashable, Tensor]] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def verdict(self, sources: Sequence[Any], query: Tensor, key: Tensor, build: Build) -> Verdict:
+    def read(self, sources: Sequence[Any], query: Tensor, key: Tensor, build: Build) -> Reading:
         """`build` makes the mask from the sources, and must hold on to no tensor."""
-        decide = functools.partial(self._verdict, query.device, query.shape[-2], key.shape[-2], build)
+        decide = functools.partial(self._read, _Scores.of(query, key), build)
         recorder = _native.observer.current
-        verdict: Verdict = decide(sources) if recorder is None else recorder.decided(sources, decide)
-        return verdict
+        reading: Reading = decide(sources) if recorder is None else recorder.decided(sources, decide)
+        return reading
 
-    def _verdict(self, device: torch.device, queries: int, keys: int, build: Build, sources: Sequence[Any]) -> Verdict:
-        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        # On the CPU a fresh look costs no wait.
-        stamps = [stamp(source) for source in sources] if _backend.device_choice(device).backend == "cuda" else [None]
-        key = None if None in stamps else (queries, keys, *stamps)
+    def sight(self, reading: Reading, sources: Sequence[Any], query: Tensor, key: Tensor, build: Build) -> Sight:
+        """What stands for a mask that has this reading, which must be one of intervals."""
+        spans = None
+        if reading.verdict is Verdict.SPANS:
+            fetch, recorder = functools.partial(self._spans_of, _Scores.of(query, key), build), _native.observer.current
+            spans = fetch(sources) if recorder is None else recorder.looked_up(sources, fetch)
+        return Sight(reading.causal, reading.window, spans)
+
+    def _keep_spans(self, key: Hashable, sources: Sequence[Any], spans: Tensor) -> None:
+        _remember(self._spans.setdefault(self._owner(sources), collections.OrderedDict()), key, spans, _MOST_SPANS)
+
+    def _owner(self, sources: Sequence[Any]) -> Any:
+        return next((source.untyped_storage() for source in sources if isinstance(source, Tensor)), self)
+
+    def _spans_of(self, scores: _Scores, build: Build, sources: Sequence[Any]) -> Tensor:
+        key = scores.key(sources)
+        kept = None if key is None else self._spans.get(self._owner(sources))
+        spans = None if kept is None else kept.get(key)
+        if spans is None:
+            spans = mask_shapes.spans_of(build(sources), scores.queries, scores.keys)
+            if key is not None:
+                self._keep_spans(key, sources, spans)
+        return spans
+
+    def _read(self, scores: _Scores, build: Build, sources: Sequence[Any]) -> Reading:
+        key = scores.key(sources)
         known = self._known.get(key)
-        if capturing:  # a replay may be given other inputs
-            return known if known and self._from_buffers else Verdict.UNREADABLE
+        if scores.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            if known is None or not self._from_buffers:  # a replay may be given other inputs
+                return reading_of(Verdict.UNREADABLE)
+            # The graph would outlive the spans, so it reads the mask itself.
+            return reading_of(Verdict.BOOLEAN) if known.verdict is Verdict.SPANS else known
         if known is None:
-            known = _verdict(_facts(build(sources), queries, keys).tolist(), self._learned)
+            known, spans = mask_shapes.read(
+                build(sources), scores.queries, scores.keys, learned=self._learned, blind_is_zero=self._blind_is_zero
+            )
+            if key is not None and known.verdict is Verdict.SPANS:
+                self._keep_spans(key, sources, spans)
         if key is not None:
-            self._known[key] = known
-            self._known.move_to_end(key)
-            if len(self._known) > _MOST_VERDICTS:
-                self._known.popitem(last=False)
+            _remember(self._known, key, known, _MOST_READINGS)
         return known
 
 
 class Recipes:
     """Layers of one graph that apply the same mask share its verdict."""
 
-    def __init__(self) -> None:
+    def __init__(self, blind_is_zero: bool = False) -> None:
+        self._blind_is_zero = blind_is_zero
         self._recipes: dict[tuple[Any, ...], MaskRecipe] = {}
 
     def of(self, steps: list[Step]) -> MaskRecipe | None:
         operands = [step.operand for step in steps if step.operand is not None]
         key = tuple(step[:3] for step in steps)
         if operands and key not in self._recipes:
-            self._recipes[key] = MaskRecipe(operands)
+            self._recipes[key] = MaskRecipe(operands, self._blind_is_zero)
         return self._recipes.get(key)

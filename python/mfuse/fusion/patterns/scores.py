@@ -1,5 +1,6 @@
 """Reads the ops around a softmax: the scales, masks and biases before it, and the casts and dropout after it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ FACTORS = ("times", "over")
 
 
 class Step(NamedTuple):
-    kind: str  # "scale", "fill", "add", or "times" and "over" for a factor that is not a constant
+    kind: str  # "scale", "tanh", "fill", "add", or "times" and "over" for a factor that is not a constant
     amount: Any  # the factor, the fill value, or what the added tensor is multiplied by
     operand: Node | None = None  # the mask, or the added tensor
     node: Node | None = None
@@ -76,15 +77,18 @@ def _step_before(node: Node) -> tuple[Node, Step] | None:
     return (inner, Step("over" if call.name == "div" else "times", None, operand, node)) if per_row else None
 
 
-def read_scores(softmax: Node, *, for_attention: bool, last: Node | None = None) -> Scores:
+def read_scores(softmax: Node, *, for_attention: bool, last: Node | None = None, capped: bool = False) -> Scores:
     """Only attention can take reshapes, and factors that are not constants, which it moves onto the query.
 
-    `last` holds the finished scores, where that is not the softmax's input.
+    `last` holds the finished scores, where that is not the softmax's input. With `capped`, a tanh is a step.
     """
     node, steps, chain = last or op(softmax).x, [], [softmax]
     while len(node.users) == 1:
         if _keeps_rows(node, reshapes=for_attention):
             inner = op(node).x
+        elif capped and op(node).name == "tanh":
+            inner = op(node).x
+            steps.append(Step("tanh", None))
         elif found := _step_before(node):
             inner, step = found
             if not nodes.same_shape(shape(inner), shape(node)) or (step.kind in FACTORS and not for_attention):
@@ -95,6 +99,18 @@ def read_scores(softmax: Node, *, for_attention: bool, last: Node | None = None)
         chain.append(node)
         node = inner
     return Scores(node, steps[::-1], [node, *chain[::-1]])
+
+
+def soft_cap(steps: Sequence[Step]) -> float | None:
+    """`cap` where the scores pass through `cap * tanh(z / cap)` before any mask, 0 without a tanh, else None."""
+    kinds = [step.kind for step in steps]
+    if "tanh" not in kinds:
+        return 0.0
+    at = kinds.index("tanh")
+    if not {*kinds[:at]} <= {"scale", *FACTORS} or not {*kinds[at + 1 :]} <= {"scale", "fill", "add"}:
+        return None
+    cap = abs(float(math.prod(step.amount for step in steps[at:] if step.kind == "scale")))
+    return cap if 0 < cap < math.inf else None
 
 
 def _outputs_only(user: Node, used: Node) -> list[Node] | None:

@@ -1,4 +1,4 @@
-"""An existing SDPA call still gains: grouped heads need no copies, and a mask that is causal need not be read."""
+"""An existing SDPA call still gains: our kernel, no copies of grouped heads, and no dense mask if it has a shape."""
 
 import math
 from collections.abc import Sequence
@@ -13,9 +13,11 @@ from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.patterns import heads
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.heads import Operand, arrange
-from mfuse.fusion.patterns.masks import Mask, Recipes, Verdict
+from mfuse.fusion.patterns.mask_shapes import Mask, Verdict
+from mfuse.fusion.patterns.masks import Recipes
 from mfuse.fusion.patterns.scores import Step
 from mfuse.ops import flash
+from mfuse.ops.flash_masks import Sight
 
 
 def _refine(context: Context, node: Node, recipes: Recipes) -> None:
@@ -36,18 +38,24 @@ def _refine(context: Context, node: Node, recipes: Recipes) -> None:
     recipe = recipes.of([Step("sdpa", None, call.attn_mask)]) if inspects else None
     site = context.site("attention", "scaled_dot_product_attention", node)
 
+    def build(sources: Sequence[Any]) -> Mask:
+        assert recipe is not None
+        (given,) = recipe.operands(*sources)
+        return Mask(~given, -math.inf, None) if given.dtype == torch.bool else Mask(None, 0.0, given)
+
     def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sources: Any) -> Tensor:
-        k, v, is_causal = arrange(k, key_axes, "bhtd"), arrange(v, value_axes, "bhtd"), causal
+        q, k, v = q.to(dtype), arrange(k, key_axes, "bhtd").to(dtype), arrange(v, value_axes, "bhtd").to(dtype)
+        sight = Sight(causal) if mask is None and recipe is None else None
         if recipe is not None:
-
-            def build(sources: Sequence[Any]) -> Mask:
-                (given,) = recipe.operands(*sources)
-                return Mask(~given, -math.inf, None) if given.dtype == torch.bool else Mask(None, 0.0, given)
-
-            verdict = recipe.verdict(sources, q, k, build)
-            is_causal = verdict is Verdict.CAUSAL
-            mask = None if is_causal or verdict is Verdict.NOTHING_HIDDEN else recipe.operands(*sources)[0]
-        out = flash.attend(q.to(dtype), k.to(dtype), v.to(dtype), mask, p, is_causal, scale)
+            reading = recipe.read(sources, q, k, build)
+            if reading.verdict is Verdict.PLAIN or (reading.is_intervals and not flash.kernel_obstacle(q, k, v)):
+                sight = recipe.sight(reading, sources, q, k, build)
+            else:
+                (mask,) = recipe.operands(*sources)
+        if sight is None:
+            out = flash.through_sdpa(q, k, v, mask, p, causal, scale)
+        else:
+            out = flash.attend(q, k, v, sight, p, scale)
         site.ran()
         return out
 
@@ -58,6 +66,6 @@ def _refine(context: Context, node: Node, recipes: Recipes) -> None:
 
 
 def refine_sdpa_calls(context: Context) -> None:
-    recipes = Recipes()
+    recipes = Recipes(blind_is_zero=True)
     for node in context.each("scaled_dot_product_attention"):
         _refine(context, node, recipes)

@@ -1,0 +1,141 @@
+"""Chooses between our attention kernel and SDPA, for a call that both can take.
+
+What changes results is settled by rule, so that it repeats from run to run: the two draw different dropout masks. Only
+plain attention is timed. A shape keeps its first choice, as the two passes of a checkpoint must save the same tensors.
+"""
+
+import collections
+import os
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+
+from mfuse.ops import _annotation, _native, flash_kernel
+from mfuse.ops._backend import Choice
+from mfuse.ops.flash_kernel import Settings
+
+VARIABLE = "MFUSE_ATTENTION"
+OURS = Choice("cuda", note="our kernel")
+_UNTIMED = Choice("cuda", note="our kernel, not timed against cuDNN")
+_MOST_TIMED_SHAPES = 4  # of one layer. Beyond them the lengths keep changing, and cuDNN would build a plan for each
+_NEAR_TIE = 1.05  # ours costs the host less, and saves the copy that joins the gradients
+_MOST_ROUNDS = 5
+_ENOUGH_MICROSECONDS = 100_000  # long sequences need fewer rounds
+_DELAY_CYCLES = 2_000_000  # about 1 ms, in which the host queues both passes
+
+_choices: dict[tuple[Any, ...], dict[tuple[int, ...], Choice]] = collections.defaultdict(dict)
+
+
+def preference() -> str:
+    setting = os.environ.get(VARIABLE) or "auto"
+    if setting not in ("auto", "mfuse", "sdpa"):
+        raise ValueError(f"{VARIABLE} must be auto, mfuse or sdpa, not {setting!r}")
+    return setting
+
+
+def is_turned_off() -> bool:
+    """By the variable, or by an `sdpa_kernel` context that allows no flash attention."""
+    return preference() == "sdpa" or not (torch._C._get_flash_sdp_enabled() or torch._C._get_cudnn_sdp_enabled())
+
+
+preference._dynamo_marked_constant = is_turned_off._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _our_passes(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> None:
+    out, log_sum = flash_kernel.attention_forward(query, key, value, None, None, *how)
+    flash_kernel.attention_backward(out, query, key, value, out, log_sum, None, None, *how)
+
+
+def _cudnn_passes(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> None:
+    """Below autograd, so that no checkpoint and no hook sees what is saved."""
+    out, log_sum, *lengths, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        query, key, value, None, True, 0.0, how.causal, False, scale=how.scale
+    )
+    torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        out, query, key, value, out, log_sum, seed, offset, None, *lengths, 0.0, how.causal, scale=how.scale
+    )
+
+
+def _gpu_microseconds(passes: Callable[..., None], *arguments: Any) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(_DELAY_CYCLES)
+    start.record()
+    passes(*arguments)
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3
+
+
+def _in_turns(*arguments: Any) -> list[list[float]]:
+    """The two take turns, as the clock drifts under load."""
+
+    def turn() -> list[float]:
+        return [_gpu_microseconds(passes, *arguments) for passes in (_our_passes, _cudnn_passes)]
+
+    turn()  # loads the kernels and builds cuDNN's plans
+    turns = [turn()]
+    while len(turns) < _MOST_ROUNDS and sum(map(sum, turns)) < _ENOUGH_MICROSECONDS:
+        turns.append(turn())
+    return turns
+
+
+def _times(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> tuple[float, float] | None:
+    """Ours and cuDNN's, forward + backward. None where cuDNN does not run, or timing would be seen."""
+    if not query.is_cuda or _annotation.is_profiling() or torch.cuda.is_current_stream_capturing():
+        return None
+    recorder, launches = _native.observer.current, _native.launches.copy()
+    _native.observer.current = None
+    try:
+        with _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast(), torch.cuda.device(query.device):
+            code = torch._fused_sdp_choice(query, key, value, None, 0.0, how.causal, scale=how.scale, enable_gqa=True)
+            if code != SDPBackend.CUDNN_ATTENTION.value:
+                return None
+            turns = _in_turns(query, key, value, how)
+    except RuntimeError:  # out of memory, or cuDNN has no plan. A fault of our kernel shows again in the real call
+        return None
+    finally:
+        _native.observer.current = recorder
+        _native.launches.clear()
+        _native.launches.update(launches)
+    ours, cudnn = map(statistics.median, zip(*turns, strict=True))
+    return ours, cudnn
+
+
+def _timed_choice(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> Choice:
+    times = _times(query, key, value, how)
+    if times is None:
+        return _UNTIMED
+    ours, cudnn = times
+    if ours <= _NEAR_TIE * cudnn:
+        return Choice("cuda", note=f"our kernel: {ours:.0f} us against cuDNN's {cudnn:.0f}")
+    return Choice("cudnn", note=f"cuDNN: {cudnn:.0f} us against our kernel's {ours:.0f}")
+
+
+def _under_selective_checkpoint() -> bool:
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
+
+
+def choose(query: Tensor, key: Tensor, value: Tensor, has_spans: bool, how: Settings) -> Choice | None:
+    """Backend `cuda` is ours. None leaves the choice to SDPA."""
+    is_plain = not (has_spans or how.dropout_p or how.window or how.cap or how.deterministic)
+    if not is_plain or torch.are_deterministic_algorithms_enabled() or preference() == "mfuse":
+        return OURS
+    batch, heads, queries, width = query.shape
+    if queries == 1:  # decoding, for which SDPA has kernels that split the keys
+        return None
+    if torch.compiler.is_compiling():
+        return OURS
+    if _under_selective_checkpoint():  # its policy can keep SDPA's result, and ours would be computed twice
+        return None
+    if not torch._C._get_cudnn_sdp_enabled():
+        return OURS
+    known = _choices[query.device, query.dtype, heads, key.shape[1], width, how.causal]
+    sizes = batch, queries, key.shape[2]
+    if sizes not in known and len(known) < _MOST_TIMED_SHAPES:
+        known[sizes] = _timed_choice(query, key, value, how)
+    return known.get(sizes, _UNTIMED)
