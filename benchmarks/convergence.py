@@ -92,6 +92,7 @@ def _compare(name: str, dropout: float, eager: dict[str, Any], fused: dict[str, 
     fall, gap = 1 - eager_mean / eager["losses"][0], fused_mean / eager_mean - 1
     # Were nothing fused, the losses would agree and show nothing.
     kernels_ran = {"norm_backward", "activation_backward", "cross_entropy", "adamw"} <= fused["launches"].keys()
+    kernels_ran &= "attention_backward" in fused["launches"] or not harness.is_hopper()
     return {
         "model": name,
         "dropout": dropout,
@@ -122,6 +123,7 @@ def main() -> int:
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: the sources of Python's standard library")
     parser.add_argument("--steps", type=int, default=300)
     arguments = harness.parse(parser)
+    harness.prefer_our_attention()
     if arguments.text and not (arguments.text.is_file() and arguments.text.stat().st_size > SEQ):
         parser.error(f"--text must be a file of more than {SEQ} bytes")
 

@@ -8,6 +8,7 @@ To fit in memory, the fp32 gradient is averaged over one sequence at a time, and
 activations for it. Neither changes the batch or the result.
 """
 
+import collections
 import gc
 import math
 import sys
@@ -54,9 +55,11 @@ def _gradients(name: str, way: str) -> dict[str, Tensor]:
 
 def _check(name: str) -> dict[str, Any]:
     bf16, fp32 = _gradients(name, "bf16"), _gradients(name, "fp32")
-    before = sum(mfuse.ops.launch_counts().values())
+    before = collections.Counter(mfuse.ops.launch_counts())
     fused = _gradients(name, "mfuse")
-    launches = sum(mfuse.ops.launch_counts().values()) - before
+    launched = collections.Counter(mfuse.ops.launch_counts()) - before
+    launches = launched.total()
+    kernels_ran = launches > 0 and ("attention_backward" in launched or not harness.is_hopper())
 
     errors = bf16_rule_errors(fused, bf16, fp32)
     ratios = {key: 2 * error / allowed if allowed else math.inf for key, (error, allowed) in errors.items()}
@@ -67,7 +70,7 @@ def _check(name: str) -> dict[str, Any]:
     control = min(fp32, key=lambda key: float((bf16[key] - fp32[key]).norm() / fp32[key].norm()))
     return {
         "job": name,
-        "met": launches > 0 and not violations and control in caught,
+        "met": kernels_ran and not violations and control in caught,
         "launches": launches,
         "worst_parameter": worst,
         "worst_ratio": ratios[worst],
@@ -96,6 +99,7 @@ def main() -> int:
     parser = harness.new_parser(__doc__)
     parser.add_argument("--jobs", nargs="+", choices=workloads.JOBS, default=harness.REFERENCE_JOBS)
     arguments = harness.parse(parser)
+    harness.prefer_our_attention()
     records = []
     for name in arguments.jobs:
         try:

@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import json
+import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +26,15 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU, and this machine has none")
     return arguments
+
+
+def is_hopper() -> bool:
+    return torch.cuda.get_device_capability() == (9, 0)
+
+
+def prefer_our_attention() -> None:
+    """In this process and in those that it starts, even where cuDNN is faster."""
+    os.environ["MFUSE_ATTENTION"] = "mfuse"
 
 
 def _installed_version(package: str) -> str | None:
