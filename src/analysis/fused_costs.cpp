@@ -14,12 +14,22 @@ constexpr double kShortestKernel = 2'500;
 struct AttentionRate {
   double forward_limit;
   double backward_limit;
+  double forward_half_length = 300;
+  double backward_half_length = 1000;
 };
 
-constexpr double kForwardHalfLength = 300;
-constexpr double kBackwardHalfLength = 1000;
+bool runs_our_attention(const Region& region, const Hardware& hardware) {
+  if (region.kind != Fusion::kAttention || hardware.device.compute_major != 9) return false;
+  const OpCost& scores = *region.first_product->product;
+  return scores.width == 2 && (scores.k == 64 || scores.k == 128);
+}
 
-AttentionRate attention_rate(double head_dim, bool has_dropout) {
+AttentionRate our_rate(double head_dim, bool has_dropout) {
+  if (head_dim == 64) return has_dropout ? AttentionRate{0.38, 0.49, 600, 600} : AttentionRate{0.54, 0.57, 600, 600};
+  return has_dropout ? AttentionRate{0.57, 0.60, 600, 600} : AttentionRate{0.73, 0.64, 600, 600};
+}
+
+AttentionRate cudnn_rate(double head_dim, bool has_dropout) {
   if (head_dim <= 64) return has_dropout ? AttentionRate{0.19, 0.35} : AttentionRate{0.44, 0.465};
   return has_dropout ? AttentionRate{0.30, 0.495} : AttentionRate{0.585, 0.56};
 }
@@ -57,9 +67,10 @@ double attention_time(const Region& region, const Sums& sums, const Hardware& ha
   if (scores.width != 2 || !hardware.tensor_flops) return sums.arithmetic_time;
   const double flops = 4 * scores.batch * scores.m * scores.n * scores.k * (region.is_causal ? 0.5 : 1);
   const double at_peak = flops / *hardware.tensor_flops * 1e9;
-  const AttentionRate rate = attention_rate(scores.k, region.has_dropout);
-  const double forward = at_peak / rate.forward_limit * (scores.n + kForwardHalfLength) / scores.n;
-  const double backward = 2.5 * at_peak / rate.backward_limit * (scores.n + kBackwardHalfLength) / scores.n;
+  const AttentionRate rate =
+      (runs_our_attention(region, hardware) ? our_rate : cudnn_rate)(scores.k, region.has_dropout);
+  const double forward = at_peak / rate.forward_limit * (scores.n + rate.forward_half_length) / scores.n;
+  const double backward = 2.5 * at_peak / rate.backward_limit * (scores.n + rate.backward_half_length) / scores.n;
   return forward + (sums.has_backward ? backward : 0);
 }
 
@@ -96,8 +107,10 @@ Replacement replace(const Region& region, const Hardware& hardware) {
   const bool has_products = region.first_product != nullptr;
   const double passes = sums.has_backward ? 2 : 1;
   replacement.kernels_after = std::min(sums.kernels, (has_products ? 2 : 1) * (2 * passes - 1));
-  const std::optional<double> moving = time_to_move(
-      region.elements * (region.forward_bytes + (sums.has_backward ? region.backward_bytes : 0)), hardware);
+  // Our attention writes its gradients side by side, so they are only read again, for the bias's, and not copied.
+  const double backward_bytes = region.backward_bytes * (runs_our_attention(region, hardware) ? 0.5 : 1);
+  const std::optional<double> moving =
+      time_to_move(region.elements * (region.forward_bytes + (sums.has_backward ? backward_bytes : 0)), hardware);
   replacement.is_rough = !moving || region.elements == 0;
   const double longest = region.kind == Fusion::kAttention ? 0 : sums.longest_forward + sums.longest_backward;
   double after = replacement.is_rough ? longest : moving.value_or(0);

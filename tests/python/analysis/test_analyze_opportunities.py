@@ -92,14 +92,19 @@ def test_a_chain_shrinks_to_the_bytes_that_its_fused_op_moves(tmp_path, model, k
     assert found["time_us"] - found["saving_us"] == approx(fused_us, rel=0.01)
 
 
-def test_attention_runs_at_the_measured_rates_of_causal_flash_attention(tmp_path):
-    result = train(tmp_path, attention)
+@pytest.mark.parametrize(
+    ("compute_major", "forward", "backward", "joining_bytes"),
+    [(9, 560e6, 490e6, 6), (10, 505e6, 388e6, 12)],
+    ids=["ours", "cuDNN"],
+)
+def test_attention_runs_at_the_measured_rates(tmp_path, compute_major, forward, backward, joining_bytes):
+    result = train(tmp_path, attention, compute_major=compute_major)
     (found,) = result["opportunities"]
     assert (found["kind"], found["chain"]) == ("attention", ["bmm", "div", "masked_fill", "softmax", "bmm"])
     flops = 4 * 128 * LENGTH * LENGTH * 128 / 2
-    joining_us = 12 * TOKENS * WIDTH / BYTES_PER_US
+    joining_us = joining_bytes * TOKENS * WIDTH / BYTES_PER_US
     assert found["time_us"] - found["saving_us"] == approx(
-        3 * (flops / 505e6 + 2.5 * flops / 388e6 + joining_us), rel=0.05
+        3 * (flops / forward + 2.5 * flops / backward + joining_us), rel=0.05
     )
     assert result["predicted_mfu"] * result["predicted_step_us"] == approx(result["mfu"] * result["step_us"])
 

@@ -18,8 +18,9 @@ BASE_NS = 1_700_000_000_000_000_000
 
 
 class Trace:
-    def __init__(self, gpu=H100, launch_us=5):
-        device = {"id": 0, "name": gpu, "computeMajor": 9, "numSms": 132, "maxThreadsPerMultiprocessor": 2048}
+    def __init__(self, gpu=H100, launch_us=5, compute_major=9):
+        device = {"id": 0, "name": gpu, "computeMajor": compute_major, "numSms": 132}
+        device |= {"maxThreadsPerMultiprocessor": 2048}
         device |= {"regsPerMultiprocessor": 65536, "sharedMemPerMultiprocessor": 233472, "warpSize": 32}
         self.top = {"deviceProperties": [device], "baseTimeNanoseconds": BASE_NS}
         self.events, self.now, self.thread, self.launch_us = [], 1000.0, MAIN, launch_us
