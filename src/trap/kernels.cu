@@ -89,7 +89,7 @@ cudaError_t launch_tile_products(const void* in, void* out, int blocks) {
 }
 
 double tile_product_flops(int blocks) {
-  return 2.0 * kTile * kTile * kTile * kSumsPerWarp * kTileRounds * (kThreads / kWarpThreads) * blocks;
+  return 2.0 * kTile * kTile * kTile * kSumsPerWarp * kTileRounds * kThreads / kWarpThreads * blocks;
 }
 
 }  // namespace mfuse::trap
