@@ -37,8 +37,9 @@ class Ring {
   __device__ __forceinline__ void wait_full(std::uint32_t turn) { full(turn).wait(turn / kSlots % 2); }
   __device__ __forceinline__ void wait_empty(std::uint32_t turn) { empty(turn).wait((turn / kSlots % 2) ^ 1); }
 
-  // Counts once for the whole warp, which must be converged.
+  // Counts once for the whole warp.
   __device__ __forceinline__ void release(std::uint32_t turn) {
+    __syncwarp();
     if (lane() == 0) empty(turn).arrive();
   }
 

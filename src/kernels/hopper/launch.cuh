@@ -9,7 +9,7 @@ constexpr std::size_t kMostSharedBytes = std::size_t{227} * 1024;
 
 template <class Shared>
 __device__ __forceinline__ Shared& shared_as() {
-  extern __shared__ __align__(1024) char shared_bytes[];
+  extern __shared__ __align__(1024) char shared_bytes[];  // NOLINT(bugprone-dynamic-static-initializers)
   return *reinterpret_cast<Shared*>(shared_bytes);
 }
 

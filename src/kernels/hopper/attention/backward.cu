@@ -237,14 +237,15 @@ class Group {
     publish_shared();
     turns_.pass();
 
-    const bool is_behind = group_ == 0 && is_first;  // its query gradient still belongs to the keys before these
+    // Its query gradient still belongs to the keys before these. The very first one is thrown away.
+    const bool is_behind = group_ == 0 && is_first && work_turn_ > 0;
     if (group_ != 0) turns_.sync_group();
     QueryGrad query_grad;
     start_query_grad(query_grad, work_turn_ - (is_behind ? 1 : 0));
     finish_products<1>(value_grad_, key_grad_, packed.weights, packed.score_grads);
     shared_.query_ring.release(turn_);
     finish_products<0>(query_grad);
-    if (is_behind && work_turn_ > 0) shared_.key_ring.release(work_turn_ - 1);
+    if (is_behind) shared_.key_ring.release(work_turn_ - 1);
     hand_over(query_grad, [&] {
       if (!is_last) return;
       store_key_and_value_grads();

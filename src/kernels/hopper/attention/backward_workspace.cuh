@@ -51,6 +51,7 @@ struct BackwardWorkspace {
       : query_tiles(ceil_div(sizes.queries, backward_tile_queries(sizes.head_size))) {
     const std::int64_t tiles = std::int64_t{sizes.batch} * sizes.heads * query_tiles;
     const auto take = [&](auto*& part, std::int64_t part_bytes) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): the workspace is null when only its size is wanted
       part = reinterpret_cast<std::remove_reference_t<decltype(part)>>(reinterpret_cast<std::uintptr_t>(workspace) +
                                                                        bytes);
       bytes += ceil_div<std::int64_t>(part_bytes, 128) * 128;

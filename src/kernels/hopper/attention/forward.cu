@@ -106,7 +106,10 @@ class Loader {
     if (lane() != 0) return;
     shared_.works[turn % 2] = work;
     Barrier& full = shared_.query_ring.full(turn);
-    if (work.key_tiles == 0) return full.arrive();
+    if (work.key_tiles == 0) {
+      full.arrive();
+      return;
+    }
     full.arrive_and_expect_tx(sizeof(shared_.queries[0]));
     start_load(shared_.queries[turn % 2], full, params_.query, 0, work.first_query, work.head, work.batch);
   }
@@ -177,7 +180,6 @@ class Group {
         weights_ = pack<V::kType>(scores_);
       }
       const Work finished = shared_.works[work_turn_ % 2];
-      __syncwarp();
       shared_.query_ring.release(work_turn_++);
       wait_for_work();
       if (key_tiles_left_ == 0) return finish_last(finished);

@@ -49,7 +49,10 @@ class ShareMover {
       start_load(buffer_, handover_.fetched, sum);
     }
     handover_.ring.wait_full(turn);
-    if (!step.passes_sum_on()) return handover_.ring.empty(turn).arrive();
+    if (!step.passes_sum_on()) {
+      handover_.ring.empty(turn).arrive();
+      return;
+    }
 
     const std::uint32_t source = cute::cast_smem_ptr_to_uint(&buffer_);
     if (step.rank == 0) {
@@ -72,9 +75,15 @@ class ShareMover {
     asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 
-  static __device__ __forceinline__ void wait_for(const int* additions, int count) {
+  static __device__ __forceinline__ int load_acquire(const int* address) {
     int found = 0;
-    while (found < count) asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(found) : "l"(additions) : "memory");
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(found) : "l"(address) : "memory");
+    return found;
+  }
+
+  static __device__ __forceinline__ void wait_for(const int* additions, int count) {
+    while (load_acquire(additions) < count) {
+    }
     order_with_copy_engine();
   }
 
