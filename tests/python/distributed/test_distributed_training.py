@@ -1,6 +1,7 @@
 """Each case trains fused and unfused under one wrapping, and checks that they agree and that the fusions fired."""
 
 import data_parallel_cases as data
+import manual_cases
 import model_parallel_cases as model
 import pytest
 import torch
@@ -37,6 +38,7 @@ PIPELINE = [model.pipeline_stages]
 def test_two_ranks_on_the_cpu(tmp_path):
     cases = [*DDP, *FSDP1, *FSDP2, *TENSOR, *CHECKPOINTS, *SEQUENCE, *ATTENTION]
     cases.append(model.gathered_logits_say_how_to_keep_them_sharded)
+    cases += [manual_cases.fsdp2, manual_cases.sharded_logits, manual_cases.pipeline]
     emulated = [
         data.fsdp1_flat_parameters,
         data.fsdp2_from_the_meta_device_in_bf16_with_checkpointing,
