@@ -14,7 +14,7 @@ from mfuse import _sharding
 from mfuse.fusion import deferred
 from mfuse.fusion.graph.evaluate import default_rms_eps
 from mfuse.fusion.graph.spellings import linear_einsum
-from mfuse.fusion.ledger import Site
+from mfuse.fusion.ledger import Site, running
 from mfuse.fusion.patterns.context import source_line
 from mfuse.ops import norm
 from mfuse.ops._backend import PLAIN_TYPES
@@ -34,6 +34,12 @@ def _here(kind: str, detail: str = "") -> Site:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "mfuse"):
         frame = frame.f_back
     return _site(kind, detail, frame.f_code.co_filename, frame.f_lineno)
+
+
+def _a_head_has_said_why() -> bool:
+    """Its reason names what read the logits, so a second record of the same loss would add nothing."""
+    records = () if running.scope is None else running.scope.ledger.skipped.values()
+    return any(deferred.REPLACEMENT in each.reason and _NOT_FROM_A_HEAD not in each.reason for each in records)
 
 
 def _saved_tensor_hooks() -> Any:
@@ -147,6 +153,7 @@ class Watcher(TorchFunctionMode):
             and input.requires_grad
             and input.dim() > 1
             and input.shape[1] in (self._vocabularies or ())
+            and not _a_head_has_said_why()
         ):
             _here("loss").skip(_NOT_FROM_A_HEAD)
 

@@ -13,7 +13,7 @@ import mfuse
 from zoo import IN_HOUSE, make_batch
 from zoo.agreement import assert_steps_agree, run_step
 from zoo.batch import LAYERS
-from zoo.in_house.plain_gpt import Attention
+from zoo.in_house.plain_gpt import Attention, PlainGpt
 from zoo.records import assert_fused, kinds_within
 
 GPT = IN_HOUSE["plain_gpt"]
@@ -102,3 +102,17 @@ def test_strict_raises_on_a_skip_during_the_forward_call(device):
 
     with pytest.raises(mfuse.FusionError, match="attention"):
         GPT.step(model, make_batch(device))
+
+
+def test_a_loss_whose_logits_were_read_is_listed_once(device):
+    class Clamping(PlainGpt):
+        def forward(self, tokens, labels):
+            logits = self.head(self.blocks[0](self.tokens(tokens))).clamp(max=30)
+            return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    model, batch = mfuse.fuse(Clamping().to(device)), make_batch(device)
+    model(batch.tokens, batch.labels).backward()
+
+    (skip,) = mfuse.explain(model).skipped
+    assert (skip.kind, skip.module) == ("loss", "head")
+    assert "clamp" in skip.reason and skip.reason.count("linear_cross_entropy") == 1
