@@ -1,7 +1,7 @@
 #include <memory>
 
 #include "cli/command.h"
-#include "report/run.h"
+#include "report/analyze.h"
 
 namespace mfuse::cli {
 namespace {

@@ -8,8 +8,8 @@
 #include "analysis/diff.h"
 #include "analysis/ranks_files.h"
 #include "analysis/wording.h"
+#include "report/analyze.h"
 #include "report/json.h"
-#include "report/run.h"
 #include "report/table.h"
 #include "report/text.h"
 

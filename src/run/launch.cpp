@@ -7,7 +7,7 @@
 
 #include "common/errors.h"
 #include "common/json.h"
-#include "report/run.h"
+#include "report/analyze.h"
 #include "run/child.h"
 #include "run/folder.h"
 #include "run/reporter.h"

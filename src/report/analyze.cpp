@@ -1,4 +1,4 @@
-#include "report/run.h"
+#include "report/analyze.h"
 
 #include <fmt/core.h>
 #include <sys/ioctl.h>
