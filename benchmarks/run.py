@@ -86,7 +86,7 @@ def slowdown(times: list[float], references: list[float]) -> dict[str, float]:
 def measure(trainings: dict[str, Training], arguments: argparse.Namespace) -> dict[str, Any]:
     # Only the run that chooses by its own timing needs the GPU to itself for the first steps.
     losses = {}
-    for group in (WAYS[:-1], WAYS[-1:]):
+    for group in (WAYS[-1:], WAYS[:-1]):
         for way in group:
             trainings[way].ask(FIRST_STEPS)
         losses |= {way: trainings[way].answer()[1] for way in group}
@@ -139,7 +139,7 @@ def main() -> None:
     parser = harness.new_parser(__doc__)
     parser.add_argument("scripts", nargs="*", metavar="SCRIPT", help=f"default: {' '.join(LAUNCHERS)}")
     parser.add_argument("--rounds", type=int, default=6, help="turns that each process gets")
-    parser.add_argument("--steps", type=int, default=4, help="timed steps in a turn")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps in a turn")
     parser.add_argument("--width", type=int, default=2048, help="a narrow model is limited by the host")
     parser.add_argument("--length", type=int, default=2048)
     arguments = harness.parse(parser)

@@ -55,6 +55,7 @@ class Turns:
             self._started = self._now()
         elif len(self._losses) == self._steps:
             step_s = (self._now() - self._started) / (self._steps - 1)
+            torch.cuda.empty_cache()  # for the others
             self._connection.send((step_s, [float(each) for each in self._losses]))
             self._steps, self._losses = self._connection.recv(), []
         return self._steps > 0

@@ -16,14 +16,16 @@ namespace fs = std::filesystem;
 
 fs::path make_run_folder(const fs::path& parent) {
   std::error_code error;
-  fs::create_directories(parent, error);
   const std::time_t now = std::time(nullptr);
   std::tm local{};
   const std::string stem = fmt::format("{:%Y%m%d-%H%M%S}", *localtime_r(&now, &local));
   for (int number = 1; !error; ++number) {
     const fs::path folder = parent / (number == 1 ? stem : fmt::format("{}_{}", stem, number));
+    // Each time, as another run that ends without a report takes an empty parent away.
+    fs::create_directories(parent, error);
+    if (error) break;
     if (mkdir(folder.c_str(), 0777) == 0) return fs::canonical(folder);
-    if (errno != EEXIST) error.assign(errno, std::generic_category());
+    if (errno != EEXIST && (errno != ENOENT || number > 1)) error.assign(errno, std::generic_category());
   }
   throw InputError(fmt::format("cannot write into {}: {}", printable(parent.string()), error.message()));
 }

@@ -21,11 +21,15 @@ Side measure_side(const std::vector<Status>& ranks, Phase Status::* which, const
     side.peak_bytes = std::max(side.peak_bytes, phase.peak_bytes);
   }
   if (sum_us > 0) side.step_us = sum_us / timed;
-  if (result == nullptr) return side;
-  side.measured = result->measured;
-  if (result->mfu && result->step_us) {
-    side.mfu = *result->mfu * *result->step_us / result->unprofiled_step_us.value_or(*result->step_us);
-  }
+  if (result == nullptr || !result->step_us) return side;
+  // The profiler slows the host, and the GPU idles for the time that this adds.
+  const double stretch = *result->step_us / result->unprofiled_step_us.value_or(*result->step_us);
+  const auto unstretched = [&](std::optional<double> share) {
+    return share ? std::optional(std::min(*share * stretch, 1.0)) : std::nullopt;
+  };
+  side.mfu = unstretched(result->mfu);
+  side.sm_active = unstretched(result->measured[analysis::Activity::kSm]);
+  side.tensor_active = unstretched(result->measured[analysis::Activity::kTensor]);
   return side;
 }
 
@@ -59,6 +63,7 @@ Gain measure_gain(const std::vector<Status>& ranks, const Result* before, const 
   Gain gain{.before = measure_side(ranks, &Status::before, before),
             .after = measure_side(ranks, &Status::after, after)};
   if (before != nullptr) gain.predicted = predict(gain.before, *before);
+  if (after != nullptr && after->step_us) gain.verdict_after = after->verdict().verdict;
   gain.adamw_saving_us = optimizer_saving_us(after != nullptr ? after : before);
   if (gain.before.peak_bytes && gain.after.peak_bytes) {
     gain.freed_bytes = *gain.before.peak_bytes - *gain.after.peak_bytes;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "analysis/result.h"
@@ -12,7 +13,8 @@ namespace mfuse::run {
 struct Side {
   std::optional<double> step_us;  // The mean over the ranks.
   std::optional<double> mfu;
-  analysis::Measured measured;
+  std::optional<double> sm_active;
+  std::optional<double> tensor_active;
   std::optional<double> peak_bytes;  // Of the fullest rank.
 };
 
@@ -20,6 +22,7 @@ struct Gain {
   Side before;
   Side after;
   Side predicted;  // From the steps before, for fusing the model but keeping the script's optimizer.
+  std::optional<std::string> verdict_after;
   std::optional<double> adamw_saving_us;
   std::optional<double> freed_bytes;
   std::optional<double> batch;  // The first size of the model's first input, on the rank with the least room.

@@ -63,7 +63,7 @@ class Follower {
     } else if (ending.status != 0) {
       say(fmt::format("the command failed with status {}.", ending.status));
     }
-    if (trainings_.empty()) return say(why_nothing_was_seen(ending));
+    if (trainings_.empty()) say(why_nothing_was_seen(ending));
     for (const TrainingReport& training : trainings_) {
       const bool has_crashed = ending.status != 0 && ending.signal != SIGINT && ending.signal != SIGTERM;
       if (!has_crashed || training.ranks().empty()) continue;

@@ -12,7 +12,6 @@
 namespace mfuse::run {
 namespace {
 
-using analysis::Activity;
 using analysis::as_percent;
 using analysis::as_time;
 
@@ -57,14 +56,11 @@ std::string headline(const Status& status, const Gain& gain) {
 std::vector<std::vector<std::string>> table(const Gain& gain) {
   const Side& before = gain.before;
   const Side& after = gain.after;
-  const auto activity = [&](const char* label, Activity which) -> std::vector<std::string> {
-    return {label, as_percent(before.measured[which]), as_percent(after.measured[which]), ""};
-  };
   return {{"", "before", "after", "predicted"},
           {"Step", as_time(before.step_us), as_time(after.step_us), as_time(gain.predicted.step_us)},
           {"MFU", as_percent(before.mfu, 1), as_percent(after.mfu, 1), as_percent(gain.predicted.mfu, 1)},
-          activity("SMs active", Activity::kSm),
-          activity("Tensor cores active", Activity::kTensor),
+          {"SMs active", as_percent(before.sm_active), as_percent(after.sm_active), ""},
+          {"Tensor cores active", as_percent(before.tensor_active), as_percent(after.tensor_active), ""},
           {"Peak memory", as_memory(before.peak_bytes), as_memory(after.peak_bytes), ""}};
 }
 
@@ -108,8 +104,8 @@ void write_side(std::string_view key, const Side& side, json::Writer& out) {
   out.key(key).object([&] {
     out.field("step_us", side.step_us);
     out.field("mfu", side.mfu);
-    out.field("sm_active", side.measured[Activity::kSm]);
-    out.field("tensor_active", side.measured[Activity::kTensor]);
+    out.field("sm_active", side.sm_active);
+    out.field("tensor_active", side.tensor_active);
     out.field("peak_bytes", side.peak_bytes);
   });
 }
@@ -124,8 +120,9 @@ std::vector<std::string> remarks(const std::vector<Status>& ranks) {
                                as_time(measure_gain(ranks, nullptr, nullptr).before.step_us)));
   }
   if (status.model && status.has_exited) {
-    said.push_back(fmt::format("The script ended after {} of the {} steps that the measurements take.", status.steps,
-                               status.steps_needed));
+    said.push_back(fmt::format(
+        "The script ended after {} of the {} steps that the measurements take; --warmup and --steps set those.",
+        status.steps, status.steps_needed));
   }
   if (status.before.is_stand_in)
     said.emplace_back("The trace is of the second step, which may still have been warming up.");
@@ -158,6 +155,10 @@ report::RunSummary summarise(const std::vector<Status>& ranks, const Gain& gain)
     summary.sentences.emplace_back("The inputs vary in size, so the times are scaled to the same size.");
   }
   if (!status.fused.empty()) summary.sentences.push_back(what_was_fused(status));
+  if (gain.verdict_after && *gain.verdict_after != "no-gpu-work") {
+    summary.sentences.push_back(
+        fmt::format("The verdict on the fused steps is {}; see after.html.", *gain.verdict_after));
+  }
   if (status.outcome == "slower" || gain.after.step_us > gain.before.step_us) return summary;
   if (gain.freed_bytes) summary.sentences.push_back(memory(gain, *gain.freed_bytes));
   summary.sentences.push_back(adamw(status, gain));
@@ -180,6 +181,7 @@ std::string as_json(const std::vector<Status>& ranks, const Gain& gain, const an
     write_side("before", gain.before, out);
     write_side("after", gain.after, out);
     write_side("predicted", gain.predicted, out);
+    out.field("verdict_after", gain.verdict_after);
     out.field("adamw_saving_us", gain.adamw_saving_us);
     out.field("freed_bytes", gain.freed_bytes);
     out.field("batch", gain.batch);

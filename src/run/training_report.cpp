@@ -108,6 +108,12 @@ void TrainingReport::finish() {
   const report::RunSummary summary = summarise(ranks_, gain);
   text += new_remarks();
   if (!summary.headline.empty()) text.append(text.empty() ? "" : "\n").append(report::as_text(summary, kWidth));
+  const bool has_something_to_try = before_ && std::ranges::any_of(before_->result.opportunities, [](const auto& each) {
+                                      return each.kind != analysis::Fusion::kOptimizer;
+                                    });
+  if (has_something_to_try && summary.headline.empty() && !ranks_.front().has_exited) {
+    text += "\nmfuse run: to fuse this model and measure the gain, run again with --fuse.\n";
+  }
 
   // The files come first, so that whoever reads of them finds them.
   if (before_) write("report.html", report::as_html(before_->result, before_->job, &summary));

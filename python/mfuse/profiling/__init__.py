@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from mfuse.profiling import counters as sampling
-from mfuse.profiling import files
+from mfuse.profiling import cupti, files
 from mfuse.profiling.modules import ModuleAnnotations
 from mfuse.profiling.recording import Recorded, Recording, gpu_of, is_profiler_free, wait_for
 
@@ -175,6 +175,8 @@ class profile:
                 if scratch is not None and self._best is not None:
                     self.trace_path = files.publish(self._best, self._folder, self._rank, self._step_s)
                     self._report(self._best, self.trace_path)
+        if not torch._C._autograd._profiler_enabled():
+            cupti.detach()
 
     def _report(self, recorded: Recorded, path: Path) -> None:
         if recorded.counters.problem and self._counters:

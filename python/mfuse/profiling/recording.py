@@ -15,7 +15,7 @@ from torch._dynamo.callback import callback_handler
 from torch.profiler import ProfilerActivity
 
 from mfuse.ops import _annotation
-from mfuse.profiling import counters
+from mfuse.profiling import counters, cupti
 from mfuse.profiling.modules import ModuleAnnotations
 
 _running: list["Recording"] = []
@@ -90,6 +90,7 @@ class Recording:
             warnings.simplefilter("ignore")  # advice on schedules, of which this has none
             self._profiler.prepare_trace()
         if gpu is not None:
+            cupti.note_attached()
             torch.zeros(1, device=f"cuda:{gpu}")  # CUPTI sets up its buffers at the first launch
         self.sampler = counters.Sampler(gpu, request)
 

@@ -16,6 +16,7 @@ from mfuse._wrappers import unwrapped
 from mfuse.profiling.modules import class_name
 
 _MOST_NAMED = 3
+_FROZEN_BY_PYTHON = 20_000  # 3.12 freezes its immortal objects. A script's gc.freeze() takes far more, with torch's
 _NOT_THE_SCRIPT = ("torch", "mfuse", "_mfuse_run_hooks", "accelerate", "transformers", "lightning", "pytorch_lightning")
 
 
@@ -59,8 +60,9 @@ def _modules_among(objects: Iterable[object]) -> list[nn.Module]:
 
 
 def _outermost_modules() -> list[nn.Module]:
-    is_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()
+    is_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON
+    if is_frozen:
+        gc.unfreeze()
     modules = _modules_among(gc.get_objects())
     if is_frozen:
         gc.freeze()

@@ -74,6 +74,10 @@ class Phase:
         self._obstacle = ""  # why there is none
 
     @property
+    def has_profiler(self) -> bool:
+        return self._recording is not None
+
+    @property
     def is_recording(self) -> bool:
         return self._recording is not None and self._recording.is_running
 

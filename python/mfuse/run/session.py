@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mfuse.fusion.replay.shelf import FIRST_SHAPES
-from mfuse.profiling import recording
+from mfuse.profiling import cupti, recording
 from mfuse.run import blame, models, status, trial
 from mfuse.run.optimizers import Optimizers
 from mfuse.run.peers import Peers, Verdict
@@ -136,9 +136,12 @@ class Session:
                 self._switch(phase)
             elif is_over:
                 self._finish()
-        if not self._is_over and not (self._phase and self._phase.is_recording):
+        phase = self._phase
+        if not self._hooks.script_is_profiling and not (phase and phase.has_profiler):
+            cupti.detach()  # after each recording, so that the timed steps are spared its cost too
+        if not self._is_over and not (phase and phase.is_recording):
             self._write_status()
-        if (phase := self._phase) is not None:
+        if phase is not None:
             phase.begin_step(self._steps, script_is_profiling=self._hooks.script_is_profiling)
 
     def _share_timing(self, phase: Phase) -> None:

@@ -1,7 +1,9 @@
 """The page of `mfuse analyze --html`, in a real browser."""
 
+import json
 import re
 import shutil
+import sys
 
 import chromium
 import pytest
@@ -58,6 +60,18 @@ def test_the_page_leads_with_the_answer(browser, show):
     assert len(browser.texts("#roofline .dot")) == sum(
         bool(each["flops"] and each["bytes"]) for each in report["layers"]
     )
+
+
+def test_the_page_of_a_run_leads_with_before_and_after(browser, show, tmp_path):
+    phase = {"trace": str(RECORDED), "step_us": 300e3}
+    status = {"version": 1, "stage": "done", "model": "Gpt", "variable": HOSTILE, "outcome": "kept"}
+    (tmp_path / "0.json").write_text(json.dumps(status | {"before": phase, "after": {"step_us": 100e3}}))
+    leave = 'mkdir "$MFUSE_RUN_FOLDER/.ranks"; mv 0.json "$MFUSE_RUN_FOLDER/.ranks"'
+    run("run", "--", "sh", "-c", leave, cwd=tmp_path, MFUSE_PYTHON=sys.executable)
+    browser.open(next(tmp_path.glob("mfuse-runs/*/report.html")), width=400)
+    assert sections(browser)[:2] == ["fusion", "verdict"]
+    assert browser.texts("#fusion tbody td")[:2] == ["300.0 ms", "100.0 ms"]
+    assert browser.texts("#fusion code") == [f"{HOSTILE} = mfuse.fuse({HOSTILE})"]
 
 
 def test_tables_sort_fold_and_filter_by_keyboard(browser, show):

@@ -1,5 +1,6 @@
 """`mfuse run` as a process: what passes through it, and what it makes of the files that the ranks leave."""
 
+import gzip
 import json
 import os
 import re
@@ -162,7 +163,7 @@ def test_the_report_sets_the_prediction_beside_the_gain(tmp_path):
     (adamw_us,) = (each["saving_us"] for each in analysis["opportunities"] if each["kind"] == "optimizer")
     assert report["predicted"]["step_us"] == pytest.approx(analysis["predicted_step_us"] + adamw_us, rel=0.03)
     assert report["before"]["mfu"] < report["predicted"]["mfu"]
-    assert report["before"]["tensor_active"] == analysis["tensor_active"]
+    assert report["before"]["tensor_active"] == pytest.approx(analysis["tensor_active"], rel=0.03)
     # 10 GiB of activations for 2 sequences, and 72 - 20 GiB of room
     assert (report["freed_bytes"], report["batch_that_fits"]) == (22 * GIB, 10)
     for phrase in (
@@ -178,10 +179,31 @@ def test_the_report_sets_the_prediction_beside_the_gain(tmp_path):
     assert words((folder / "report.txt").read_text()) in words(result.stderr)
 
 
+def test_the_idle_time_that_the_profiler_adds_does_not_count(tmp_path):
+    analysis, trace = (
+        json.loads(run("analyze", EAGER, "--json").stdout),
+        json.loads(gzip.decompress(EAGER.read_bytes())),
+    )
+    stretched = tmp_path / "stretched.json.gz"
+    metadata = {"version": 1, "unprofiled_step_us": analysis["step_us"] / 1.05}
+    stretched.write_bytes(gzip.compress(json.dumps(trace | {"mfuse": metadata}).encode(), 1))
+    shutil.copy(EAGER.with_name("gpt-1.3b.counters.csv.gz"), tmp_path / "stretched.counters.csv.gz")
+    run("run", "--", *plant(tmp_path, [(stretched, None)]), 0)
+    before = only_report(tmp_path)["before"]
+    for key in ("mfu", "sm_active", "tensor_active"):
+        assert before[key] == pytest.approx(1.05 * analysis[key], rel=1e-3)
+
+
 def test_a_jobs_report_names_its_straggler_and_what_to_fuse(tmp_path):
     traces = [(RECORDED / f"slow-rank/trace.rank-{rank}.json.gz", None) for rank in range(2)]
     said = run("run", "--", *plant(tmp_path, traces, outcome=None, after=None, world_size=4), 0).stderr
-    for phrase in ("straggler:", "In detail: rank", "Fuse saves", "2 of 4 ranks have written here"):
+    for phrase in (
+        "straggler:",
+        "In detail: rank",
+        "Fuse saves",
+        "2 of 4 ranks have written here",
+        "again with --fuse",
+    ):
         assert phrase in words(said)
     assert "permanent" not in said
 

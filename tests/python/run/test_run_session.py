@@ -16,6 +16,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from toy_training import Gpt, batch, is_fused, leftovers, pace, step
 
 import mfuse
+from command import run as mfuse_command
+from mfuse.demo import gpt
 from mfuse.fusion.capture import Capture
 from mfuse.profiling import files
 from mfuse.run import models
@@ -259,6 +261,16 @@ def test_a_script_that_moves_on_to_another_model_is_followed(watch, drops_the_fi
     assert (first() is None) == drops_the_first
 
 
+def test_a_model_is_found_after_gc_freeze():
+    model, optimizer = with_optimizer()
+    gc.freeze()
+    try:
+        (found, *_) = models.find_models(set(map(id, optimizer.param_groups[0]["params"])))
+        assert (found.module, gc.get_freeze_count() > 100_000) == (model, True)
+    finally:
+        gc.unfreeze()
+
+
 def test_finding_names_keeps_no_tensor_alive():
     activation = torch.ones(3)
     freed = weakref.ref(activation)
@@ -390,3 +402,57 @@ def test_a_copy_made_meanwhile_carries_nothing_of_ours(watch):
     run.exit()
     assert leftovers(average) == []
     assert average(batch(0)).item() == model(batch(0)).item()
+
+
+def train_in_fp16(steps):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = gpt.Gpt(gpt.GptConfig(layers=2, width=256, heads=4, sequence_length=512, vocabulary=8192, dropout=0))
+        tokens = torch.randint(64, (8, 513))
+    optimizer, scaler, losses = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(init_scale=1024), []
+    for _ in range(steps):
+        pace(model)
+        with torch.autocast("cuda", torch.float16):
+            loss = model(tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous())
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_both_phases_are_measured_and_the_loss_goes_on(watch):
+    expected = train_in_fp16(FUSED_STEPS + 1)
+    run = watch(fuse=True)
+    assert train_in_fp16(FUSED_STEPS + 1) == pytest.approx(expected, rel=2e-3)
+    before, after = run.status["before"], run.status["after"]
+    assert (run.status["outcome"], after["batch"]) == ("kept", 8)
+    assert after["gradient_bytes"] < after["resident_bytes"] < after["peak_bytes"] < before["peak_bytes"]
+    plain, fused = (
+        json.loads(mfuse_command("analyze", run.folder / each, "--json").stdout) for each in ("before", "after")
+    )
+    assert {each["kind"] for each in plain["opportunities"]} >= {"attention", "loss", "optimizer"}
+    assert "attention" not in {each["kind"] for each in fused["opportunities"]}
+    assert fused["gpu_busy_us"] < plain["gpu_busy_us"]
+
+
+@pytest.mark.gpu
+def test_the_scripts_cuda_graph_and_its_later_profiler_work(watch):
+    run, count, graph = watch(), torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    model, optimizer = with_optimizer(Gpt().cuda())
+    for number in range(14):
+        if number == 8:
+            with torch.cuda.graph(graph):
+                count += 1
+        model(batch(number).cuda()).backward()
+        optimizer.step()
+    assert (run.status["stage"], run.recorded_steps(), leftovers(model)) == ("done", [11, 12], [])
+    with torch.profiler.profile() as theirs:
+        graph.replay()
+        count += 1
+        assert count.item() == 2
+    assert sum("elementwise" in event.name for event in theirs.events()) == 2
