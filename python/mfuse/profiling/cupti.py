@@ -34,7 +34,7 @@ def detach() -> None:
     if not was_attached or any(name in os.environ for name in _HANDS_OFF) or len(paths := _loaded_libraries()) != 1:
         return
     for gpu in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(gpu):
+        if torch._C._cuda_hasPrimaryContext(gpu):  # type: ignore[attr-defined]
             torch.cuda.synchronize(gpu)
     # No other thread should be inside CUDA meanwhile. A PyDLL keeps the interpreter's lock, so none starts a call.
     library = ctypes.PyDLL(os.fsdecode(paths.pop()))

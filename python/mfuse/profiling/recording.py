@@ -1,6 +1,7 @@
 """One run of PyTorch's profiler over consecutive steps, with its module annotations and its counters."""
 
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -12,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from torch._dynamo.callback import callback_handler
-from torch.profiler import ProfilerActivity
+from torch.profiler import ProfilerActivity, record_function
 
 from mfuse.ops import _annotation
 from mfuse.profiling import counters, cupti
@@ -37,6 +38,17 @@ def is_profiler_free() -> bool:
     for make_way in list(before_each):
         make_way()
     return not torch._C._autograd._profiler_enabled()
+
+
+def _end_open_ranges() -> None:
+    """Call between two profilers. A range that began under one and ends under the next writes into freed memory.
+
+    The optimizer's step is such a range, as is any of the script's around it. Ending one a second time does nothing.
+    """
+    with torch._C.DisableTorchFunction():
+        for each in gc.get_referrers(record_function, *record_function.__subclasses__()):
+            if issubclass(type(each), record_function) and getattr(each, "record", None) is not None:
+                torch.ops.profiler._record_function_exit._RecordFunction(each.record)
 
 
 def gpu_of(model: nn.Module) -> int | None:
@@ -96,6 +108,7 @@ class Recording:
 
     def begin_step(self, number: int) -> None:
         if not self.is_running:
+            _end_open_ranges()
             wait_for(self._gpu)
             self._annotations.install()
             self._profiler.start_trace()
@@ -140,6 +153,7 @@ class Recording:
         else:
             self._profiler.start_trace()  # the only way out of a prepared profiler
         self._profiler.stop_trace()
+        _end_open_ranges()
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:

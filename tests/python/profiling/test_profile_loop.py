@@ -4,12 +4,14 @@ import copy
 import errno
 import os
 import pickle
+import sys
 import time
 
 import pytest
 import torch
 from recordings import Trace, record, small_model, stepper
 
+from command import run
 from mfuse.profiling import files, profile, recording
 
 
@@ -89,6 +91,26 @@ def test_a_compilers_calls_are_not_recorded(model, tmp_path, capsys):
     assert 0 < len(trace.events("python_until_compiling")) < 20_000
     assert not any("symbolic_convert" in event["name"] for event in trace.events("python_until_compiling"))
     assert "a compiler ran in the recorded steps" in capsys.readouterr().err
+
+
+STEPS_INSIDE_A_RANGE = """
+import sys, torch, mfuse
+model = torch.nn.Linear(2, 2)
+for _ in range(3):
+    with mfuse.profile(model, sys.argv[1], warmup=2, steps=1) as p:
+        for _ in range(3):
+            with torch.profiler.record_function("step"):
+                for _ in range(30):
+                    model(torch.ones(2)).sum().backward()
+                with torch.profiler.record_function("logging"):
+                    p.step()
+"""
+
+
+def test_a_range_of_the_scripts_may_span_two_recordings(tmp_path):
+    # With this threshold, freed events go back to the system, so that a write to one crashes.
+    result = run("-c", STEPS_INSIDE_A_RANGE, tmp_path, program=sys.executable, MALLOC_MMAP_THRESHOLD_="16384")
+    assert (result.returncode, len(list(tmp_path.glob("*.json.gz")))) == (0, 3), result.stderr
 
 
 def test_the_training_is_unchanged(tmp_path):

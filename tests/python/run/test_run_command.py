@@ -32,6 +32,14 @@ def in_scratch_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("MFUSE_PYTHON", sys.executable)
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A background job ignores SIGINT, and so would its children."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def started(*command):
     process = subprocess.Popen(
         [BINARY, "run", "--", *command],

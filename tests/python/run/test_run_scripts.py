@@ -50,10 +50,12 @@ dist.destroy_process_group()
 
 @pytest.fixture
 def start(tmp_path):
+    processes = []
+
     def start(options, launcher, script):
         (tmp_path / "train.py").write_text(script)
         path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-        return subprocess.Popen(
+        process = subprocess.Popen(
             [BINARY, "run", *options, "--", sys.executable, *launcher, "train.py"],
             cwd=tmp_path,
             env=os.environ | {"PYTHONPATH": path, "MFUSE_PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""},
@@ -61,9 +63,15 @@ def start(tmp_path):
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
         )
+        processes.append(process)
+        return process
 
-    return start
+    yield start
+    for process in processes:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def test_the_report_comes_while_training_goes_on_until_it_is_interrupted(start, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import gc
 import gzip
 import json
@@ -438,6 +439,25 @@ def test_on_a_gpu_both_phases_are_measured_and_the_loss_goes_on(watch):
     assert {each["kind"] for each in plain["opportunities"]} >= {"attention", "loss", "optimizer"}
     assert "attention" not in {each["kind"] for each in fused["opportunities"]}
     assert fused["gpu_busy_us"] < plain["gpu_busy_us"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_left_to_pytorch", [True, False])
+def test_cupti_is_detached_afterwards(watch, monkeypatch, is_left_to_pytorch):
+    if is_left_to_pytorch:
+        monkeypatch.setenv("TEARDOWN_CUPTI", "0")
+    watch(counters=False)
+    model, optimizer = with_optimizer(Gpt().cuda())
+    for number in range(PLAIN_STEPS):
+        model(batch(number).cuda()).backward()
+        optimizer.step()
+    # CUPTI takes one subscriber at a time. Only detaching it ends the subscription of PyTorch's profiler.
+    library, handle = ctypes.CDLL(f"libcupti.so.{torch.version.cuda.split('.')[0]}"), ctypes.c_void_p()
+    callback = ctypes.CFUNCTYPE(None)(lambda: None)
+    is_free = library.cuptiSubscribe(ctypes.byref(handle), callback, None) == 0
+    if is_free:
+        library.cuptiUnsubscribe(handle)
+    assert is_free != is_left_to_pytorch
 
 
 @pytest.mark.gpu
