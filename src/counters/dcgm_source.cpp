@@ -1,6 +1,7 @@
 #include "counters/dcgm_source.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>

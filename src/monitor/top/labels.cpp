@@ -1,6 +1,7 @@
 #include "monitor/top/labels.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <ctime>
 #include <vector>
