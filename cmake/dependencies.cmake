@@ -1,8 +1,15 @@
 # Third-party C and C++ libraries. Each is linked statically where it can be, so that the wheel needs none installed.
 
-# Last, so that it serves only where the system's packages do not.
+# Conda's compiler has a C library of its own, which the system's headers do not fit. With any other compiler, conda
+# comes last, and serves only where the system's packages do not.
 if(DEFINED ENV{CONDA_PREFIX})
-  list(APPEND CMAKE_SYSTEM_PREFIX_PATH "$ENV{CONDA_PREFIX}")
+  set(conda_prefix "$ENV{CONDA_PREFIX}")
+  cmake_path(IS_PREFIX conda_prefix "${CMAKE_CXX_COMPILER}" NORMALIZE is_conda_compiler)
+  if(is_conda_compiler)
+    list(PREPEND CMAKE_PREFIX_PATH "${conda_prefix}")
+  else()
+    list(APPEND CMAKE_SYSTEM_PREFIX_PATH "${conda_prefix}")
+  endif()
 endif()
 
 # Defines mfuse_<name> from a header and any libraries, of the packages named in `apt` and `conda`. A library that has
