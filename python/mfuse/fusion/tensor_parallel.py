@@ -35,7 +35,19 @@ def is_layout_hook(hook: Any) -> bool:
 
 
 def _name(node: Node) -> str:
-    return getattr(node.target, "__name__", "")
+    """Of a DTensor's method. Older releases of Dynamo wrap its conversions in functions such as `prim_to_local`."""
+    if node.op == "call_method":
+        return str(node.target)
+    name: str = getattr(node.target, "__name__", "")
+    return name.removeprefix("prim_") if name.startswith("prim_") else ""
+
+
+def _conversion_arguments(node: Node) -> tuple[Any, Any]:
+    """Positional and keyword ones, after the DTensor. None where they are unknown."""
+    if node.op == "call_method":
+        return list(node.args[1:]), node.kwargs
+    given = inspect.getclosurevars(node.target).nonlocals  # type: ignore[arg-type]
+    return given.get("args_as_value"), given.get("kwargs_as_value")
 
 
 def _touches_dtensors(node: Node) -> bool:
@@ -137,14 +149,13 @@ class _Localizer:
 
     def _equivalent(self, node: Node) -> Node | None:
         """What can stand for a conversion of something that was local a moment ago."""
-        if _name(node) not in ("prim_to_local", "prim_redistribute") or node.args[0] not in self._wrappers:
+        if _name(node) not in ("to_local", "redistribute") or node.args[0] not in self._wrappers:
             return None
         wrapper = node.all_input_nodes[0]
-        given = inspect.getclosurevars(node.target).nonlocals  # type: ignore[arg-type]
-        positional, keywords = given.get("args_as_value"), given.get("kwargs_as_value")
+        positional, keywords = _conversion_arguments(node)
         if positional != [] or keywords is None or keywords.keys() - {"placements", "async_op"}:
             return None
-        if _name(node) == "prim_to_local":
+        if _name(node) == "to_local":
             return self._locals[wrapper, False]
         # ColwiseParallel asks for Shard(-1) of what is Shard(2).
         return wrapper if value(node).placements == value(wrapper).placements else None
@@ -168,7 +179,7 @@ class _Localizer:
                 self._graph.erase_node(node)
             else:
                 node.meta[nodes.FROZEN] = _SPANS_RANKS
-                if _name(node) == "prim_to_local":
+                if _name(node) == "to_local":
                     self._follow(node, _sharding.arrived, _plain_example(value(node)))
         for node in reversed(self._graph.nodes):
             if node in self._made and not node.users:
