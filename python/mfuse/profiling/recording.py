@@ -152,8 +152,14 @@ class Recording:
                 callback_handler.remove_start_callback(self._cut_stacks)
         else:
             self._profiler.start_trace()  # the only way out of a prepared profiler
-        self._profiler.stop_trace()
-        _end_open_ranges()
+        try:
+            self._profiler.stop_trace()
+        finally:
+            # After a device-side assertion PyTorch fails before it stops, and a running profiler aborts Python's exit.
+            if torch._C._autograd._profiler_enabled():
+                torch._C._autograd._disable_profiler()
+                torch.autograd.profiler._run_on_profiler_stop()
+            _end_open_ranges()
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:

@@ -12,6 +12,10 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
+def headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+
+
 def _code_of(handler: Any) -> object:
     while isinstance(handler, functools.partial):
         handler = handler.func

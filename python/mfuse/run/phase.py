@@ -241,4 +241,4 @@ class Phase:
             self._scratch.close()
             if blame.is_from_a_signal(error):
                 raise
-            self._obstacle, self._attempts = f"{type(error).__name__}: {error}", _MOST_ATTEMPTS + 1
+            self._obstacle, self._attempts = blame.headline(error), _MOST_ATTEMPTS + 1

@@ -233,7 +233,7 @@ class Session:
         except Exception as error:
             is_scripts = blame.is_from_a_signal(error)
             what = "a signal has interrupted mfuse" if is_scripts else "mfuse failed, and left the training alone"
-            reason = f"{what} ({type(error).__name__}: {error})"
+            reason = f"{what} ({blame.headline(error)})"
             if self._settings["fuse"] and not self._is_over:
                 self._status |= {"outcome": "failed" if self._trial else "refused", "reason": reason}
                 with contextlib.suppress(Exception):

@@ -46,7 +46,7 @@ class Trial:
             return False
         if self._is_kept and isinstance(error, torch.OutOfMemoryError):  # unfused would take more
             return False
-        cause = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+        cause = blame.headline(error)
         if self._is_kept and self._failure is None:
             with contextlib.suppress(OSError, ValueError):
                 sys.stderr.write(f"mfuse run: a fused module failed, and runs unfused from now on ({cause})\n")

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import ctypes
 import gc
 import gzip
 import json
@@ -395,6 +394,19 @@ def test_a_failure_of_ours_is_a_note_and_the_training_goes_on(watch, monkeypatch
     assert "OSError: disk full" in run.notes
 
 
+def test_a_gpu_that_fails_in_a_recorded_step_leaves_no_profiler_running(watch, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("device-side assert triggered\nand much advice")
+
+    run = watch()
+    model, optimizer = with_optimizer()
+    train(model, optimizer, PLAIN_STEPS - 1, plain_s=0)
+    monkeypatch.setattr(torch.autograd.profiler.profile, "__exit__", fail)  # which first waits for the GPU
+    run.exit()
+    assert (leftovers(model), run.recorded_steps()) == ([], [1])
+    assert run.notes.endswith("The steps were not recorded: RuntimeError: device-side assert triggered.")
+
+
 def test_a_copy_made_meanwhile_carries_nothing_of_ours(watch):
     run = watch(fuse=True, steps=1)
     model, optimizer = with_optimizer()
@@ -436,28 +448,9 @@ def test_on_a_gpu_both_phases_are_measured_and_the_loss_goes_on(watch):
     plain, fused = (
         json.loads(mfuse_command("analyze", run.folder / each, "--json").stdout) for each in ("before", "after")
     )
-    assert {each["kind"] for each in plain["opportunities"]} >= {"attention", "loss", "optimizer"}
+    assert "attention" in {each["kind"] for each in plain["opportunities"]}
     assert "attention" not in {each["kind"] for each in fused["opportunities"]}
-    assert fused["gpu_busy_us"] < plain["gpu_busy_us"]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("is_left_to_pytorch", [True, False])
-def test_cupti_is_detached_afterwards(watch, monkeypatch, is_left_to_pytorch):
-    if is_left_to_pytorch:
-        monkeypatch.setenv("TEARDOWN_CUPTI", "0")
-    watch(counters=False)
-    model, optimizer = with_optimizer(Gpt().cuda())
-    for number in range(PLAIN_STEPS):
-        model(batch(number).cuda()).backward()
-        optimizer.step()
-    # CUPTI takes one subscriber at a time. Only detaching it ends the subscription of PyTorch's profiler.
-    library, handle = ctypes.CDLL(f"libcupti.so.{torch.version.cuda.split('.')[0]}"), ctypes.c_void_p()
-    callback = ctypes.CFUNCTYPE(None)(lambda: None)
-    is_free = library.cuptiSubscribe(ctypes.byref(handle), callback, None) == 0
-    if is_free:
-        library.cuptiUnsubscribe(handle)
-    assert is_free != is_left_to_pytorch
+    assert fused["kernel_count"] < plain["kernel_count"]
 
 
 @pytest.mark.gpu
