@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mfuse.fusion import deferred_steps
+from mfuse.fusion import deferred_steps, tied
 from mfuse.fusion.deferred_loss import LOSSES, Pending
 from mfuse.fusion.deferred_steps import Steps
 from mfuse.fusion.lazy import NEED_MEMORY, LazyTensor
@@ -156,14 +156,8 @@ def defer(
     worthwhile = x.numel() > 0 and (learns or x.numel() >= x.shape[-1] ** 2) and not torch.is_inference_mode_enabled()
     if not worthwhile or any(type(tensor) not in PLAIN_TYPES for tensor in tensors):
         return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-    return _attach(
-        Source(
-            x.to(dtype, copy=True),
-            loss.Head.of(weight, bias, dtype, snapshot=True),
-            site,
-            weight.shape[0] in vocabularies,
-        )
-    )
+    head = loss.Head.of(weight, bias, dtype, snapshot=True)._replace(weight=tied.receiver_for(weight))
+    return _attach(Source(x.to(dtype, copy=True), head, site, weight.shape[0] in vocabularies))
 
 
 def _attach(source: Source) -> Tensor:

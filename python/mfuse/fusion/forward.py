@@ -13,7 +13,7 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.eval_frame import skip_code
 from torch.nn.modules import module as torch_module
 
-from mfuse.fusion import caches, compiled, plan, reentrant, tensor_parallel, watcher
+from mfuse.fusion import caches, compiled, plan, reentrant, tensor_parallel, tied, watcher
 from mfuse.fusion.capture import Capture
 from mfuse.fusion.lazy import LazyTensor
 from mfuse.fusion.ledger import FusionError, Ledger, Scope, running
@@ -193,6 +193,8 @@ class FusedForward:
             result = _FAILED
         finally:
             running.scope = outer_scope
+            if outer_scope is None:
+                tied.forget()
             watcher.resume(outer_watcher)
         if result is _FAILED:
             for module in self.module.modules():

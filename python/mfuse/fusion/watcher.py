@@ -1,4 +1,4 @@
-"""Swaps single calls in the code around the blocks: the final norm, and the output head."""
+"""Swaps single calls in the code around the blocks: the embedding, the final norm, and the output head."""
 
 import functools
 import sys
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mfuse import _sharding
-from mfuse.fusion import deferred
+from mfuse.fusion import deferred, tied
 from mfuse.fusion.graph.evaluate import default_rms_eps
 from mfuse.fusion.graph.spellings import linear_einsum
 from mfuse.fusion.ledger import Site, running
@@ -114,6 +114,12 @@ class Watcher(TorchFunctionMode):
             norm.RMS_NORM, input, normalized_shape, weight, None, default_rms_eps(input.dtype) if eps is None else eps
         )
 
+    def embedding(self, input: Any, weight: Any, padding_idx: Any = None, *others: Any, **options: Any) -> Any:
+        is_usual = not others and not any(options.get(name) for name in ("scale_grad_by_freq", "sparse"))
+        if self._vocabularies is None or not is_usual or options.get("max_norm") is not None:
+            return None
+        return tied.look_up(weight, input, padding_idx)
+
     def linear(self, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
         vocabularies, is_sharded = self._vocabularies, _sharding.is_dtensor(input)
         if vocabularies is None or not (type(input) in PLAIN_TYPES or is_sharded) or not isinstance(weight, Tensor):
@@ -166,6 +172,7 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     F.layer_norm: Watcher.layer_norm,
     F.rms_norm: Watcher.rms_norm,
     torch.rms_norm: Watcher.rms_norm,
+    F.embedding: Watcher.embedding,
     F.linear: Watcher.linear,
     torch.einsum: Watcher.einsum,
     F.cross_entropy: Watcher.cross_entropy,
