@@ -1,6 +1,8 @@
 // Cross-entropy of one chunk of logits, with the gradient written over the logits. A block takes a row: one pass finds
-// the log of the sum of exponentials, and a second, run backwards so that it starts on what is still cached, writes
-// the gradient. Padding columns never enter the softmax.
+// the log of the sum of exponentials, and a second writes the gradient. Between them the row's start waits in shared
+// memory, and its end in the cache, where the second pass begins. Padding columns never enter the softmax.
+#include <cuda_pipeline.h>
+
 #include <algorithm>
 #include <limits>
 
@@ -9,9 +11,12 @@
 #include "kernels/support/reduce.cuh"
 
 namespace mfuse::kernels {
+
+extern __shared__ uint4 row_stages[];
+
 namespace {
 
-constexpr int kMostThreads = 512;
+constexpr int kMostThreads = 1024;
 constexpr int kPacksInFlight = 4;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
@@ -21,6 +26,7 @@ struct Params {
   float *loss, *log_sum;
   const float *loss_grad, *log_sum_grad;
   int width, classes;
+  int kept;  // columns in shared memory
   std::int64_t ignore_index;
   float smoothing, scale, cap;
 };
@@ -35,25 +41,34 @@ __device__ __forceinline__ float score_of(const Params& p, float logit) {
   return kCapped ? __fmul_rn(p.cap, tanhf(logit * p.scale)) : __fmul_rn(logit, p.scale);
 }
 
-// Calls use(first column, logits) for the packs of the row that this thread owns.
+// Calls use(first column, logits) for this thread's packs from `begin` to `end`.
 template <Dtype kType, bool kBackwards, class Use>
-__device__ __forceinline__ void each_pack(const char* row, int width, Use use) {
+__device__ __forceinline__ void each_pack(const void* row, int begin, int end, Use use) {
   constexpr int kPack = kFullPack<kType>;
   const int stride = static_cast<int>(blockDim.x) * kPack;
-  const int turns = ceil_div(width, stride * kPacksInFlight);
+  const int own = begin + (static_cast<int>(threadIdx.x) * kPack);
+  const int turns = ceil_div(end - begin, stride * kPacksInFlight);
   for (int turn = 0; turn < turns; ++turn) {
-    const int first =
-        ((kBackwards ? turns - 1 - turn : turn) * stride * kPacksInFlight) + (static_cast<int>(threadIdx.x) * kPack);
+    const int first = ((kBackwards ? turns - 1 - turn : turn) * stride * kPacksInFlight) + own;
     Stored<kType, kPack> loaded[kPacksInFlight]{};
 #pragma unroll
     for (int i = 0; i < kPacksInFlight; ++i) {
-      if (first + (i * stride) < width) loaded[i] = load<kType, kPack>(row, first + (i * stride));
+      if (first + (i * stride) < end) loaded[i] = load<kType, kPack>(row, first + (i * stride));
     }
 #pragma unroll
     for (int i = 0; i < kPacksInFlight; ++i) {
-      if (first + (i * stride) < width) use(first + (i * stride), decode(loaded[i]));
+      if (first + (i * stride) < end) use(first + (i * stride), decode(loaded[i]));
     }
   }
+}
+
+// A thread copies the packs that it will read itself, so no barrier is needed.
+template <Dtype kType>
+__device__ __forceinline__ void start_keeping(const char* row, int columns) {
+  for (unsigned pack = threadIdx.x; pack < static_cast<unsigned>(columns / kFullPack<kType>); pack += blockDim.x) {
+    __pipeline_memcpy_async(row_stages + pack, row + (pack * sizeof(uint4)), sizeof(uint4));
+  }
+  __pipeline_commit();
 }
 
 struct RowSummary {
@@ -66,7 +81,7 @@ template <Dtype kType, bool kCapped>
 __device__ __forceinline__ RowSummary summarize(const Params& p, const char* row) {
   constexpr int kPack = kFullPack<kType>;
   RowSummary mine{std::numeric_limits<float>::lowest(), 0, 0};
-  each_pack<kType, false>(row, p.classes, [&](int column, Floats<kPack> scores) {
+  const auto take = [&](int column, Floats<kPack> scores) {
     float largest = mine.largest;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) scores[i] = score_of<kCapped>(p, scores[i]);
@@ -85,7 +100,11 @@ __device__ __forceinline__ RowSummary summarize(const Params& p, const char* row
     for (int i = 0; i < kPack; ++i) exp_sum += exp_for<kType>(scores[i] - largest);
     mine.exp_sum = (mine.exp_sum * exp_for<kType>(mine.largest - largest)) + exp_sum;
     mine.largest = largest;
-  });
+  };
+  start_keeping<kType>(row, p.kept);
+  each_pack<kType, false>(row, p.kept, p.classes, take);
+  __pipeline_wait_prior(0);
+  each_pack<kType, false>(row_stages, 0, p.kept, take);
   Team<> block;
   const float largest = block.max(mine.largest);
   const float2 sums = block.sum({mine.exp_sum * exp_for<kType>(mine.largest - largest), mine.score_sum});
@@ -93,7 +112,7 @@ __device__ __forceinline__ RowSummary summarize(const Params& p, const char* row
 }
 
 template <Dtype kType, bool kCapped>
-__global__ void __launch_bounds__(kMostThreads, 2) cross_entropy(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kMostThreads) cross_entropy(const __grid_constant__ Params p) {
   constexpr int kPack = kFullPack<kType>;
   char* row = p.logits.flat_row(blockIdx.x);
   const std::int64_t label = p.labels != nullptr ? p.labels[blockIdx.x] : p.ignore_index;
@@ -118,7 +137,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy(const __grid_co
   const float per_exp = (loss_grad + (p.log_sum_grad != nullptr ? p.log_sum_grad[blockIdx.x] : 0)) / summary.exp_sum;
   const float for_all = -loss_grad * even_share;
   const float for_target = -loss_grad * (1 - p.smoothing);
-  each_pack<kType, true>(row, p.width, [&](int column, Floats<kPack> scores) {
+  const auto write_grad = [&](int column, Floats<kPack> scores) {
     Floats<kPack> grad;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
@@ -138,7 +157,9 @@ __global__ void __launch_bounds__(kMostThreads, 2) cross_entropy(const __grid_co
       for (int i = 0; i < kPack; ++i) grad[i] = column + i < p.classes ? grad[i] : 0;
     }
     store<kType>(row, column, grad);
-  });
+  };
+  each_pack<kType, true>(row, p.kept, p.width, write_grad);
+  each_pack<kType, false>(row_stages, 0, p.kept, write_grad);
 }
 
 void run(const mfuse_cross_entropy_args& args, void* stream) {
@@ -146,25 +167,38 @@ void run(const mfuse_cross_entropy_args& args, void* stream) {
   require(args.classes > 0 && args.classes <= shape.width, "classes must be positive and at most the width");
   require(args.label_smoothing >= 0 && args.label_smoothing <= 1, "label_smoothing must be between 0 and 1");
   if (shape.empty()) return;
-  const Params params{.logits = flat_rows_of(args.logits, shape, "logits"),
-                      .labels = args.labels,
-                      .loss = args.loss,
-                      .log_sum = args.log_sum,
-                      .loss_grad = args.loss_grad,
-                      .log_sum_grad = args.log_sum_grad,
-                      .width = shape.width,
-                      .classes = static_cast<int>(args.classes),
-                      .ignore_index = args.ignore_index,
-                      .smoothing = static_cast<float>(args.label_smoothing),
-                      .scale = static_cast<float>(args.scale),
-                      .cap = static_cast<float>(args.cap)};
+  Params params{.logits = flat_rows_of(args.logits, shape, "logits"),
+                .labels = args.labels,
+                .loss = args.loss,
+                .log_sum = args.log_sum,
+                .loss_grad = args.loss_grad,
+                .log_sum_grad = args.log_sum_grad,
+                .width = shape.width,
+                .classes = static_cast<int>(args.classes),
+                .kept = 0,
+                .ignore_index = args.ignore_index,
+                .smoothing = static_cast<float>(args.label_smoothing),
+                .scale = static_cast<float>(args.scale),
+                .cap = static_cast<float>(args.cap)};
   require(params.logits && params.logits.aligned, "logits is required, with rows aligned and padded to 16 bytes");
   with_dtype(params.logits.dtype, [&](auto type) {
+    constexpr int kPack = kFullPack<type()>;
+    constexpr int kReservedBytes = 2048;  // for each block, by the system and by static arrays
+    const int row_bytes = params.classes / kPack * static_cast<int>(sizeof(uint4));
+    const int half_of_shared = (shared_memory_limit() / 2) - kReservedBytes;
+    // Two blocks on a multiprocessor hide each other's waits, but the rest of their rows must fit in the cache.
+    const bool is_alone = row_bytes > half_of_shared * 3 / 2;
+    const int shared_bytes = std::min(row_bytes, is_alone ? shared_memory_limit() : half_of_shared);
+    params.kept = shared_bytes / static_cast<int>(sizeof(uint4)) * kPack;
     // Two turns or more for each thread, so that short rows leave room for several blocks on a multiprocessor.
-    const int warps = ceil_div(shape.width, 2 * kWarp * kFullPack<type()> * kPacksInFlight);
-    const auto threads = static_cast<unsigned>(std::clamp(warps * kWarp, 2 * kWarp, kMostThreads));
+    const int warps = ceil_div(shape.width, 2 * kWarp * kPack * kPacksInFlight);
+    const int threads = is_alone ? kMostThreads : std::clamp(warps * kWarp, 2 * kWarp, kMostThreads / 2);
     launch(params.cap != 0 ? cross_entropy<type(), true> : cross_entropy<type(), false>,
-           {.grid = shape.rows, .block = threads, .stream = stream}, params);
+           {.grid = shape.rows,
+            .block = static_cast<unsigned>(threads),
+            .stream = stream,
+            .shared_bytes = static_cast<std::size_t>(shared_bytes)},
+           params);
   });
 }
 

@@ -90,6 +90,14 @@ def test_the_last_of_50257_classes_while_padding_would_win_the_softmax(target, d
 
 
 @both_sizes
+def test_rows_that_shared_memory_holds_only_in_part(kernels, dtype):
+    inputs = inputs_of(kernels, dtype, tokens=(kernels.rows(2),), classes=60003, width=8)
+    inputs["labels"][:2] = torch.tensor([5, 59000])
+
+    check(kernels, inputs, label_smoothing=0.1)
+
+
+@both_sizes
 @pytest.mark.parametrize("classes", [1, 7, 127, 128, 129, 4100])
 def test_vocabularies_around_the_padding(kernels, dtype, classes):
     check(kernels, inputs_of(kernels, dtype, classes=classes))
