@@ -1,13 +1,15 @@
 """Step time, MFU and peak memory of the reference jobs, each way in a process of its own with empty compile caches.
 
-The goal: mfuse is at least as fast as the expert, uses no more memory, and takes at most 15 s for its first three
-steps. It is 4x eager on gpt-124m and gpt-350m-4k (checked when eager runs), and over 40% MFU on gpt-1.3b.
+The goal: mfuse is 1.2x as fast as the expert in the geometric mean of the five jobs and 1.1x on each, uses no more
+memory, and takes at most 15 s for its first three steps. It is 4x eager on gpt-124m and gpt-350m-4k (checked when eager
+runs), and reaches 48% MFU on gpt-1.3b and 55% on llama-1b.
 
 The ways that use torch.compile are compiled side by side first, and their warm-up includes that time. Everything
 that is timed runs alone.
 """
 
 import argparse
+import statistics
 import sys
 import tempfile
 import time
@@ -28,7 +30,9 @@ from worker import Worker, WorkerError
 WAYS = ["eager", "compile", "expert", "mfuse"]
 LONGEST_WARMUP_S = 15
 LEAST_SPEEDUP_OVER_EAGER = {"gpt-124m": 4, "gpt-350m-4k": 4}
-LEAST_MFU = {"gpt-1.3b": 0.40}
+LEAST_SPEEDUP_OVER_EXPERT = dict.fromkeys(harness.REFERENCE_JOBS, 1.1)  # other jobs must draw level
+LEAST_MEAN_SPEEDUP = 1.2
+LEAST_MFU = {"gpt-1.3b": 0.48, "llama-1b": 0.55}
 
 # What the expert holds while it compiles: its peak without the optimizer's state, plus the allocator's slack.
 _EXPERT_COMPILE_GIB = {"gpt-124m": 17, "gpt-350m-4k": 8, "gpt-1.3b": 17, "llama-1b": 24, "qwen3-0.6b": 21}
@@ -102,12 +106,12 @@ def _goals(job: str, measured: dict[str, dict[str, Any]]) -> dict[str, bool]:
     ours = measured["mfuse"]
     goals = {"warm-up": ours["warmup_s"] <= LONGEST_WARMUP_S}
     if "expert" in measured:
-        goals["speed"] = ours["step_ms"] <= measured["expert"]["step_ms"]
+        goals["speed"] = ours["step_ms"] * LEAST_SPEEDUP_OVER_EXPERT.get(job, 1) <= measured["expert"]["step_ms"]
         goals["memory"] = ours["peak_bytes"] <= measured["expert"]["peak_bytes"]
     if "eager" in measured and job in LEAST_SPEEDUP_OVER_EAGER:
         goals["vs eager"] = ours["step_ms"] * LEAST_SPEEDUP_OVER_EAGER[job] <= measured["eager"]["step_ms"]
     if job in LEAST_MFU:
-        goals["MFU"] = ours["mfu"] > LEAST_MFU[job]
+        goals["MFU"] = ours["mfu"] >= LEAST_MFU[job]
     return goals
 
 
@@ -133,6 +137,17 @@ def _row(cell: Cell) -> list[object]:
     missed = [name for name, met in goals.items() if not met]
     outcome = f"{harness.verdict(not missed)}: {', '.join(missed or goals)}" if goals else ""
     return [*row, figures["loss"], outcome]
+
+
+def _print_speedups(cells: list[Cell]) -> None:
+    times = {(cell.job, cell.way): cell.figures["step_ms"] for cell in cells if "step_ms" in cell.figures}
+    jobs = [job for job, way in times if way == "mfuse" and (job, "expert") in times]
+    speedups = {job: times[job, "expert"] / times[job, "mfuse"] for job in jobs}
+    if speedups:
+        print("\nover the expert:", ", ".join(f"{job} {speedup:.2f}x" for job, speedup in speedups.items()))
+    if speedups.keys() == set(harness.REFERENCE_JOBS):
+        mean = statistics.geometric_mean(speedups.values())
+        print(f"geometric mean {mean:.3f}x: {harness.verdict(mean >= LEAST_MEAN_SPEEDUP)}")
 
 
 def _report(cells: list[Cell], path: Path | None) -> None:
@@ -176,6 +191,7 @@ def run(arguments: argparse.Namespace, prepare: training_cell.Prepare) -> int:
     print(f"\n{torch.cuda.get_device_name()}, {time.perf_counter() - started:.0f} s in all")
     header = ["job", "way", "step ms", "MFU", "peak GiB", "warm-up s", "loss", "goals"]
     harness.print_table(header, [_row(cell) for cell in cells])
+    _print_speedups(cells)
     return int(any(cell.failed for cell in cells))
 
 
