@@ -160,6 +160,19 @@ typedef struct {
 } mfuse_rope_args;
 mfuse_status mfuse_rope(const mfuse_rope_args* args, void* stream);
 
+/* out = rope(x / sqrt(mean(x^2) + eps) * (weight_offset + weight)), with half-split pairs and an entry of cos and sin
+ * for each column. `shape` is batch, heads, positions and a head size of 64, 128 or 256, and the tables are the same
+ * for all heads. All but the tables, the weight and its gradient have one 16-bit type. Rows are 16-byte aligned. */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor x, weight, cos, sin, out;
+  mfuse_tensor out_grad, x_grad, weight_grad;
+  float* workspace;
+  double eps, weight_offset;
+} mfuse_normed_rope_args;
+mfuse_status mfuse_normed_rope_forward(const mfuse_normed_rope_args* args, void* stream);
+mfuse_status mfuse_normed_rope_backward(const mfuse_normed_rope_args* args, void* stream);
+
 /* Cross-entropy of z = scale * logits, or of z = cap * tanh(scale * logits) if `cap` is not 0, over the first `classes`
  * columns. Rows are 16-byte aligned, evenly spaced and padded to whole 16 bytes. A label out of range gives a NaN loss.
  * With `loss_grad` or `log_sum_grad`, `logits` is OVERWRITTEN by its gradient, and its padding by zeros. */

@@ -28,6 +28,10 @@ def load() -> ctypes.CDLL:
 
 
 @functools.cache
+def _function(library: ctypes.CDLL, name: str, *signature: Any) -> Any:
+    return ctypes.CFUNCTYPE(*signature)((name, library))
+
+
 def function(name: str, result: Any, *arguments: Any) -> Any:
     """One of the library's functions, with these ctypes for its result and its arguments."""
-    return ctypes.CFUNCTYPE(result, *arguments)((name, load()))
+    return _function(load(), name, result, *arguments)

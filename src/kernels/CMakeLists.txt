@@ -6,6 +6,10 @@ add_library(mfuse_kernels OBJECT
   join.cu
   norm_backward.cu
   norm_forward.cu
+  normed_rope.cu
+  replay/graph_cache.cpp
+  replay/product.cpp
+  replay/run.cpp
   rescale.cu
   rope.cu
   softmax.cu

@@ -1,5 +1,5 @@
 // Rounds several fp32 arrays to 16 bits in one launch: a layer's weights, which autocast would cast one by one.
-#include "kernels/support/device.cuh"
+#include "kernels/support/early_launch.cuh"
 #include "kernels/support/pack.cuh"
 
 namespace mfuse::kernels {
@@ -17,6 +17,7 @@ struct Params {
 
 template <Dtype kType>
 __global__ void __launch_bounds__(kThreads) cast(const __grid_constant__ Params p) {
+  await_previous_kernel();
   int array = 0;
   while (blockIdx.x >= p.first_block[array + 1]) ++array;
   const float* source = p.args.sources[array];
@@ -53,8 +54,8 @@ void run(const mfuse_cast_args& args, void* stream) {
   }
   const unsigned blocks = params.first_block[MFUSE_MOST_CASTS];
   if (blocks == 0) return;
-  launch(args.dtype == MFUSE_FLOAT16 ? cast<Dtype::kFloat16> : cast<Dtype::kBfloat16>,
-         {.grid = blocks, .block = kThreads, .stream = stream}, params);
+  launch_early(args.dtype == MFUSE_FLOAT16 ? cast<Dtype::kFloat16> : cast<Dtype::kBfloat16>,
+               {.grid = blocks, .block = kThreads, .stream = stream}, params);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Lays matrices side by side and sums their columns in the same pass: the gradients of Q, K and V become the gradient
 // of their joint projection, and of its bias.
+#include "kernels/support/early_launch.cuh"
 #include "kernels/support/tiles.cuh"
 
 namespace mfuse::kernels {
@@ -18,6 +19,7 @@ struct Params {
 
 template <Dtype kType, int kPack>
 __global__ void __launch_bounds__(kTileThreads) join_columns(const __grid_constant__ Params p) {
+  await_previous_kernel();
   const auto tile = static_cast<int>(blockIdx.x) * kWarp * kPack;
   const int column = tile + (static_cast<int>(threadIdx.x) * kPack);
   Floats<kPack> sums{};
@@ -64,7 +66,7 @@ void run(const mfuse_join_args& args, void* stream) {
                                    static_cast<bool>(column_sums), stream);
     const PartialSums sums({column_sums}, args.workspace, static_cast<int>(how.grid.y), shape.width);
     p.partials = sums.partials[0];
-    launch(join_columns<type(), pack()>, how, p);
+    launch_early(join_columns<type(), pack()>, how, p);
     sums.add_up(stream);
   });
 }

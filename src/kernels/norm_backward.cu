@@ -2,6 +2,7 @@
 // gradient that reached the sum directly, and sums those of the weight and both biases.
 #include "kernels/support/column_sums.cuh"
 #include "kernels/support/dropout.cuh"
+#include "kernels/support/early_launch.cuh"
 #include "kernels/support/norm_formula.h"
 #include "kernels/support/rows.cuh"
 
@@ -34,6 +35,7 @@ using WalkerOf = Rows<V, V::kThird, V::kSecond, V::kSecond>;
 
 template <class V>
 __global__ void __launch_bounds__(V::kThreads, 1) norm_backward(const __grid_constant__ Params p) {
+  await_previous_kernel();
   constexpr Dtype kBranch = V::kFirst;
   constexpr Dtype kStream = V::kSecond;
   using Walker = WalkerOf<V>;
@@ -133,19 +135,20 @@ void run(const mfuse_norm_backward_args& args, void* stream) {
   }
 
   const auto run_variant = [&](auto variant) {
-    const RowPlan<3> plan(variant, shape, {out_grad, sum, sum_grad}, WalkerOf<decltype(variant)>::kStagedEnds);
+    const RowPlan<3> plan(variant, shape, {out_grad, sum, sum_grad}, SumsColumns::kYes,
+                          WalkerOf<decltype(variant)>::kStagedEnds);
     const PartialSums sums(vectors, args.workspace, static_cast<int>(plan.blocks), shape.width);
-    launch(norm_backward<decltype(variant)>, plan.on(stream),
-           Params{.plan = plan,
-                  .weight = weight,
-                  .x_grad = x_grad,
-                  .residual_grad = residual_grad,
-                  .weight_partials = sums.partials[0],
-                  .bias_partials = sums.partials[1],
-                  .x_bias_partials = sums.partials[2],
-                  .statistics = reinterpret_cast<const float2*>(args.statistics),
-                  .dropout = dropout,
-                  .formula = formula});
+    launch_early(norm_backward<decltype(variant)>, plan.on(stream),
+                 Params{.plan = plan,
+                        .weight = weight,
+                        .x_grad = x_grad,
+                        .residual_grad = residual_grad,
+                        .weight_partials = sums.partials[0],
+                        .bias_partials = sums.partials[1],
+                        .x_bias_partials = sums.partials[2],
+                        .statistics = reinterpret_cast<const float2*>(args.statistics),
+                        .dropout = dropout,
+                        .formula = formula});
     sums.add_up(stream);
   };
   with_types(shape.width, {x_grad}, {sum, sum_grad, residual_grad}, {out_grad}, {weight}, [&]<class T>(T /*types*/) {

@@ -1,6 +1,7 @@
 // sum = residual + dropout(x + x_bias), then LayerNorm or RMSNorm of the sum, in one pass over memory. Every part is
 // optional. Saves each row's mean and reciprocal deviation for the backward pass.
 #include "kernels/support/dropout.cuh"
+#include "kernels/support/early_launch.cuh"
 #include "kernels/support/norm_formula.h"
 #include "kernels/support/rows.cuh"
 
@@ -20,6 +21,7 @@ struct Params {
 
 template <class V>
 __global__ void __launch_bounds__(V::kThreads) norm_forward(const __grid_constant__ Params p) {
+  await_previous_kernel();
   constexpr Dtype kBranch = V::kFirst;
   constexpr Dtype kStream = V::kSecond;
   Rows<V, kBranch, kStream> rows(p.plan);
@@ -104,7 +106,7 @@ void run(const mfuse_norm_forward_args& args, void* stream) {
                           .statistics = reinterpret_cast<float2*>(args.statistics),
                           .dropout = dropout,
                           .formula = formula};
-      launch(norm_forward<decltype(variant)>, params.plan.on(stream), params);
+      launch_early(norm_forward<decltype(variant)>, params.plan.on(stream), params);
     });
   });
 }

@@ -3,7 +3,7 @@
 // entries once and applies them to several heads.
 #include <algorithm>
 
-#include "kernels/support/device.cuh"
+#include "kernels/support/early_launch.cuh"
 #include "kernels/support/pack.cuh"
 
 namespace mfuse::kernels {
@@ -58,6 +58,7 @@ struct Pairs {
 
 template <Dtype kType, int kPack, bool kInterleaved>
 __global__ void __launch_bounds__(kThreads, 2) rope(const __grid_constant__ Params p) {
+  await_previous_kernel();
   std::uint32_t index[3] = {(blockIdx.x * kThreads) + threadIdx.x};
   const auto in_row = static_cast<int>(p.per_row.take_from(index[0]));
   index[2] = p.inner.take_from(index[0]);
@@ -171,8 +172,8 @@ void run(const mfuse_rope_args& args, void* stream) {
       p.per_row = Divisor((p.width - (p.rotary_width / 2)) / pack());
       const std::uint64_t threads = std::uint64_t{p.threads[0]} * p.threads[1] * p.threads[2] * p.per_row.value;
       require(threads < (std::uint64_t{1} << 31) - kThreads, "shape is too large for one call");
-      launch(args.interleaved != 0 ? rope<type(), pack(), true> : rope<type(), pack(), false>,
-             {.grid = ceil_div<unsigned>(threads, kThreads), .block = kThreads, .stream = stream}, p);
+      launch_early(args.interleaved != 0 ? rope<type(), pack(), true> : rope<type(), pack(), false>,
+                   {.grid = ceil_div<unsigned>(threads, kThreads), .block = kThreads, .stream = stream}, p);
     };
     const bool aligned =
         p.x.aligned && p.out.aligned && p.cos.aligned && p.sin.aligned && p.rotary_width % (2 * kFullPack<type()>) == 0;

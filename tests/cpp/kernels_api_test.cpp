@@ -54,6 +54,8 @@ TEST(KernelArguments, EveryFunctionRefusesANullOrUnsizedStruct) {
   expect_struct_checked(mfuse_activation_backward);
   expect_struct_checked(mfuse_join_columns);
   expect_struct_checked(mfuse_rope);
+  expect_struct_checked(mfuse_normed_rope_forward);
+  expect_struct_checked(mfuse_normed_rope_backward);
   expect_struct_checked(mfuse_cross_entropy);
   expect_struct_checked(mfuse_rescale);
   expect_struct_checked(mfuse_gradient_norm);

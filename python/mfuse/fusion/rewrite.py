@@ -16,6 +16,7 @@ from mfuse.fusion.patterns.adapters import fuse_adapters
 from mfuse.fusion.patterns.attention import fuse_attention
 from mfuse.fusion.patterns.context import Context, Surroundings
 from mfuse.fusion.patterns.head import fuse_heads
+from mfuse.fusion.patterns.head_norm import join_head_norms
 from mfuse.fusion.patterns.linear import fuse_projections
 from mfuse.fusion.patterns.mlp import fuse_mlps
 from mfuse.fusion.patterns.norm import fuse_norms
@@ -36,6 +37,7 @@ PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
     ("mlp", fuse_mlps),
     ("mlp", fuse_adapters),
     ("norm", fuse_norms),
+    ("rope", join_head_norms),
     ("dropout-add", fuse_dropout_adds),
     ("mlp", fuse_projections),
 )

@@ -18,7 +18,7 @@ from mfuse.ops import _annotation
 from mfuse.ops._annotation import Label
 
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
-_BAD_ARGUMENT = 1
+BAD_ARGUMENT = 1
 _ABSENT = (0, 0, 0, 0, 0)
 _HERE = contextlib.nullcontext()
 _LIBRARY = torch.library.Library("mfuse", "DEF")
@@ -52,18 +52,21 @@ observer = _Observer()
 class Kernel:
     """A function of the C API whose argument struct is: size, a shape and tensors if any, pointers, scalars.
 
-    `label` is how a profile shows it.
+    `label` is how a profile shows it. A tape gives an `aligned` kernel copies of the inputs that do not start on a
+    16-byte boundary: a view of FSDP's flat parameter, for one, may start anywhere.
     """
 
-    def __init__(self, name: str, label: Label, *, tensors: int, pointers: int, scalars: str) -> None:
-        self.name, self.label = name, label
+    def __init__(
+        self, name: str, label: Label, *, tensors: int, pointers: int, scalars: str, aligned: bool = False
+    ) -> None:
+        self.name, self.label, self.aligned = name, label, aligned
         self.layout = struct.Struct("q" + ("4q" + "P4q" * tensors if tensors else "") + "P" * pointers + scalars)
 
     def function(self) -> Callable[[bytes, Any], int]:
         return getattr(_library.load(), f"mfuse_{self.name}")  # type: ignore[no-any-return]
 
     def error(self, status: int) -> Exception:
-        return (ValueError if status == _BAD_ARGUMENT else RuntimeError)(f"mfuse_{self.name}: {last_error()}")
+        return (ValueError if status == BAD_ARGUMENT else RuntimeError)(f"mfuse_{self.name}: {last_error()}")
 
     def __call__(
         self,

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from mfuse.ops import _annotation, _backend, _checks
+from mfuse.ops import _annotation, _backend, _checks, _cublas
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
 from mfuse.ops._layout import product_dtype, without_autocast, working_dtype
@@ -96,26 +96,17 @@ def _chunk_tokens(tokens: int) -> int:
     return -(-tokens // (chunks * 128)) * 128
 
 
-def _accumulate(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
-    """`total += left @ right` in fp32, or `=` the first time."""
-    widen: dict[str, Any] = {} if left.dtype == total.dtype else {"out_dtype": total.dtype}
-    if first:
-        torch.mm(left, right, out=total, **widen)
-    else:
-        torch.addmm(total, left, right, out=total, **widen)
-
-
 def _add_weight_grad(total: Tensor, logits_grad: Tensor, rows: Tensor, *, first: bool) -> None:
     """In fp32 a long running sum would be the least accurate step. In 16 bits the inputs' rounding hides it."""
     if rows.dtype != torch.float32:
-        _accumulate(total, logits_grad.t(), rows, first=first)
+        _cublas.multiply(logits_grad.t(), rows, None, total, accumulates=not first)
     elif total.numel() <= _SMALL_HEAD:
         product = logits_grad.t().double() @ rows.double()
         total.copy_(product if first else product + total)
     else:
         for at in range(0, rows.shape[0], _FP32_SUM_TOKENS):
             span = slice(at, at + _FP32_SUM_TOKENS)
-            _accumulate(total, logits_grad[span].t(), rows[span], first=first and at == 0)
+            _cublas.multiply(logits_grad[span].t(), rows[span], None, total, accumulates=not first or at > 0)
 
 
 def _shown_product(
@@ -163,10 +154,7 @@ def _sweep_head(
         rows = hidden[start : start + chunk]
         logits = buffer[: rows.shape[0]]
         with _shown_product(rows, weight, 0 if is_recomputed else classes, rows, weight, bias, logits):
-            if bias is None:
-                torch.mm(rows, weight.t(), out=logits)
-            else:
-                torch.addmm(bias, rows, weight.t(), out=logits)
+            _cublas.multiply(rows, weight.t(), bias, logits)
         pointers = [None if t is None else t.data_ptr() + start * t.element_size() for t in per_token]
         _CROSS_ENTROPY(
             (logits,), pointers, (classes, ignore_index, *constants), moved_bytes=logits.nbytes * (1 + any(wanted))
@@ -174,7 +162,7 @@ def _sweep_head(
         if hidden_grad is not None:
             rows_grad = hidden_grad[start : start + chunk]
             with _shown_product(rows, weight, classes, logits, weight, rows_grad):
-                _accumulate(rows_grad, logits, weight, first=True)
+                _cublas.multiply(logits, weight, None, rows_grad)
         if weight_grad is not None:
             with _shown_product(rows, weight, classes, logits, rows, weight_grad, weight_grad if start else None):
                 _add_weight_grad(weight_grad, logits, rows, first=start == 0)

@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <span>
 
 #include "kernels/support/column_sums.cuh"
-#include "kernels/support/device.cuh"
+#include "kernels/support/early_launch.cuh"
 #include "kernels/support/pack.cuh"
+#include "kernels/support/waiting_sums.h"
 
 namespace mfuse::kernels {
 namespace {
@@ -11,15 +13,26 @@ constexpr int kPacksAcross = 8;
 constexpr int kRowLanes = 32;
 constexpr int kRowsInFlight = 5;  // one turn for a row per multiprocessor of an H100
 
+struct Vector {
+  Operand output;
+  const float* partials;
+  int rows, width;
+};
+
+struct Params {
+  static constexpr int kCapacity = 16;
+  Vector vectors[kCapacity];
+};
+
 // In fp64: with thousands of partial rows, this sum would otherwise be the least accurate step.
 template <int kPack>
-__global__ void __launch_bounds__(kPacksAcross* kRowLanes)
-    add_up_partial_sums(const __grid_constant__ PartialSums sums) {
+__global__ void __launch_bounds__(kPacksAcross* kRowLanes) add_up_partial_sums(const __grid_constant__ Params p) {
   constexpr int kColumns = kPacksAcross * kPack;
   __shared__ double per_lane[kRowLanes][kColumns];
-  const Operand& output = sums.outputs[blockIdx.y];
-  if (!output) return;
+  await_previous_kernel();
+  const Vector& sums = p.vectors[blockIdx.y];
   const auto first = static_cast<int>(blockIdx.x) * kColumns;
+  if (first >= sums.width) return;
   const auto own = static_cast<int>(threadIdx.x) * kPack;
   double own_sums[kPack]{};
   for (std::int64_t row = threadIdx.y; row < sums.rows && first + own < sums.width; row += kRowsInFlight * kRowLanes) {
@@ -28,7 +41,7 @@ __global__ void __launch_bounds__(kPacksAcross* kRowLanes)
     for (int turn = 0; turn < kRowsInFlight; ++turn) {
       const std::int64_t at = row + (turn * kRowLanes);
       if (at < sums.rows)
-        loaded[turn] = decode(load<Dtype::kFloat32, kPack>(sums.partials[blockIdx.y], (at * sums.width) + first + own));
+        loaded[turn] = decode(load<Dtype::kFloat32, kPack>(sums.partials, (at * sums.width) + first + own));
     }
 #pragma unroll
     for (int turn = 1; turn < kRowsInFlight; ++turn) loaded[0] += loaded[turn];
@@ -44,8 +57,40 @@ __global__ void __launch_bounds__(kPacksAcross* kRowLanes)
 #pragma unroll
   for (int lane = 0; lane < kRowLanes; ++lane) halves[lane % 2] += per_lane[lane][column];
   const auto total = static_cast<float>(halves[0] + halves[1]);
-  with_dtype(output.dtype, [&](auto type) { store<type(), 1>(output.data, first + column, {total}); });
+  with_dtype(sums.output.dtype, [&](auto type) { store<type(), 1>(sums.output.data, first + column, {total}); });
 }
+
+template <int kPack>
+void add_up_in_packs(std::span<const PartialSums> calls, void* stream) {
+  Params params{};
+  int count = 0;
+  int widest = 0;
+  const auto flush = [&] {
+    launch_early(add_up_partial_sums<kPack>,
+                 {.grid = dim3(ceil_div(widest, kPacksAcross * kPack), count),
+                  .block = dim3(kPacksAcross, kRowLanes),
+                  .stream = stream},
+                 params);
+    count = widest = 0;
+  };
+  for (const PartialSums& call : calls) {
+    if (call.width == 0 || (call.width % 4 == 0 ? 4 : 1) != kPack) continue;
+    for (int i = 0; i < call.count; ++i) {
+      if (call.partials[i] == nullptr) continue;
+      params.vectors[count++] = {call.outputs[i], call.partials[i], call.rows, call.width};
+      widest = std::max(widest, call.width);
+      if (count == Params::kCapacity) flush();
+    }
+  }
+  if (count > 0) flush();
+}
+
+void add_up_all(std::span<const PartialSums> calls, void* stream) {
+  add_up_in_packs<4>(calls, stream);
+  add_up_in_packs<1>(calls, stream);
+}
+
+thread_local std::vector<PartialSums>* collected = nullptr;
 
 }  // namespace
 
@@ -66,14 +111,16 @@ PartialSums::PartialSums(std::initializer_list<Operand> wanted, float* workspace
 }
 
 void PartialSums::add_up(void* stream) const {
-  if (width == 0 || std::ranges::count(partials, nullptr) == kMostOutputs) return;
-  const int pack = width % 4 == 0 ? 4 : 1;
-  launch(pack == 4 ? add_up_partial_sums<4> : add_up_partial_sums<1>,
-         {.grid = dim3(ceil_div(width, kPacksAcross * pack), count),
-          .block = dim3(kPacksAcross, kRowLanes),
-          .stream = stream},
-         *this);
+  if (collected != nullptr) {
+    collected->push_back(*this);
+  } else {
+    add_up_all({this, 1}, stream);
+  }
 }
+
+void WaitingSums::collect(bool on) { collected = on ? &waiting_ : nullptr; }
+
+void WaitingSums::add_up(void* stream) const { add_up_all(waiting_, stream); }
 
 }  // namespace mfuse::kernels
 

@@ -31,7 +31,7 @@ struct Launch {
 bool is_first_launch(const void* kernel);
 
 template <class Params>
-void launch(void (*kernel)(Params), const Launch& how, const Params& params) {
+void launch(void (*kernel)(Params), const Launch& how, const Params& params, cudaLaunchAttribute* attribute = nullptr) {
   // Always the same value, so that threads which launch one kernel with different sizes cannot undo each other.
   if (how.shared_bytes > 0 && is_first_launch(reinterpret_cast<const void*>(kernel))) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_memory_limit()));
@@ -41,6 +41,8 @@ void launch(void (*kernel)(Params), const Launch& how, const Params& params) {
   config.blockDim = how.block;
   config.dynamicSmemBytes = how.shared_bytes;
   config.stream = static_cast<cudaStream_t>(how.stream);
+  config.attrs = attribute;
+  config.numAttrs = attribute != nullptr ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, params));
 }
 

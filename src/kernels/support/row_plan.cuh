@@ -76,12 +76,15 @@ void held_or_streamed(TypesOfRoles /*types*/, int width, Body body) {
   body(Variant<Walk::kStreamed, AnyTypes, 8>{});
 }
 
+// Each block of a kernel that sums columns needs a row of the workspace, which limits their number.
+enum class SumsColumns : std::uint8_t { kNo, kYes };
+
 template <int kInputs>
 struct RowPlan {
-  // A kernel that sums columns says where each input ends in a stage: Rows::kStagedEnds.
+  // A kernel with a staged variant says where each input ends in a stage: Rows::kStagedEnds.
   template <class V>
   RowPlan(V /*variant*/, const Shape& all, const std::array<Operand, kInputs>& read,
-          const std::array<int, kInputs>& staged_ends = {})
+          SumsColumns sums_columns = SumsColumns::kNo, const std::array<int, kInputs>& staged_ends = {})
       : shape(all) {
     std::ranges::copy(read, inputs);
     const int needed = std::min(ceil_div(shape.width, V::kPack * V::kPacks), V::kThreads);
@@ -94,7 +97,7 @@ struct RowPlan {
     blocks = ceil_div<unsigned>(shape.rows, teams);
     if constexpr (V::kWalk == Walk::kStaged) {
       blocks = std::min<unsigned>(blocks, multiprocessor_count());
-    } else if (staged_ends.back() > 0) {
+    } else if (sums_columns == SumsColumns::kYes) {
       blocks = std::min<unsigned>(blocks, PartialSums::most_rows(shape.width));
     }
   }

@@ -14,6 +14,8 @@ from tensor_layouts import unaligned
 
 import mfuse
 from mfuse import ops
+from mfuse.ops.norm import RMS_NORM, Formula
+from mfuse.ops.normed_rope import normed_rope
 
 both_alignments = pytest.mark.parametrize("layout", [lambda tensor: tensor, unaligned], ids=["aligned", "unaligned"])
 
@@ -131,8 +133,17 @@ def test_attention(hopper, dtype, width, dropout_p, softcap, mask):
     run(hopper, ATTENTION, partial(ops.attention, dropout_p=dropout_p, softcap=softcap, **options), inputs)
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_normed_rope(gpu, dtype, width):
+    inputs = {"x": gpu.leaf((2, 5, 19, width), dtype), "weight": gpu.leaf((width,), FP32)}
+    inputs |= {name: gpu.normal((19, width), FP32) for name in ("cos", "sin")}
+
+    run(gpu, ["normed_rope_backward"], partial(normed_rope, formula=Formula(RMS_NORM, 1e-6)), inputs)
+
+
 @every_dtype
-@pytest.mark.parametrize(("classes", "softcap"), [(37, None), (37, 5.0), (50257, None)])
+@pytest.mark.parametrize(("classes", "softcap"), [(37, None), (37, 5.0), (50257, None), (128259, None)])
 def test_loss(gpu, dtype, classes, softcap):
     labels = torch.tensor([0, classes - 1, -100], device=gpu.device)
     width = 8 if softcap is None else 7  # the hidden gradient is then no whole number of packs

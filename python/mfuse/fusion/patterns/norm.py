@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.nodes import op, shape, value
-from mfuse.fusion.patterns import norm_formula
+from mfuse.fusion.patterns import head_norm, norm_formula
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.residual import read_residual
 from mfuse.ops import norm
@@ -99,6 +99,8 @@ def _replace(context: Context, x: Node, region: list[Node], fit: norm_formula.Fi
     fused = context.call(
         position, fused_norm, (*inputs, *vectors), (value(result).to(dtype), value(x)), module=sites[0].module
     )
+    if not residual and not returns_sum and weight is not None and bias is None:
+        fused.meta[head_norm.OFFER] = head_norm.LoneNorm(spec.formula, sites[0])
     total = context.item(fused, 1) if returns_sum else None
     context.replace_fused(result, context.item(fused, 0))
     if total is not None and residual:

@@ -11,6 +11,7 @@ from torch.fx import Node
 from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.editor import as_function
 from mfuse.fusion.graph.nodes import op, shape, value
+from mfuse.fusion.patterns import head_norm
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.rope_indexes import IndexCheck, column_index
 from mfuse.fusion.patterns.rope_terms import Table, Term, Trace
@@ -142,6 +143,9 @@ def _replace(context: Context, x: Node, region: list[Node], rotation: _Rotation)
 
         function, arguments = checked_rope, (arguments, indexes, sources)
     fused = context.call(result, function, arguments, value(result).to(dtype), {x: dtype}, module=site.module)
+    is_plain = function is fused_rope and ready and not (interleaved or clockwise or rotation.regroups)
+    if is_plain and all(t.axes == 1 and not t.part and shape(t.node)[-1] == width == shape(x)[-1] for t in tables):
+        fused.meta[head_norm.OFFER] = head_norm.PlainRope(places[0], places[1], site)
     context.replace_fused(result, fused)
 
 

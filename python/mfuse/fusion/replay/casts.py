@@ -6,8 +6,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from mfuse.fusion.replay.codegen import buffers_in
-from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, View
+from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, View, buffers_in
 from mfuse.ops._annotation import Label
 from mfuse.ops._native import DTYPE_CODES, Kernel
 

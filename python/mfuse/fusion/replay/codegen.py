@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from mfuse.fusion.replay import products
-from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Lookup, Memory, View
-from mfuse.ops import _native
+from mfuse.fusion.replay import products, runs
+from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Lookup, Memory, View, buffers_in
+from mfuse.ops import _cublas, _native
 from mfuse.ops._annotation import Label
 
 Replay = Callable[[list[Any], Callable[[Label], None] | None], tuple[Any, ...]]
@@ -24,19 +25,41 @@ _BINDINGS = {
     aten.random_.default: torch.Tensor.random_,
     aten.copy_.default: torch.Tensor.copy_,
 }
+# A run holds all its memory from start to end. After this much, the GPU has so much to do that another call is free.
+_RUN_BYTES = 512 << 20
 
 
-def _views(item: Any) -> Iterator[View]:
-    if isinstance(item, View):
-        yield item
-    elif isinstance(item, list | tuple | dict):
-        for each in item.values() if isinstance(item, dict) else item:
-            yield from _views(each)
+def copy_of(tensor: Tensor) -> Tensor:
+    """In memory of its own, with the same strides."""
+    span = runs.span_of(tensor.shape, tensor.stride())
+    return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
 
-def buffers_in(items: Any) -> set[int]:
-    """The buffers that entries or views mention."""
-    return {view.buffer for view in _views(items)}
+def _is_seed(entry: Entry, unused: dict[int, View]) -> bool:
+    return isinstance(entry, Call) and entry.function is aten.random_.default and entry.args[0].buffer in unused
+
+
+def _pieces(entries: Sequence[Entry]) -> Iterator[Call | Lookup | list[Launch]]:
+    """Gathers launches into runs. A seed is drawn ahead of its run, which keeps the order of all draws."""
+    unused: dict[int, View] = {}
+    run: list[Launch] = []
+    run_bytes = 0
+    for entry in entries:
+        if isinstance(entry, Allocation):
+            unused[entry.result.buffer] = entry.result
+            continue
+        is_seed = _is_seed(entry, unused)
+        new_bytes = sum(runs.bytes_of(unused.pop(buffer)) for buffer in buffers_in(entry) & unused.keys())
+        if run and not is_seed and (not isinstance(entry, Launch) or run_bytes + new_bytes > _RUN_BYTES):
+            yield run
+            run, run_bytes = [], 0
+        if isinstance(entry, Launch):
+            run.append(entry)
+            run_bytes += new_bytes
+        else:
+            yield entry
+    if run:
+        yield run
 
 
 class _Writer:
@@ -63,40 +86,32 @@ class _Writer:
         is_literal = item is None or type(item) in (int, bool) or (type(item) is float and math.isfinite(item))
         return repr(item) if is_literal else self.name(item)
 
-    def _field(self, item: Any) -> str:
-        if not isinstance(item, View):
-            return self.expression(item)
-        return f"{self._buffer(item.buffer)}.data_ptr()" + (
-            f" + {item.offset * item.dtype.itemsize}" if item.offset else ""
-        )
+    def allocation(self, buffer: int) -> str:
+        view = self._memory.buffers[buffer]
+        return f"b{buffer} = empty({view.size}, {view.stride}, {self.name(view.dtype)})"
 
-    def statement(self, entry: Entry) -> str:
-        if isinstance(entry, Allocation):
-            result = entry.result
-            return f"b{result.buffer} = empty({result.size}, {result.stride}, {self.name(result.dtype)})"
-        if isinstance(entry, Launch):
-            kernel, fields = entry.kernel, ", ".join(map(self._field, entry.fields))
-            launch = f"{self.name(kernel.function())}({self.name(kernel.layout.pack)}({fields}), stream)"
-            return f"if status := {launch}: raise {self.name(kernel.error)}(status)"
+    def run(self, launches: list[Launch], private: set[int], allocated: set[int]) -> Iterator[str]:
+        run = runs.Run(self._memory, launches, private)
+        addresses = {buffer: f"{self._buffer(buffer)}.data_ptr()" for buffer in run.buffers if buffer != runs.SCRATCH}
+        doubtful = buffers_in([each for each in launches if each.kernel.aligned]) - allocated
+        yield "held = []"
+        for buffer in sorted(doubtful):
+            yield (
+                f"if (p{buffer} := {addresses[buffer]}) % {_cublas.ALIGNMENT}:"
+                f" held.append({self.name(copy_of)}({self._buffer(buffer)})); p{buffer} = held[-1].data_ptr()"
+            )
+            addresses[buffer] = f"p{buffer}"
+        if private:
+            yield f"held.append(empty(({run.scratch_bytes},), (1,), {self.name(torch.uint8)}))"
+            addresses[runs.SCRATCH] = "held[-1].data_ptr()"
+        packed = f"{self.name(run.pack)}({', '.join(addresses[buffer] for buffer in run.buffers)})"
+        yield f"{self.name(run)}({packed}, stream, show)"
+        yield "del held"
+
+    def statement(self, entry: Call | Lookup) -> str:
         if isinstance(entry, Lookup):
             return f"b{entry.result.buffer} = {self.name(entry.fetch)}({self.expression(entry.sources)})"
-        plan = products.plan_for(entry, self._memory.device)
-        return self._call(entry) if plan is None else self._product(entry, plan)
-
-    def _product(self, entry: Call, plan: products.Plan) -> str:
-        (result,) = entry.results
-        assert result is not None
-        size = plan.workspace_bytes
-        workspace = f"(_ := empty(({size},), (1,), {self.name(torch.uint8)})).data_ptr()" if size else "0"
-        operands = [self._field(argument) for argument in entry.args if isinstance(argument, View)]
-        names, run = (["bias", "left", "right"], plan.with_bias) if len(operands) == 3 else (["left", "right"], plan)
-        lines = [
-            f"{', '.join(names)} = {', '.join(operands)}",
-            f"if ({' | '.join(names)}) % {products.ALIGNMENT}: {self._call(entry)}",
-            f"else: {self.statement(Allocation(result))}; "
-            f"_ = {self.name(run)}({', '.join(names)}, {self._field(result)}, {workspace}, stream)",
-        ]
-        return "\n    ".join(lines)
+        return self._call(entry)
 
     def _call(self, entry: Call) -> str:
         arguments = [*map(self.expression, entry.args), *(f"{k}={self.expression(v)}" for k, v in entry.kwargs.items())]
@@ -120,25 +135,31 @@ def write_function(
 
     Its second argument, unless that is None, is called with each entry's label just before the entry runs.
     """
-    writer = _Writer(memory)
-    last_use = {buffer: index for index, entry in enumerate(entries) for buffer in buffers_in(entry)}
-    freed_after = collections.defaultdict(list)
-    for buffer in last_use.keys() - buffers_in(returned) - memory.constants.keys():
-        freed_after[last_use[buffer]].append(f"b{buffer}")
+    writer, launches = _Writer(memory), collections.Counter(e.kernel.name for e in entries if isinstance(e, Launch))
+    entries = products.as_launches(entries, memory)
+    allocated = buffers_in([entry for entry in entries if isinstance(entry, Allocation)])
+    pieces, kept = list(_pieces(entries)), buffers_in(returned) | memory.constants.keys()
+    last_use = {buffer: index for index, piece in enumerate(pieces) for buffer in buffers_in(piece)}
 
-    launches = collections.Counter(entry.kernel.name for entry in entries if isinstance(entry, Launch))
     lines = [
         f"[{', '.join('_' if buffer is None else f'b{buffer}' for buffer in given)}] = given",
         "given.clear()",
         f"stream = {writer.name(_native.current_stream)}({memory.device.index})",
         *(f"{writer.name(_native.launches)}[{name!r}] += {count}" for name, count in launches.items()),
     ]
-    for index, entry in enumerate(entries):
-        if not isinstance(entry, Allocation):
-            lines.append(f"if show: show({writer.name(entry.label)})")
-        lines.append(writer.statement(entry))
-        if freed_after[index]:
-            lines.append(f"del {', '.join(freed_after[index])}")
+    unmade = set(allocated)
+    for index, piece in enumerate(pieces):
+        new = buffers_in(piece) & unmade
+        ending = {buffer for buffer in buffers_in(piece) - kept if last_use[buffer] == index}
+        private = new & ending if isinstance(piece, list) else set()
+        unmade -= new
+        lines += map(writer.allocation, sorted(new - private))
+        if isinstance(piece, list):
+            lines += writer.run(piece, private, allocated)
+        else:
+            lines += f"if show: show({writer.name(piece.label)})", writer.statement(piece)
+        lines += (f"del b{buffer}" for buffer in sorted(ending - private))
+    lines += map(writer.allocation, sorted(unmade & kept))
     # A tensor that is returned twice must be one object, or autograd would hand its memory to two parameters.
     results = {view: f"r{index}" for index, view in enumerate(returned)}
     lines += [f"{name} = {writer.expression(view)}" for view, name in results.items()]

@@ -11,9 +11,10 @@ from torch import Tensor
 from mfuse.fusion.checkpoint_passes import Pass
 from mfuse.fusion.ledger import Notes, running
 from mfuse.fusion.replay.casts import merge_casts
-from mfuse.fusion.replay.codegen import Replay, buffers_in, write_function
+from mfuse.fusion.replay.codegen import Replay, copy_of, write_function
+from mfuse.fusion.replay.products import with_final_products_first
 from mfuse.fusion.replay.recomputation import split_off_tail
-from mfuse.fusion.replay.tape import Entry, Memory, Recorder, View
+from mfuse.fusion.replay.tape import Entry, Memory, Recorder, View, buffers_in
 from mfuse.ops import _annotation
 from mfuse.ops._autograd import first_order
 
@@ -37,9 +38,10 @@ class Program:
         entries: list[Entry],
         outs: list[View],
         backwards: dict[tuple[int, ...], _Backward],
+        shapes_are_fixed: bool,
     ) -> None:
         """`entries` are the forward pass. `backwards` go by the outputs that they start from."""
-        self._memory = memory = Memory(recorder.device, recorder.buffers, recorder.constants)
+        self._memory = memory = Memory(recorder.device, recorder.buffers, recorder.constants, shapes_are_fixed)
         self._given = [None if view is None else view.buffer for view in inputs]
         self._entries = merge_casts(entries, buffers_in(inputs))
         self.outs = outs
@@ -49,7 +51,10 @@ class Program:
         self.forward = write_function(memory, self._entries, self._given, [*outs, *self.saved_views])
         self.backwards = {
             sources: write_function(
-                memory, each.entries, [*self.saved, *(view.buffer for view in each.out_grads)], [None, *each.grads]
+                memory,
+                with_final_products_first(each.entries),
+                [*self.saved, *(view.buffer for view in each.out_grads)],
+                [None, *each.grads],
             )
             for sources, each in backwards.items()
         }
@@ -176,8 +181,7 @@ def _stand_ins(inputs: Sequence[Any]) -> list[Any]:
             continue
         storage, stand_in = item.untyped_storage(), item.detach()
         if storage._cdata in seen:
-            span = 1 + sum((size - 1) * stride for size, stride in zip(item.shape, item.stride(), strict=True))
-            stand_in = stand_in.as_strided((span,), (1,)).clone().as_strided(item.shape, item.stride())
+            stand_in = copy_of(stand_in)
         seen.add(storage._cdata)
         result.append(stand_in.requires_grad_(item.requires_grad))
     return result
@@ -228,7 +232,12 @@ def _is_own(recorder: Recorder, outs: list[View], first_own: int) -> bool:
 
 
 def record(
-    graph: Callable[..., Sequence[Any]], inputs: Sequence[Any], device: torch.device, *, check: bool
+    graph: Callable[..., Sequence[Any]],
+    inputs: Sequence[Any],
+    device: torch.device,
+    *,
+    check: bool,
+    shapes_are_fixed: bool,
 ) -> Program | None:
     """None if the graph does something that a tape cannot hold, or, with `check`, if a replay disagrees with it.
 
@@ -256,7 +265,7 @@ def record(
             trials[sources] = out_grads, grads
     if not recorder.is_faithful or not _is_own(recorder, out_views, first_own):
         return None
-    program = Program(recorder, views, forward, out_views, backwards)
+    program = Program(recorder, views, forward, out_views, backwards, shapes_are_fixed)
     program.notes = notes
     if any(out.buffer in program.saved and out != recorder.buffers[out.buffer] for out in out_views):
         return None  # autograd would not notice a later change to the output

@@ -5,8 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from mfuse.fusion.replay.casts import CAST
-from mfuse.fusion.replay.codegen import buffers_in
-from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch
+from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, buffers_in
 
 
 def _writes(entries: Sequence[Entry], given: Collection[int]) -> list[set[int]]:

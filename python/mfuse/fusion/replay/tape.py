@@ -5,7 +5,7 @@ Views leave no entry. Every operand is an offset and strides into a buffer, whic
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from mfuse.ops import _native
+from mfuse.ops import _cublas, _native
 from mfuse.ops._annotation import Label, bytes_of
 from mfuse.ops._backend import PLAIN_TYPES
 
@@ -49,6 +49,7 @@ class Launch(NamedTuple):
     kernel: _native.Kernel
     fields: list[Any]  # of the argument struct; a View stands for its address
     label: Label
+    keeps: object = None  # alive, as the fields point into it
 
 
 class Lookup(NamedTuple):
@@ -63,12 +64,33 @@ class Lookup(NamedTuple):
 Entry = Allocation | Call | Launch | Lookup
 
 
+def _views(item: Any) -> Iterator[View]:
+    if isinstance(item, View):
+        yield item
+    elif isinstance(item, list | tuple | dict):
+        for each in item.values() if isinstance(item, dict) else item:
+            yield from _views(each)
+
+
+def buffers_in(items: Any) -> set[int]:
+    """The buffers that entries or views mention."""
+    return {view.buffer for view in _views(items)}
+
+
+def product_operands(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any] | None:
+    """Left, right and bias, if the call makes a plain matrix product."""
+    if function in (aten.mm.default, aten.mm.dtype):
+        return args[0], args[1], None
+    return (args[1], args[2], args[0]) if function is aten.addmm.default and not kwargs else None
+
+
 class Memory(NamedTuple):
     """The buffers that a tape's entries mention."""
 
     device: torch.device
     buffers: list[View]
     constants: dict[int, Tensor]
+    shapes_are_fixed: bool  # otherwise addresses seldom come again, and CUDA graphs of them would only pile up
 
 
 class Decision(NamedTuple):
@@ -157,6 +179,8 @@ class Recorder(TorchDispatchMode):
             return result
         if torch.Tag.inplace_view in func.tags:
             return result
+        if (operands := product_operands(func, args, kwargs)) and (plan := _cublas.plan_for_large(*operands, result)):
+            plan.choose_fastest(*operands, result)
 
         described = self._described(args), {name: self._described(item) for name, item in kwargs.items()}
         fresh = [

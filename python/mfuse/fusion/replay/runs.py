@@ -1,0 +1,101 @@
+"""Launches that follow each other on a tape, issued by one call into the library."""
+
+import ctypes
+import os
+import struct
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from ctypes import c_char_p, c_int, c_int64, c_void_p
+
+from mfuse import _library
+from mfuse.fusion.replay.tape import Launch, Memory, View, buffers_in
+from mfuse.ops import _cublas, _native
+from mfuse.ops._annotation import Label
+
+SCRATCH = -1  # stands for the one allocation that holds the buffers which live and die within a run
+_SCRATCH_ALIGNMENT = 512  # that of PyTorch's allocator
+_Announce = ctypes.CFUNCTYPE(None, c_int64)
+
+
+class _Step(ctypes.Structure):
+    """See src/kernels/replay/api.h."""
+
+    _fields_ = (
+        ("call", c_void_p),
+        ("args", c_char_p),
+        ("patches", c_char_p),
+        ("patch_count", c_int64),
+        ("sums_can_wait", c_int64),
+    )
+
+
+def span_of(size: Sequence[int], stride: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+
+
+def bytes_of(view: View) -> int:
+    return span_of(view.size, view.stride) * view.dtype.itemsize
+
+
+def lay_out(sizes: dict[int, int], lives: dict[int, range]) -> tuple[dict[int, int], int]:
+    """An offset for each buffer, such that no two overlap while both live, and the bytes that they take in all."""
+    places: dict[int, range] = {}
+    for buffer in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        life, size, start = lives[buffer], -(-sizes[buffer] // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT, 0
+        rivals = [
+            at for other, at in places.items() if lives[other].start < life.stop and life.start < lives[other].stop
+        ]
+        for taken in sorted(rivals, key=lambda at: at.start):
+            if start + size > taken.start:
+                start = max(start, taken.stop)
+        places[buffer] = range(start, start + size)
+    return {buffer: at.start for buffer, at in places.items()}, max((at.stop for at in places.values()), default=0)
+
+
+class Run:
+    """Called with the addresses of `buffers`, packed by `pack`. Those that are `private` get no tensor of their own."""
+
+    def __init__(self, memory: Memory, launches: Sequence[Launch], private: Collection[int]) -> None:
+        self._launches = launches
+        uses: dict[int, list[int]] = {}
+        for index, launch in enumerate(launches):
+            for buffer in sorted(buffers_in(launch)):
+                uses.setdefault(buffer, []).append(index)
+        lives = {buffer: range(each[0], each[-1] + 1) for buffer, each in uses.items()}
+
+        # Column sums, and the workspaces that they are added up from, are vectors.
+        can_wait = []
+        for index, launch in enumerate(launches):
+            vectors = [buffer for buffer in buffers_in(launch) if len(memory.buffers[buffer].size) == 1]
+            can_wait.append(launch.kernel is not _cublas.PRODUCT and all(uses[b][-1] == index for b in vectors))
+            lives |= {buffer: range(lives[buffer].start, len(launches)) for buffer in vectors if can_wait[-1]}
+        self._offsets, self.scratch_bytes = lay_out({b: bytes_of(memory.buffers[b]) for b in private}, lives)
+        self.buffers = [buffer for buffer in uses if buffer not in private] + [SCRATCH] * bool(private)
+        self.pack = struct.Struct(f"{len(self.buffers)}P").pack
+
+        steps = (_Step * len(launches))(*map(self._step, launches, can_wait))
+        create = _library.function("mfuse_replay_create", c_void_p, c_void_p, c_int64, c_int64, c_int64)
+        wants_graphs = memory.shapes_are_fixed and os.environ.get("MFUSE_CUDA_GRAPHS") != "0"
+        self._handle = create(steps, len(steps), len(self.buffers), wants_graphs)
+        if not self._handle:
+            raise MemoryError(_native.last_error())
+        weakref.finalize(self, _library.function("mfuse_replay_destroy", None, c_void_p), self._handle).atexit = False
+        self._replay = _library.function("mfuse_replay", c_int, c_void_p, c_char_p, c_void_p, c_void_p)
+
+    def _step(self, launch: Launch, sums_can_wait: bool) -> _Step:
+        fields, patches = list(launch.fields), []
+        for word, view in enumerate(launch.fields):
+            if isinstance(view, View):
+                fields[word] = self._offsets.get(view.buffer, 0) + view.offset * view.dtype.itemsize
+                patches += [word, self.buffers.index(SCRATCH if view.buffer in self._offsets else view.buffer)]
+        call, args = ctypes.cast(launch.kernel.function(), c_void_p), launch.kernel.layout.pack(*fields)  # type: ignore[arg-type]
+        return _Step(call, args, struct.pack(f"{len(patches)}q", *patches), len(patches) // 2, sums_can_wait)
+
+    def graph_replays(self) -> int:
+        return int(_library.function("mfuse_replay_graph_replays", c_int64, c_void_p)(self._handle))
+
+    def __call__(self, addresses: bytes, stream: c_void_p, show: Callable[[Label], None] | None) -> None:
+        announce = None if show is None else _Announce(lambda index: show(self._launches[index].label))
+        if status := self._replay(self._handle, addresses, stream, announce):
+            raise (ValueError if status == _native.BAD_ARGUMENT else RuntimeError)(_native.last_error())

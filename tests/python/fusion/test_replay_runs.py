@@ -1,0 +1,122 @@
+"""A tape's launches are issued in runs, which share scratch memory and, on a GPU, become CUDA graphs."""
+
+import copy
+import itertools
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import mfuse
+from mfuse.fusion.replay import runs
+from zoo import SPECIMENS, make_batch
+from zoo.agreement import assert_steps_identical, run_step
+
+GPT = SPECIMENS["plain_gpt"]
+
+
+@pytest.fixture
+def graph_replays(monkeypatch):
+    """Counts how often the runs that are made from now on were issued as CUDA graphs."""
+    made, initialize = [], runs.Run.__init__
+    monkeypatch.setattr(runs.Run, "__init__", lambda self, *args: made.append(self) or initialize(self, *args))
+    return lambda: sum(run.graph_replays() for run in made)
+
+
+def op_by_op(*args, **options):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        return run_step(*args, **options)
+
+
+def test_buffers_share_scratch_memory_only_at_different_times():
+    draw = random.Random(0).randrange
+    sizes = {buffer: draw(1, 9000) for buffer in range(60)}
+    lives = {buffer: range(start := draw(30), start + draw(1, 6)) for buffer in sizes}
+
+    offsets, total = runs.lay_out(sizes, lives)
+
+    assert all(offset % 512 == 0 and offset + sizes[buffer] <= total for buffer, offset in offsets.items())
+    assert total < sum(sizes.values()) / 2
+    for first, second in itertools.permutations(sizes, 2):
+        if set(lives[first]) & set(lives[second]):
+            assert not offsets[first] <= offsets[second] < offsets[first] + sizes[first]
+
+
+class GatedBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(64)
+        self.gate, self.up, self.down = (nn.Linear(64, 64) for _ in range(3))
+
+    def forward(self, x):
+        for _ in range(2):  # the second use adds to gradients that the first has summed
+            normed = self.norm(x)
+            x = x + nn.functional.dropout(self.down(nn.functional.silu(self.gate(normed)) * self.up(normed)), 0.1)
+        return x
+
+
+def blocks_step(model, x):
+    return {"loss": model(x).float().square().mean()}
+
+
+def seeded(seed, run, model, x):
+    torch.manual_seed(seed)
+    return run(blocks_step, model, x, autocast=True)
+
+
+def assert_steps_close(actual, expected):
+    for name, grad in expected.gradients.items():
+        assert (actual.gradients[name] - grad).norm() <= 2e-3 * grad.norm(), name
+
+
+def test_each_step_reads_its_own_inputs_weights_and_seeds(kernel_device, graph_replays):
+    torch.manual_seed(0)
+    model = mfuse.fuse(nn.Sequential(GatedBlock(), GatedBlock()).to(kernel_device))
+    x = torch.empty(2, 8, 64, device=kernel_device)
+
+    # Results go to the CPU, so that the steps allocate alike. The same addresses are what earns a graph.
+    def on_cpu(run, seed):
+        result = seeded(seed, run, model, x)
+        result.outputs.clear()
+        result.gradients.update({name: grad.cpu() for name, grad in result.gradients.items()})
+        return result
+
+    for step in range(12 if kernel_device == "cuda" else 3):
+        with torch.no_grad():
+            for tensor in (x, *model.parameters()):
+                tensor.normal_(std=0.2)
+        assert_steps_close(on_cpu(run_step, step), on_cpu(op_by_op, step))
+    assert (graph_replays() > 0) == (kernel_device == "cuda")
+
+
+@pytest.mark.parametrize("name", ["plain_gpt", "qwen3-sdpa"])
+def test_weights_that_start_anywhere_in_memory(name, kernel_device):
+    specimen, batch = SPECIMENS[name], make_batch(kernel_device, seq=6)
+    model = specimen.build(kernel_device, **({} if specimen is GPT else {"head_dim": 64})).bfloat16()
+    model, same = mfuse.fuse(model), mfuse.fuse(copy.deepcopy(model))
+    run_step(specimen.step, model, batch)
+    for weight_name, weight in model.named_parameters():
+        if weight_name.endswith(("q_norm.weight", "mlp.2.weight", "out.weight")):
+            weight.data = torch.cat((weight.new_zeros(1), weight.detach().flatten()))[1:].view_as(weight)
+
+    assert_steps_identical(run_step(specimen.step, model, batch), run_step(specimen.step, same, batch))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", ["", "0"])
+def test_graphs_run_on_the_callers_stream_and_can_be_turned_off(setting, graph_replays, monkeypatch):
+    monkeypatch.setenv("MFUSE_CUDA_GRAPHS", setting)
+    torch.manual_seed(0)
+    model, x = mfuse.fuse(nn.Sequential(GatedBlock(), GatedBlock()).cuda()), torch.randn(2, 8, 64, device="cuda")
+    expected, later = seeded(1, op_by_op, model, x), torch.empty_like(x)
+    torch.cuda.synchronize()
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for delay in [0] * 8 + [20_000_000] * 4:  # only a GPU that waits for the host gets graphs
+            before = graph_replays()
+            later.zero_()
+            torch.cuda._sleep(delay)
+            assert_steps_close(seeded(1, run_step, model, later.copy_(x)), expected)
+
+    assert (graph_replays() > before) == (setting != "0")
