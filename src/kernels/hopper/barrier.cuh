@@ -24,10 +24,11 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWar
 template <int kSlots>
 class Ring {
  public:
-  __device__ void init(int releases, int fills = 1) {
+  // Both count threads.
+  __device__ void init(int readers, int writers = 1) {
     for (int i = 0; i < kSlots; ++i) {
-      full_[i].init(fills);
-      empty_[i].init(releases);
+      full_[i].init(writers);
+      empty_[i].init(readers);
     }
   }
 
@@ -37,11 +38,8 @@ class Ring {
   __device__ __forceinline__ void wait_full(std::uint32_t turn) { full(turn).wait(turn / kSlots % 2); }
   __device__ __forceinline__ void wait_empty(std::uint32_t turn) { empty(turn).wait((turn / kSlots % 2) ^ 1); }
 
-  // Counts once for the whole warp.
-  __device__ __forceinline__ void release(std::uint32_t turn) {
-    __syncwarp();
-    if (lane() == 0) empty(turn).arrive();
-  }
+  // By every thread that read the slot. Were one to arrive for its warp, racecheck could not see the others' order.
+  __device__ __forceinline__ void give_back(std::uint32_t turn) { empty(turn).arrive(); }
 
  private:
   Barrier full_[kSlots];

@@ -223,7 +223,7 @@ class Group {
     finish_products<1>(scores);
     if (hides) hide(scores, shared_.facts[turn_ % kStages], key());
     finish_products<0>(weight_grads);
-    if (is_last) shared_.value_ring.release(work_turn_);
+    if (is_last) shared_.value_ring.give_back(work_turn_);
 
     WeightsAndGrads<kQueries> packed;
     turns_.take();
@@ -243,13 +243,13 @@ class Group {
     QueryGrad query_grad;
     start_query_grad(query_grad, work_turn_ - (is_behind ? 1 : 0));
     finish_products<1>(value_grad_, key_grad_, packed.weights, packed.score_grads);
-    shared_.query_ring.release(turn_);
+    shared_.query_ring.give_back(turn_);
     finish_products<0>(query_grad);
-    if (is_behind) shared_.key_ring.release(work_turn_ - 1);
+    if (is_behind) shared_.key_ring.give_back(work_turn_ - 1);
     hand_over(query_grad, [&] {
       if (!is_last) return;
       store_key_and_value_grads();
-      if (group_ != 0) shared_.key_ring.release(work_turn_);
+      if (group_ != 0) shared_.key_ring.give_back(work_turn_);
     });
   }
 
@@ -283,14 +283,11 @@ class Group {
       }
     }
     publish_shared();
-    __syncwarp();
-    if (lane() == 0) handover.ring.full(turn_).arrive();
+    handover.ring.full(turn_).arrive();
   }
 
   // Other blocks took all the work. The mover still expects entry 0.
-  __device__ __forceinline__ void finish_idle() {
-    if (lane() == 0) shared_.handovers[0].ring.full(0).arrive();
-  }
+  __device__ __forceinline__ void finish_idle() { shared_.handovers[0].ring.full(0).arrive(); }
 
   __device__ __forceinline__ void finish_sum(QueryGrad& query_grad, const Step& step) {
     if (step.rank > 0) {
@@ -338,9 +335,9 @@ template <Dtype kType, int kHead, Extras kExtras>
 __global__ void __launch_bounds__(kThreads, 1) attention_backward(const __grid_constant__ Params params) {
   auto& shared = shared_as<Shared<kHead>>();
   if (threadIdx.x == 0) {
-    shared.key_ring.init(kWarps);
-    shared.value_ring.init(kWarps);
-    shared.query_ring.init(kWarps);
+    shared.key_ring.init(kWarps * kWarp);
+    shared.value_ring.init(kWarps * kWarp);
+    shared.query_ring.init(kWarps * kWarp);
     shared.step_ring.init(kBackwardGroups);
     for (Handover& handover : shared.handovers) handover.init();
     publish_shared();

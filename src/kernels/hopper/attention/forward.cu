@@ -43,7 +43,7 @@ struct Variant {
     Tile<kQueries, kHead> queries[2];
     Tile<kTileKeys, kHead> keys[kStages], values[kStages];
     WarpScratch scratch[kWarps];
-    KeyWords key_words[2 * kStages];  // read after their keys are released, hence twice as many
+    KeyWords key_words[2 * kStages];  // read after their keys are given back, hence twice as many
     Work works[2];
     Ring<2> query_ring;
     Ring<kStages> key_ring, value_ring;
@@ -121,7 +121,7 @@ class Loader {
     if constexpr (V::kDropout) {
       shared_.key_words[turn_ % (2 * V::kStages)].fill(*problem.dropout.seed,
                                                        (keys.batch * problem.key_heads) + keys.head, keys.first);
-      __syncwarp();
+      if (lane() != 0) shared_.key_ring.full(turn_).arrive();  // lane 0 does when it starts the load
     }
     load(shared_.keys[turn_ % V::kStages], shared_.key_ring.full(turn_), params_.key, keys);
     if (turn_ > 0) load_values();
@@ -180,7 +180,7 @@ class Group {
         weights_ = pack<V::kType>(scores_);
       }
       const Work finished = shared_.works[work_turn_ % 2];
-      shared_.query_ring.release(work_turn_++);
+      shared_.query_ring.give_back(work_turn_++);
       wait_for_work();
       if (key_tiles_left_ == 0) return finish_last(finished);
 
@@ -234,7 +234,7 @@ class Group {
   }
 
   __device__ __forceinline__ Rescaling weigh() {
-    shared_.key_ring.release(turn_);
+    shared_.key_ring.give_back(turn_);
     const KeyWords& words = shared_.key_words[turn_ % (2 * V::kStages)];
     const Rescaling rescaling = softmax_.weigh<V::kDropout>(problem_, scores_, first_key_, words);
     first_key_ -= kTileKeys;
@@ -246,7 +246,7 @@ class Group {
   __device__ __forceinline__ void finish_values() {
     pin(scores_);
     finish_products<0>(out_, weights_);
-    shared_.value_ring.release(value_turn_);
+    shared_.value_ring.give_back(value_turn_);
   }
 
   __device__ __forceinline__ void store(const Work& work, const Rescaling& normalising) {
@@ -281,9 +281,9 @@ template <class V>
 __global__ void __launch_bounds__(V::kThreads, 1) attention_forward(const __grid_constant__ Params params) {
   auto& shared = shared_as<typename V::Shared>();
   if (threadIdx.x == 0) {
-    shared.query_ring.init(V::kWarps);
-    shared.key_ring.init(V::kWarps);
-    shared.value_ring.init(V::kWarps);
+    shared.query_ring.init(V::kWarps * kWarp);
+    shared.key_ring.init(V::kWarps * kWarp, V::kDropout ? kWarp : 1);
+    shared.value_ring.init(V::kWarps * kWarp);
     publish_shared();
   }
   __syncthreads();

@@ -25,7 +25,7 @@ struct alignas(16) Step {
 // Between a warpgroup, which takes a turn with the buffer in each step, and the thread that moves its shares.
 struct Handover {
   __device__ void init() {
-    ring.init(1, kWarpsPerGroup);
+    ring.init(1, kWarpgroup);
     fetched.init(1);
   }
 
