@@ -3,6 +3,7 @@ add_library(mfuse_kernels OBJECT
   adamw.cu
   cast.cu
   cross_entropy.cu
+  head_loss.cu
   join.cu
   norm_backward.cu
   norm_forward.cu

@@ -40,3 +40,12 @@ def our_attention(monkeypatch):
     if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("our attention kernel needs a Hopper GPU")
     monkeypatch.setenv("MFUSE_ATTENTION", "mfuse")
+
+
+@pytest.fixture
+def epilogues_at_any_size(monkeypatch):
+    """Takes our own products also where cuBLAS would be faster."""
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("our products need a Hopper GPU")
+    monkeypatch.setattr("mfuse.ops.head_odds.is_faster", lambda *sizes: True)
+    monkeypatch.setattr("mfuse.ops.mlp.is_faster", lambda *sizes: True)

@@ -21,7 +21,7 @@ from mfuse.fusion.deferred_loss import LOSSES, Pending
 from mfuse.fusion.deferred_steps import Steps
 from mfuse.fusion.lazy import NEED_MEMORY, LazyTensor
 from mfuse.fusion.ledger import Site, running
-from mfuse.ops import _backend, loss
+from mfuse.ops import _backend, head_odds, loss
 from mfuse.ops._autograd import first_order
 from mfuse.ops._backend import PLAIN_TYPES
 
@@ -83,7 +83,8 @@ class Source:
 
     def took_loss(self, result: Tensor, logits: Tensor) -> Tensor:
         self.loss_taken = True
-        self.note(_backend.choose(self.hidden))
+        latest = _backend.latest.choice
+        self.note(latest if latest is head_odds.IN_EPILOGUE else _backend.choose(self.hidden))
         return _Tie.apply(result, logits) if self.is_awaited and result.requires_grad else result
 
     def hook(self, func: Any, logits: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from mfuse.fusion.ledger import running
 from mfuse.fusion.patterns.adapters import fuse_adapters
 from mfuse.fusion.patterns.attention import fuse_attention
 from mfuse.fusion.patterns.context import Context, Surroundings
+from mfuse.fusion.patterns.feed_forward import fuse_feed_forwards
 from mfuse.fusion.patterns.head import fuse_heads
 from mfuse.fusion.patterns.head_norm import join_head_norms
 from mfuse.fusion.patterns.linear import fuse_projections
@@ -39,6 +40,7 @@ PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
     ("norm", fuse_norms),
     ("rope", join_head_norms),
     ("dropout-add", fuse_dropout_adds),
+    ("mlp", fuse_feed_forwards),
     ("mlp", fuse_projections),
 )
 _KIND_OF_OP = {"softmax": "softmax", "layer_norm": "norm", "rms_norm": "norm", "gelu": "mlp", "silu": "mlp"}

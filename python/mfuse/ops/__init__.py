@@ -7,6 +7,7 @@ from mfuse.ops.flash import attention
 from mfuse.ops.flash_masks import document_spans
 from mfuse.ops.loss import LabelError, linear_cross_entropy
 from mfuse.ops.masked_softmax import softmax
+from mfuse.ops.mlp import feed_forward
 from mfuse.ops.norm import dropout_add, layer_norm, rms_norm
 from mfuse.ops.rotary import rope
 
@@ -18,6 +19,7 @@ __all__ = [
     "document_spans",
     "dropout_add",
     "fallbacks",
+    "feed_forward",
     "gated_activation",
     "geglu",
     "launch_counts",

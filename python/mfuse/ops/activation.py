@@ -22,7 +22,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "relu_squared": lambda x: F.relu(x).square(),
 }
-_CODES = {name: code for code, name in enumerate(FUNCTIONS)}
+CODES = {name: code for code, name in enumerate(FUNCTIONS)}
 _GELU_FORMS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 # Whether `x` holds both the gate and the value that it gates, as the halves of its last axis.
@@ -32,7 +32,7 @@ _FORWARD = Kernel("activation_forward", Label("activation", "mlp"), tensors=10, 
 _BACKWARD = Kernel("activation_backward", Label("activation", "mlp"), tensors=10, pointers=1, scalars="q")
 
 
-def _halves(x: Tensor, up: Tensor | None, packing: int) -> tuple[Tensor, Tensor | None]:
+def halves(x: Tensor, up: Tensor | None, packing: int) -> tuple[Tensor, Tensor | None]:
     if packing == UNPACKED:
         return x, up
     first, second = x.tensor_split(2, -1)
@@ -43,7 +43,7 @@ def reference(
     x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None, name: str, packing: int
 ) -> Tensor:
     dtype = working_dtype(x.dtype)
-    gate, up = _halves(x, up, packing)
+    gate, up = halves(x, up, packing)
     out = FUNCTIONS[name](gate.to(dtype) if x_bias is None else gate.to(dtype) + x_bias)
     if up is not None:
         out = out * (up.to(dtype) if up_bias is None else up.to(dtype) + up_bias)
@@ -54,7 +54,7 @@ def reference(
 def _activation_forward(
     x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None, code: int, packing: int
 ) -> Tensor:
-    gate, up = _halves(even_rows(x), even_rows(up), packing)
+    gate, up = halves(even_rows(x), even_rows(up), packing)
     out = x.new_empty((*x.shape[:-1], gate.shape[-1]))
     inputs = (gate, strided_rows(x_bias), up, strided_rows(up_bias))
     _FORWARD((*inputs, even_rows(out), None, None, None, None, None), (None,), (code,))
@@ -79,8 +79,8 @@ def _activation_backward(
     x_grad = x.new_empty(x.shape)
     up_grad = None if up is None else x.new_empty(x.shape)
     x_bias_grad, up_bias_grad = empty_vector(out_grad, x_bias_dtype), empty_vector(out_grad, up_bias_dtype)
-    gate, up = _halves(even_rows(x), even_rows(up), packing)
-    gate_grad_rows, up_grad_rows = _halves(even_rows(x_grad), even_rows(up_grad), packing)
+    gate, up = halves(even_rows(x), even_rows(up), packing)
+    gate_grad_rows, up_grad_rows = halves(even_rows(x_grad), even_rows(up_grad), packing)
     inputs = (gate, strided_rows(x_bias), up, strided_rows(up_bias), None, even_rows(out_grad))
     _BACKWARD((*inputs, gate_grad_rows, x_bias_grad, up_grad_rows, up_bias_grad), (workspace_for(gate),), (code,))
     return x_grad, x_bias_grad, up_grad, up_bias_grad
@@ -92,7 +92,7 @@ class _Activation(torch.autograd.Function):
         ctx: Any, x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None, name: str, packing: int
     ) -> Tensor:
         ctx.save_for_backward(x, x_bias, up, up_bias)
-        ctx.code, ctx.packing = _CODES[name], packing
+        ctx.code, ctx.packing = CODES[name], packing
         return _activation_forward(x, x_bias, up, up_bias, ctx.code, packing)
 
     @staticmethod

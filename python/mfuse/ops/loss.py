@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from mfuse.ops import _annotation, _backend, _checks, _cublas
+from mfuse.ops import _annotation, _backend, _checks, _cublas, head_odds
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
 from mfuse.ops._layout import product_dtype, without_autocast, working_dtype
@@ -150,22 +150,32 @@ def _sweep_head(
     per_token = [None if t is None else t.contiguous() for t in (labels, loss, log_sum, loss_grad, log_sum_grad)]
     buffer = hidden.new_empty((min(chunk, tokens), weight.shape[0]))
     is_recomputed = _annotation.in_backward()
+    smoothing, scale, cap = constants
+    is_plain = labels is not None and bias is None and log_sum_grad is None and scale > 0 and not smoothing and not cap
+    in_epilogue = is_plain and head_odds.applies(hidden, weight, len(buffer))
     for start in range(0, tokens, chunk):
         rows = hidden[start : start + chunk]
         logits = buffer[: rows.shape[0]]
-        with _shown_product(rows, weight, 0 if is_recomputed else classes, rows, weight, bias, logits):
-            _cublas.multiply(rows, weight.t(), bias, logits)
         pointers = [None if t is None else t.data_ptr() + start * t.element_size() for t in per_token]
-        _CROSS_ENTROPY(
-            (logits,), pointers, (classes, ignore_index, *constants), moved_bytes=logits.nbytes * (1 + any(wanted))
-        )
-        if hidden_grad is not None:
-            rows_grad = hidden_grad[start : start + chunk]
-            with _shown_product(rows, weight, classes, logits, weight, rows_grad):
-                _cublas.multiply(logits, weight, None, rows_grad)
+        factors, rows_grad = None, None if hidden_grad is None else hidden_grad[start : start + chunk]
+        if in_epilogue:
+            rows, factors = head_odds.exponentiate(
+                rows, weight, logits, rows_grad, pointers[:4], classes, ignore_index, scale
+            )
+        else:
+            with _shown_product(rows, weight, 0 if is_recomputed else classes, rows, weight, bias, logits):
+                _cublas.multiply(rows, weight.t(), bias, logits)
+            _CROSS_ENTROPY(
+                (logits,), pointers, (classes, ignore_index, *constants), moved_bytes=logits.nbytes * (1 + any(wanted))
+            )
         if weight_grad is not None:
             with _shown_product(rows, weight, classes, logits, rows, weight_grad, weight_grad if start else None):
                 _add_weight_grad(weight_grad, logits, rows, first=start == 0)
+        if rows_grad is not None:  # after the weight's gradient, since `rows` may lie in its memory
+            with _shown_product(rows, weight, classes, logits, weight, rows_grad):
+                _cublas.multiply(logits, weight, None, rows_grad)
+            if factors is not None:
+                rows_grad *= factors
         if bias_grad is not None:
             _, column_sums = join_columns([logits], torch.float32)
             assert column_sums is not None

@@ -12,10 +12,12 @@ BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.flo
 
 NORM = ("norm_forward", "norm_backward")
 ACTIVATION = ("activation_forward", "activation_backward")
+MLP = ("mlp_forward", "mlp_backward")
 SOFTMAX = ("softmax_forward", "softmax_backward")
 ATTENTION = ("attention_forward", "attention_backward")
 ROPE = ("rope",)
 LOSS = ("cross_entropy",)
+HEAD_LOSS = ("head_loss",)
 JOIN = ("join_columns",)
 CLIPPED_ADAMW = ("gradient_norm", "adamw")
 

@@ -91,6 +91,11 @@ def linear(x, weight, bias=None):
     return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
+def feed_forward(x, weight, down_weight, activation, bias=None, up_weight=None, up_bias=None, down_bias=None):
+    hidden = ACTIVATIONS[activation](linear(x, weight, bias))
+    return linear(hidden if up_weight is None else hidden * linear(x, up_weight, up_bias), down_weight, down_bias)
+
+
 def linear_cross_entropy(hidden, weight, labels, bias=None, logit_scale=1.0, softcap=None, **options):
     """The logits are in the dtype of `hidden`, and the loss in at least fp32, as under autocast."""
     rows = hidden.reshape(-1, hidden.shape[-1])  # on a matrix, `linear` adds the bias before it rounds

@@ -9,7 +9,21 @@ import pytest
 import torch
 from accuracy_rule import both_passes
 from op_catalog import OPS, each_op
-from op_target import ATTENTION, BF16, CLIPPED_ADAMW, FP32, JOIN, LOSS, NORM, ROPE, SOFTMAX, both_sizes, every_dtype
+from op_target import (
+    ATTENTION,
+    BF16,
+    CLIPPED_ADAMW,
+    FP32,
+    HEAD_LOSS,
+    JOIN,
+    LOSS,
+    MLP,
+    NORM,
+    ROPE,
+    SOFTMAX,
+    both_sizes,
+    every_dtype,
+)
 from tensor_layouts import unaligned
 
 import mfuse
@@ -94,6 +108,29 @@ def test_blocks_that_sum_columns_loop_over_rows(gpu, op):
     blocks, rows_per_turn = 16 * multiprocessors(), 32
 
     run(gpu, op.kernels, op.fused, op.inputs(gpu, (blocks * rows_per_turn + 3, 8), BF16))
+
+
+# More tiles than clusters, ragged edges, and steps both fewer and more than the epilogue's turns.
+@pytest.mark.usefixtures("epilogues_at_any_size")
+@pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
+@pytest.mark.parametrize(
+    ("dtype", "transposed", "rows", "depth"), [(BF16, False, 128 * 133, 72), (torch.float16, True, 300, 584)]
+)
+def test_mlp_products(gpu, gated, dtype, transposed, rows, depth):
+    shapes = {"weight": (72, depth), "bias": (72,), "down_weight": (depth, 72)}
+    shapes |= {"up_weight": (72, depth), "up_bias": (72,)} if gated else {}
+    inputs = {name: gpu.leaf(shape, dtype, std=0.05) for name, shape in shapes.items()}
+    inputs = {name: tensor.t().contiguous().t() if transposed else tensor for name, tensor in inputs.items()}
+
+    run(gpu, MLP, partial(ops.feed_forward, activation="silu"), inputs | {"x": gpu.leaf((rows + 3, depth), dtype)})
+
+
+@pytest.mark.usefixtures("epilogues_at_any_size")
+@pytest.mark.parametrize(("classes", "std"), [(128 * 133 + 3, 0.1), (301, 20.0)], ids=["one-try", "two-tries"])
+def test_head_product(gpu, classes, std):
+    inputs = {"hidden": gpu.leaf((37, 72), BF16), "weight": gpu.leaf((classes, 72), BF16, std=std)}
+
+    run(gpu, HEAD_LOSS, ops.linear_cross_entropy, inputs | {"labels": gpu.integers(classes, (37,))})
 
 
 @every_dtype

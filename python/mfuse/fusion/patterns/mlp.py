@@ -13,6 +13,7 @@ from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.graph.spellings import PRODUCTS
 from mfuse.fusion.patterns import linear
 from mfuse.fusion.patterns.context import Context
+from mfuse.fusion.patterns.feed_forward import ACTIVATION, FusedActivation
 from mfuse.ops import activation
 
 _NONLINEAR = frozenset(["tanh", "sigmoid", "erf", "erfc", "exp", "relu", "silu", "gelu"])
@@ -135,6 +136,7 @@ def _replace(context: Context, x: Node, match: _Match, producer: Node) -> None:
     fused = context.call(
         result, fused_activation, (x, x_bias, up, up_bias), value(result).to(dtype), module=site.module
     )
+    fused.meta[ACTIVATION] = FusedActivation(name, packing, site)
     context.replace_fused(result, fused)
 
 

@@ -1,0 +1,75 @@
+/* Matrix products with epilogues, for Hopper alone (see mfuse_check_hopper). The conventions of kernels.h hold. */
+#ifndef MFUSE_PRODUCTS_H_
+#define MFUSE_PRODUCTS_H_
+
+/* NOLINTBEGIN(modernize-*): this header is C. */
+#include "mfuse/kernels.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* The two products of an MLP that make tensors of its hidden width, each with the activation's share of the
+ * work done on the way out. `shape` is that of the hidden values, and `depth` the width of x or of out_grad.
+ *
+ * All but the biases and their gradients have one 16-bit type, and evenly spaced rows that start and end on 16-byte
+ * boundaries. A weight is stored as shape[3] rows of `depth`, or if `transposed` as `depth`
+ * rows of shape[3]. Products are rounded to 16 bits before anything else is done to them.
+ *
+ * hidden = activation(x @ weight^T + bias) * (x @ up_weight^T + up_bias), or the first factor alone without
+ * `up_weight`. `slope` and `up_slope`, which only the backward call needs, are hidden's derivatives by those two
+ * products. */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor x, weight, bias, up_weight, up_bias;
+  mfuse_tensor hidden, slope, up_slope;
+  void* workspace; /* 16-byte aligned */
+  int64_t depth, transposed, activation;
+} mfuse_mlp_forward_args;
+mfuse_status mfuse_mlp_forward(const mfuse_mlp_forward_args* args, void* stream);
+
+/* grad = (out_grad @ down_weight^T) * slope, and bias_grad sums its columns; the same for the `up_` tensors.
+ * The down projection's weight is `transposed` here if it is stored as torch.nn.Linear stores it. */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor out_grad, down_weight, slope, up_slope;
+  mfuse_tensor grad, bias_grad, up_grad, up_bias_grad;
+  void* workspace; /* 16-byte aligned */
+  int64_t depth, transposed;
+} mfuse_mlp_backward_args;
+mfuse_status mfuse_mlp_backward(const mfuse_mlp_backward_args* args, void* stream);
+
+/* Bytes of `workspace` for either call, with room to sum biases' gradients or without. Negative on failure. */
+int64_t mfuse_mlp_workspace_bytes(int64_t rows, int64_t width, int64_t sums_biases);
+
+/* Cross-entropy of z = scale * hidden @ weight^T over the first `classes` of the shape[3] columns, with no pass over
+ * the logits: the product's epilogue exponentiates and sums them. `hidden` has rows of `depth`, and `weight` shape[3]
+ * such rows. All matrices are bfloat16, laid out as above. A label out of range gives a NaN loss.
+ *
+ * With `loss_grad`, the gradient of the product is odds * factors, by rows, and zero in the padding. So hidden's
+ * gradient is (odds @ weight) * factors, and the weight's is odds^T @ scaled_hidden, where scaled_hidden = hidden *
+ * factors.
+ *
+ * The exponentials are relative to the label's. If some row's loss is above about 87, the product is computed twice. */
+typedef struct {
+  int64_t size, shape[4];
+  mfuse_tensor hidden, weight, odds, scaled_hidden;
+  const int64_t* labels;
+  const float* loss_grad;          /* one per row; needs odds and factors */
+  float *loss, *log_sum, *factors; /* one per row; log_sum is log(sum(exp(z))) */
+  void* workspace;                 /* 16-byte aligned */
+  int64_t depth, classes, ignore_index;
+  double scale; /* positive */
+} mfuse_head_loss_args;
+mfuse_status mfuse_head_loss(const mfuse_head_loss_args* args, void* stream);
+
+/* Negative on failure. */
+int64_t mfuse_head_loss_workspace_bytes(int64_t rows, int64_t width);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+#endif /* MFUSE_PRODUCTS_H_ */

@@ -1,0 +1,101 @@
+"""A fused activation between linear layers that serve it alone, which can move into their products' epilogues.
+
+This comes after the patterns that take the down projection's bias, so it finds the activations already fused.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Node
+
+from mfuse.fusion.graph import nodes
+from mfuse.fusion.graph.nodes import op, shape, value
+from mfuse.fusion.ledger import Site
+from mfuse.fusion.patterns.context import Context
+from mfuse.fusion.patterns.linear import is_linear
+from mfuse.fusion.patterns.residual import dropout_probability
+from mfuse.ops import activation, mlp, projection
+
+ACTIVATION = "mfuse_activation"  # the key, in a node's meta, of a `FusedActivation`
+
+
+class FusedActivation(NamedTuple):
+    """Its node's arguments are x, x_bias, up and up_bias."""
+
+    name: str
+    packing: int
+    site: Site
+
+
+def _product_behind(node: Node) -> tuple[Node, list[Node]] | None:
+    """The input and the weights, if `node` is their product and has no other use."""
+    if len(node.users) != 1:
+        return None
+    if is_linear(node):
+        return (op(node).x, [op(node).weight]) if op(node).bias is None else None
+    joined: Any = op(node).x if op(node).name == "getitem" else None
+    if joined is None or joined.target is not projection.project:
+        return None
+    x, _, widths, count, *parameters = joined.args
+    return (x, parameters) if len(widths) == 1 and len(parameters) == count == 2 else None
+
+
+def _first_products(fused: Node) -> tuple[Node, list[Node]] | None:
+    factors: Any = fused.args[::2]
+    gate, up = factors
+    if gate is up or any(each is not None and nodes.dtype(each) != nodes.dtype(fused) for each in factors):
+        return None
+    first = _product_behind(gate)
+    if first is None or up is None:
+        return first
+    second = _product_behind(up)
+    if second is None or second[0] is not first[0] or nodes.dtype(second[1][0]) != nodes.dtype(first[1][0]):
+        return None
+    # Their gradients would be one product, which a frozen one has no part in.
+    alike = value(first[1][0]).requires_grad == value(second[1][0]).requires_grad
+    return (first[0], first[1] + second[1]) if alike else None
+
+
+def _down_projection(fused: Node) -> Node | None:
+    hidden = fused
+    while (user := nodes.only_user(hidden)) and not is_linear(user):
+        keeps_values = nodes.is_cast(user) and nodes.dtype(user) == nodes.dtype(fused)
+        if not keeps_values and dropout_probability(user) != 0:
+            return None
+        hidden = user
+    is_input = user is not None and op(user).x is hidden and op(user).weight is not hidden
+    return user if user and is_input and nodes.dtype(user) == nodes.dtype(fused) else None
+
+
+def _replace(context: Context, fused: Node, x: Node, weights: list[Node], down: Node) -> None:
+    name, packing, site = fused.meta[ACTIVATION]
+    spec = mlp.Spec(nodes.dtype(fused), name, activation.GATE_FIRST if len(weights) == 2 else packing)
+    out_width = int(shape(op(down).weight)[0])
+
+    def fused_widen(x: Tensor, bias: Tensor | None, up_bias: Tensor | None, *weights: Tensor) -> mlp.Hidden:
+        hidden = mlp.widen(x, spec, out_width, bias, up_bias, *weights)
+        site.ran()
+        return hidden
+
+    arguments = (x, *fused.args[1::2], *weights)
+    hidden = context.call(fused, fused_widen, arguments, (value(fused),), {x: spec.dtype}, module=site.module)
+    arguments = hidden, op(down).weight, op(down).bias
+    context.replace(down, context.call(down, mlp.narrow, arguments, value(down), module=context.module_of(down)))
+    # Pruning stops at fused ops, whose effects it cannot know.
+    products = [op(source).x for source in fused.all_input_nodes if op(source).name == "getitem"]
+    context.prune(fused)
+    for joined in products:
+        if joined.target is projection.project:
+            context.prune(joined)
+
+
+def fuse_feed_forwards(context: Context) -> None:
+    for fused in context.each():
+        if ACTIVATION not in fused.meta:
+            continue
+        first, down = _first_products(fused), _down_projection(fused)
+        if first is None or down is None:
+            continue
+        widths = [int(size) for weight in (first[1][0], op(down).weight) for size in shape(weight)]
+        if mlp.can_run(value(fused).device, nodes.dtype(fused), widths):
+            _replace(context, fused, *first, down)

@@ -1,0 +1,77 @@
+"""The output head's product with the softmax in its epilogue, on Hopper, so that no kernel passes over the logits.
+
+It writes exponentials that are not yet divided by their row's sum. That factor goes to the narrow operand or result of
+each gradient's product instead.
+"""
+
+import functools
+from ctypes import c_int64
+
+import torch
+from torch import Tensor
+
+from mfuse import _library
+from mfuse.ops import _annotation, _backend, _native
+from mfuse.ops._annotation import Label
+from mfuse.ops._native import Kernel
+
+IN_EPILOGUE = _backend.Choice("cuda", note="in the product's epilogue")
+_HEAD_LOSS = Kernel("head_loss", Label("head_mm", "loss"), tensors=4, pointers=6, scalars="3qd")
+
+
+def is_faster(rows: int, depth: int, width: int) -> bool:
+    return rows >= 1024 and rows * width >= 1 << 24 and depth <= 4096
+
+
+def applies(hidden: Tensor, weight: Tensor, chunk: int) -> bool:
+    """fp16 lacks the range for the exponentials."""
+    if hidden.dtype != torch.bfloat16 or not _backend.has_hopper_kernels(hidden.device):
+        return False
+    depth = hidden.shape[1]
+    is_aligned = all(
+        t.stride(1) == 1 and t.stride(0) >= depth and (t.stride(0) | depth) % 8 == 0 and t.data_ptr() % 16 == 0
+        for t in (hidden, weight)
+    )
+    return is_aligned and depth > 0 and is_faster(chunk, depth, weight.shape[0])
+
+
+@functools.lru_cache(maxsize=256)
+def _workspace_bytes(rows: int, width: int) -> int:
+    size: int = _library.function("mfuse_head_loss_workspace_bytes", c_int64, c_int64, c_int64)(rows, width)
+    if size < 0:
+        raise RuntimeError(f"mfuse_head_loss_workspace_bytes: {_native.last_error()}")
+    return size
+
+
+def exponentiate(
+    rows: Tensor,
+    weight: Tensor,
+    odds: Tensor,
+    spare: Tensor | None,
+    per_token: list[int | None],
+    classes: int,
+    ignore_index: int,
+    scale: float,
+) -> tuple[Tensor, Tensor | None]:
+    """`per_token` are the addresses of the labels, the losses, the log-sum-exps and the losses' gradients, if any.
+
+    With gradients, the logits' gradient is then `odds * factors`. Returns `rows * factors`, and the factors.
+    A step's memory peaks here, so that result and the workspace lie in `spare`, an fp32 tensor of the rows' shape.
+    """
+    _backend.record("linear_cross_entropy", IN_EPILOGUE)
+    labels, loss, log_sum, loss_grad = per_token
+    scaled, workspace = (None, None) if spare is None else spare.view(rows.dtype).view(2, *rows.shape)
+    if workspace is None or workspace.nbytes < _workspace_bytes(*odds.shape):
+        workspace = rows.new_empty(_workspace_bytes(*odds.shape), dtype=torch.uint8)
+    factors = None if loss_grad is None else rows.new_empty((len(rows), 1), dtype=torch.float32)
+    if scaled is None and factors is not None:
+        scaled = rows.new_empty(rows.shape)
+    flops = 2 * rows.numel()
+    _HEAD_LOSS(
+        (rows, weight, None if factors is None else odds, scaled),
+        (labels, loss_grad, loss, log_sum, factors, workspace),
+        (rows.shape[1], classes, ignore_index, scale),
+        like=odds,
+        flops=(flops * len(weight), 0 if _annotation.in_backward() else flops * classes),
+    )
+    return rows if scaled is None else scaled, factors

@@ -1,0 +1,337 @@
+"""A whole MLP on Hopper, with the activation and its derivative in the epilogues of our own products.
+
+`widen` computes the hidden values and, in place of the activation's arguments, its slopes. `narrow` applies the down
+projection, and its backward product multiplies by the slopes. So the hidden values' gradient never exists: to autograd
+the slopes stand for the first products' results, and it is their gradient that `narrow` hands to `widen`.
+"""
+
+import functools
+from collections.abc import Sequence
+from ctypes import c_int64
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+from mfuse import _library
+from mfuse.ops import _annotation, _backend, _checks, _native
+from mfuse.ops._annotation import Label
+from mfuse.ops._autograd import first_order
+from mfuse.ops._layout import dtypes_of, even_rows, grad_dtypes, product_dtype, strided_rows, without_autocast
+from mfuse.ops._native import Kernel, launcher
+from mfuse.ops.activation import CODES, FUNCTIONS, GATE_FIRST, GATE_SECOND, UNPACKED, activate, halves
+from mfuse.ops.projection import _stacked, join_columns, product, project
+
+ALIGNMENT = 8  # elements: the copy engine takes rows on 16-byte boundaries
+IN_EPILOGUE = _backend.Choice("cuda", note="in the products' epilogues")
+
+_TILE = 256
+_FEWEST_ELEMENTS = 2**22  # of the hidden values: fewer leave multiprocessors without a tile
+_FORWARD = Kernel("mlp_forward", Label("mlp_mm", "mlp"), tensors=8, pointers=1, scalars="3q")
+_BACKWARD = Kernel("mlp_backward", Label("mlp_mm", "mlp"), tensors=8, pointers=1, scalars="2q")
+
+
+class Spec(NamedTuple):
+    dtype: torch.dtype
+    activation: str
+    packing: int  # of the weights, once they are stacked
+
+
+class Hidden(NamedTuple):
+    values: Tensor
+    slopes: Tensor | None  # None if autograd reaches the first products through `values`, or need not reach them
+    packing: int
+    bias: Tensor | None
+    up_bias: Tensor | None
+
+
+def can_run(device: torch.device, dtype: torch.dtype, widths: Sequence[int]) -> bool:
+    """`widths` are those of the input, the hidden values and the output."""
+    fits = dtype in (torch.bfloat16, torch.float16) and all(width > 0 and width % ALIGNMENT == 0 for width in widths)
+    return fits and _backend.has_hopper_kernels(device)
+
+
+def _tiles_at_once() -> int:
+    """Two multiprocessors share a tile."""
+    return (torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else 132) // 2
+
+
+_tiles_at_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_faster(rows: int, depth: int, width: int) -> bool:
+    """Our tiles have one size, so a last wave that is nearly empty can waste more than the epilogues save.
+
+    They save about as much as 600 columns of depth cost. `benchmarks/mlp.py --shapes` checks this rule.
+    """
+    tiles, at_once = -(-rows // _TILE) * -(-width // _TILE), _tiles_at_once()
+    room = -(-tiles // at_once) * at_once * _TILE**2
+    return rows * width >= _FEWEST_ELEMENTS and rows * width * (depth + 600) >= room * depth
+
+
+def _is_selectively_checkpointed() -> bool:
+    """Its policies keep the results of PyTorch's products, and would have ours computed twice."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        return False
+    modes: list[Any] = _get_current_dispatch_mode_stack()
+    return any(isinstance(mode, _CachingTorchDispatchMode | _CachedTorchDispatchMode) for mode in modes)
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    """As the copy engine can read it. A view of FSDP's flat parameter, for one, may start anywhere."""
+    if isinstance(matrix, FakeTensor):
+        return matrix
+    recorder = _native.observer.current
+    fits = matrix.stride(1) == 1 and matrix.stride(0) % ALIGNMENT == 0 and matrix.stride(0) >= matrix.shape[1]
+    fits = fits and matrix.data_ptr() % 16 == 0 and (recorder is None or recorder.stays_aligned(matrix))
+    return matrix if fits else matrix.clone(memory_format=torch.contiguous_format)
+
+
+def _is_transposed(weight: Tensor) -> bool:
+    return weight.stride(0) == 1
+
+
+def _stored(weight: Tensor | None, transposed: bool) -> Tensor | None:
+    return None if weight is None else _aligned(weight.t() if transposed else weight)
+
+
+@functools.lru_cache(maxsize=256)
+def _workspace_bytes(rows: int, width: int, sums_biases: bool) -> int:
+    size: int = _library.function("mfuse_mlp_workspace_bytes", c_int64, *[c_int64] * 3)(rows, width, sums_biases)
+    if size < 0:
+        raise RuntimeError(f"mfuse_mlp_workspace_bytes: {_native.last_error()}")
+    return size
+
+
+def _workspace(hidden: Tensor, sums_biases: bool) -> Tensor | None:
+    if isinstance(hidden, FakeTensor):
+        return None
+    return hidden.new_empty(_workspace_bytes(*hidden.shape, sums_biases), dtype=torch.uint8)
+
+
+@launcher(
+    "(Tensor x, Tensor[] weights, Tensor? bias, Tensor? up_bias, int code, int packing, bool slopes)"
+    " -> (Tensor, Tensor?)"
+)
+def _mlp_forward(
+    x: Tensor, weights: list[Tensor], bias: Tensor | None, up_bias: Tensor | None, code: int, packing: int, slopes: bool
+) -> tuple[Tensor, Tensor | None]:
+    (rows, depth), columns = x.shape, sum(weight.shape[0] for weight in weights)
+    parts = weights if len(weights) == 2 or packing == UNPACKED else weights[0].tensor_split(2)
+    gate, up = (parts[0], None) if packing == UNPACKED else parts[::-1] if packing == GATE_SECOND else parts
+    hidden, all_slopes = x.new_empty((rows, gate.shape[0])), x.new_empty((rows, columns)) if slopes else None
+    transposed, flops = _is_transposed(gate), 2 * rows * depth * columns
+    is_recomputed = _native.observer.current is None and _annotation.in_backward()
+    inputs = _aligned(x), _stored(gate, transposed), strided_rows(bias), _stored(up, transposed), strided_rows(up_bias)
+    _FORWARD(
+        (*inputs, hidden, *((None, None) if all_slopes is None else halves(all_slopes, None, packing))),
+        (_workspace(hidden, False),),
+        (depth, transposed, code),
+        like=hidden,
+        flops=(flops, 0 if is_recomputed else flops),
+    )
+    return hidden, all_slopes
+
+
+@launcher(
+    "(Tensor out_grad, Tensor weight, Tensor slopes, int packing, ScalarType? bias_dtype, ScalarType? up_bias_dtype)"
+    " -> (Tensor, Tensor?, Tensor?)"
+)
+def _mlp_backward(
+    out_grad: Tensor,
+    weight: Tensor,
+    slopes: Tensor,
+    packing: int,
+    bias_dtype: torch.dtype | None,
+    up_bias_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    (depth, width), grads, transposed = weight.shape, slopes.new_empty(slopes.shape), not _is_transposed(weight)
+    bias_grad, up_bias_grad = (slopes.new_empty(width, dtype=d) if d else None for d in (bias_dtype, up_bias_dtype))
+    (grad, up_grad), flops = halves(grads, None, packing), 2 * out_grad.shape[0] * depth * width
+    inputs = _aligned(out_grad), _stored(weight.t(), transposed), *halves(_aligned(slopes), None, packing)
+    _BACKWARD(
+        (*inputs, grad, bias_grad, up_grad, up_bias_grad),
+        (_workspace(grad, bool(bias_dtype or up_bias_dtype)),),
+        (depth, transposed),
+        like=grad,
+        flops=(flops, flops),
+    )
+    return grads, bias_grad, up_bias_grad
+
+
+def _weight_grad(grad: Tensor, rows: Tensor, dtype: torch.dtype, transposed: bool) -> Tensor:
+    return product(rows.t(), grad, dtype).t() if transposed else product(grad.t(), rows, dtype)
+
+
+class _Widen(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, spec: Spec, bias: Tensor | None, up_bias: Tensor | None, *weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        rows, cast = x.reshape(-1, x.shape[-1]).to(spec.dtype), _cast(weights, spec.dtype)
+        hidden, slopes = _mlp_forward(rows, cast, bias, up_bias, CODES[spec.activation], spec.packing, True)
+        assert slopes is not None
+        ctx.save_for_backward(rows if any(ctx.needs_input_grad[4:]) else None, *cast * ctx.needs_input_grad[0])
+        ctx.x_shape, ctx.count, ctx.weight_dtype = x.shape, len(weights), weights[0].dtype
+        ctx.transposed = len(weights) == 1 and _is_transposed(cast[0])
+        ctx.mark_non_differentiable(hidden)
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return hidden, slopes
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, _: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        x_grad = None
+        weight_grads: Sequence[Tensor | None] = [None] * ctx.count
+        if grad is None:
+            return None, None, None, None, *weight_grads
+        rows, *weights = ctx.saved_tensors
+        with without_autocast(grad):
+            if weights:
+                first, *others = grad.tensor_split(len(weights), 1)
+                x_grad = torch.mm(first, weights[0])
+                x_grad = (torch.addmm(x_grad, others[0], weights[1]) if others else x_grad).view(ctx.x_shape)
+            if rows is not None:
+                weight_grads = _weight_grad(grad, rows, ctx.weight_dtype, ctx.transposed).tensor_split(ctx.count)
+        return x_grad, None, None, None, *weight_grads
+
+
+class _Narrow(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        slopes: Tensor,
+        bias: Tensor | None,
+        up_bias: Tensor | None,
+        weight: Tensor,
+        down_bias: Tensor | None,
+        hidden: Tensor,
+        packing: int,
+    ) -> Tensor:
+        rows, cast = hidden.view(-1, hidden.shape[-1]), weight.to(hidden.dtype)
+        out = torch.mm(rows, cast.t()) if down_bias is None else torch.addmm(down_bias.to(cast.dtype), rows, cast.t())
+        ctx.save_for_backward(slopes, cast, rows if ctx.needs_input_grad[3] else None)
+        ctx.packing, ctx.dtypes = packing, dtypes_of(slopes, bias, up_bias, weight, down_bias)
+        # Not marked as a view, so that the caller may modify it in place, as with any linear layer's output.
+        result: Tensor = torch.ops.aten._unsafe_view.default(out, (*hidden.shape[:-1], weight.shape[0]))
+        return result
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        slopes, weight, rows = ctx.saved_tensors
+        _, bias_dtype, up_bias_dtype, weight_dtype, down_bias_dtype = grad_dtypes(ctx.needs_input_grad, ctx.dtypes)
+        grad = even_rows(out_grad)
+        down_bias_grad = join_columns([grad], down_bias_dtype)[1] if down_bias_dtype else None
+        # First, so that the hidden values are freed before their width is needed again.
+        with without_autocast(grad):
+            weight_grad = _weight_grad(grad, rows, weight_dtype, _is_transposed(weight)) if weight_dtype else None
+        if not torch.compiler.is_compiling():
+            ctx.maybe_clear_saved_tensors()
+        del rows
+        grads = _mlp_backward(grad, weight, slopes, ctx.packing, bias_dtype, up_bias_dtype)
+        return *grads, weight_grad, down_bias_grad, None, None
+
+
+def _cast(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Stacked if they must be copied anyway, which makes one product of the input's gradient."""
+    return list(weights) if weights[0].dtype == dtype else [_stacked(weights, dtype)]
+
+
+def _linear(x: Tensor, dtype: torch.dtype, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.dtype == dtype:
+        return F.linear(x.to(dtype), weight, None if bias is None else bias.to(dtype))
+    return project(x, dtype, (weight.shape[0],), 1, weight, *([] if bias is None else [bias]))[0]
+
+
+def _in_two_passes(x: Tensor, spec: Spec, bias: Tensor | None, up_bias: Tensor | None, *weights: Tensor) -> Tensor:
+    dtype, name, packing = spec
+    if len(weights) == 1:
+        return activate(_linear(x, dtype, weights[0]), bias, None, up_bias, name, packing)
+    if weights[0].dtype == dtype and not weights[0].requires_grad:  # nothing would repay stacking them
+        gate, up = (_linear(x, dtype, weight) for weight in weights)
+        return activate(gate, bias, up, up_bias, name, UNPACKED)
+    (both,) = project(x, dtype, (2 * weights[0].shape[0],), 2, *weights)
+    return activate(both, bias, None, up_bias, name, packing)
+
+
+def widen(
+    x: Tensor, spec: Spec, out_width: int, bias: Tensor | None, up_bias: Tensor | None, *weights: Tensor
+) -> Hidden:
+    """The first half of an MLP, from checked arguments. Its result must go to `narrow`, and nowhere else.
+
+    `weights` are one, or a gate's and its partner's of one dtype and shape, with the packing GATE_FIRST.
+    """
+    gated, depth = spec.packing != UNPACKED, x.shape[-1]
+    width = weights[0].shape[0] // (2 if gated and len(weights) == 1 else 1)
+    if (
+        _backend.choose(x, bias, up_bias, *weights).backend != "cuda"
+        or not can_run(x.device, spec.dtype, (depth, width, out_width))
+        or not is_faster(x.numel() // depth, depth, width)
+        or _is_selectively_checkpointed()
+    ):
+        return Hidden(_in_two_passes(x, spec, bias, up_bias, *weights), None, spec.packing, None, None)
+
+    _backend.record("mlp", IN_EPILOGUE)
+    if torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in (x, bias, up_bias, *weights)
+    ):
+        constants = [None if each is None else each.detach() for each in (bias, up_bias)]
+        hidden, slopes = _Widen.apply(x, spec, *constants, *weights)  # type: ignore[no-untyped-call]
+    else:
+        rows, cast = x.reshape(-1, depth).to(spec.dtype), _cast(weights, spec.dtype)
+        hidden, slopes = _mlp_forward(rows, cast, bias, up_bias, CODES[spec.activation], spec.packing, False)
+    return Hidden(hidden.view(*x.shape[:-1], width), slopes, spec.packing, bias, up_bias)
+
+
+def narrow(hidden: Hidden, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The down projection."""
+    if hidden.slopes is None:
+        return _linear(hidden.values, hidden.values.dtype, weight, bias)
+    arguments = hidden.slopes, hidden.bias, hidden.up_bias, weight, bias, hidden.values, hidden.packing
+    return _Narrow.apply(*arguments)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def feed_forward(
+    x: Tensor,
+    weight: Tensor,
+    down_weight: Tensor,
+    activation: str,
+    *,
+    bias: Tensor | None = None,
+    up_weight: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """`linear(activation(linear(x, weight, bias)) * linear(x, up_weight, up_bias), down_weight, down_bias)`.
+
+    Without `up_weight` there is no second factor. The products have autocast's dtype, or else that of `x`.
+    """
+    _checks.floats("x", x)
+    _checks.one_of("activation", activation, FUNCTIONS)
+    for name, matrix in (("weight", weight), ("down_weight", down_weight)):
+        _checks.floats(name, matrix, x)
+        if matrix.dim() != 2:
+            raise ValueError(f"{name} must be a matrix, not of shape {tuple(matrix.shape)}")
+    width, out_width = weight.shape[0], down_weight.shape[0]
+    _checks.shaped("weight", weight, (width, x.shape[-1]), x)
+    _checks.shaped("up_weight", up_weight, weight.shape, x)
+    _checks.shaped("down_weight", down_weight, (out_width, width), x)
+    _checks.shaped("bias", bias, (width,), x)
+    _checks.shaped("up_bias", up_bias, (width,), x)
+    _checks.shaped("down_bias", down_bias, (out_width,), x)
+    if up_weight is None and up_bias is not None:
+        raise ValueError("up_bias needs up_weight")
+    if up_weight is not None and up_weight.dtype != weight.dtype:
+        raise TypeError(f"up_weight must have the dtype of weight, {weight.dtype}, not {up_weight.dtype}")
+
+    spec = Spec(product_dtype(x), activation, UNPACKED if up_weight is None else GATE_FIRST)
+    weights = [weight] if up_weight is None else [weight, up_weight]
+    if _backend.choose(down_weight, down_bias).backend != "cuda":
+        return _linear(_in_two_passes(x, spec, bias, up_bias, *weights), spec.dtype, down_weight, down_bias)
+    return narrow(widen(x, spec, out_width, bias, up_bias, *weights), down_weight, down_bias)
