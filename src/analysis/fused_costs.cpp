@@ -8,6 +8,7 @@ namespace {
 constexpr double kCopyShare = 0.9;        // Of the datasheet's bandwidth.
 constexpr double kKernelShare = 0.875;    // Of a copy's.
 constexpr double kSustainedShare = 0.71;  // Of the peak: 700 of 989 TFLOP/s, at the power limit.
+constexpr double kEpilogueShare = 0.25;   // Of the time of a kernel that does the same.
 constexpr double kShortestKernel = 2'500;
 
 // Causal flash attention reaches `limit * length / (length + half_length)` of the peak.
@@ -114,6 +115,7 @@ Replacement replace(const Region& region, const Hardware& hardware) {
   replacement.is_rough = !moving || region.elements == 0;
   const double longest = region.kind == Fusion::kAttention ? 0 : sums.longest_forward + sums.longest_backward;
   double after = replacement.is_rough ? longest : moving.value_or(0);
+  if (region.fits_epilogue && hardware.device.compute_major == 9) after *= kEpilogueShare;
   if (region.kind == Fusion::kAttention) after += attention_time(region, sums, hardware);
   if (region.kind == Fusion::kLoss) after += head_time(region, sums, hardware);
   replacement.time_after = std::min(replacement.time_before, std::max(after, passes * kShortestKernel));

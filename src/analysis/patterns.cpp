@@ -12,6 +12,7 @@ using Index = std::ptrdiff_t;
 
 constexpr Index kReach = 32;  // No pattern is longer, which also keeps the search linear.
 constexpr double kWidestHead = 256;
+constexpr double kFewestForEpilogue = 1 << 22;  // Elements.
 
 bool has_role(const Call& call, std::initializer_list<Role> roles) {
   return std::ranges::find(roles, call.role) != roles.end();
@@ -133,6 +134,7 @@ class Matcher {
     Region& region = open(Fusion::kLoss, loss, head, last);
     region.first_product = &at(head);
     moves(region, logits, product.width, product.width);  // The gradient overwrites the logits.
+    region.fits_epilogue = product.width == 2 && logits >= 8 * kFewestForEpilogue;
   }
 
   void match_softmax(Index softmax) {
@@ -217,6 +219,7 @@ class Matcher {
     if (gates_later) take(last + 2, last + 2, region);
     const double width = at(*product).product->width;
     moves(region, count, (is_gated ? 3 : 2) * width, (is_gated ? 5 : 3) * width);
+    region.fits_epilogue = width == 2 && count >= kFewestForEpilogue;
   }
 
   // Between the projections and attention: products with a table, and halves that are joined again.

@@ -22,6 +22,7 @@ struct Region {
   double backward_bytes = 0;
 
   const Call* first_product = nullptr;  // Of attention and of the loss.
+  bool fits_epilogue = false;           // It can be done on the way out of a 16-bit product.
   bool is_causal = false;
   bool has_dropout = false;
 };

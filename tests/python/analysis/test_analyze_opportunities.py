@@ -73,8 +73,8 @@ def train(tmp_path, model, **options):
     ("model", "kind", "ops", "bytes_per_element"),
     [
         (rms_norm, "norm", "pow mean add rsqrt mul mul", 4 + 8),
-        (swiglu, "mlp", "silu mul", 6 + 10),
-        (gelu_formula, "mlp", "pow mul tanh add mul", 4 + 6),
+        (swiglu, "mlp", "silu mul", (6 + 10) / 4),  # Hopper has it in epilogues
+        (gelu_formula, "mlp", "pow mul tanh add mul", (4 + 6) / 4),
         (rope, "rope", "mul neg cat mul add", 4 + 4),
         (softmax, "softmax", "mul softmax dropout", 4 + 6),
         (dropout_add, "dropout-add", "dropout add", 6 + 4),
@@ -115,7 +115,7 @@ def test_the_loss_also_aligns_its_vocabulary(tmp_path):
         chain(trace, ("cross_entropy_loss", [TOKENS, 50257], [TOKENS]))
 
     (found,) = train(tmp_path, head)["opportunities"]
-    fused_us = 3 * (6 * TOKENS * WIDTH * 50257 / 700e6 + 4 * TOKENS * 50257 / BYTES_PER_US)
+    fused_us = 3 * (6 * TOKENS * WIDTH * 50257 / 700e6 + 4 * TOKENS * 50257 / BYTES_PER_US / 4)
     assert (found["kind"], found["time_us"] - found["saving_us"]) == ("loss", approx(fused_us, rel=0.01))
 
 
