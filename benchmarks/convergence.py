@@ -66,6 +66,7 @@ def train(name: str, dropout: float, fused: bool, path: Path | None, steps: int)
     torch.manual_seed(0)
     model = _build(name, dropout).to(harness.DEVICE).train()
     if fused:
+        mfuse.ops.head_odds.is_faster = lambda *_: True  # what a real vocabulary runs, though this one is too small
         model = mfuse.fuse(model)
         optimizer = mfuse.AdamW(model.parameters(), lr=PEAK_LR, max_grad_norm=1.0)
     else:
@@ -91,8 +92,12 @@ def _compare(name: str, dropout: float, eager: dict[str, Any], fused: dict[str, 
     eager_mean, fused_mean = (statistics.fmean(run["losses"][-LAST_STEPS:]) for run in (eager, fused))
     fall, gap = 1 - eager_mean / eager["losses"][0], fused_mean / eager_mean - 1
     # Were nothing fused, the losses would agree and show nothing.
-    kernels_ran = {"norm_backward", "activation_backward", "cross_entropy", "adamw"} <= fused["launches"].keys()
-    kernels_ran &= "attention_backward" in fused["launches"] or not harness.is_hopper()
+    own = (
+        {"attention_backward", "mlp_backward", "head_loss"}
+        if harness.is_hopper()
+        else {"activation_backward", "cross_entropy"}
+    )
+    kernels_ran = {"norm_backward", "adamw", *own} <= fused["launches"].keys()
     return {
         "model": name,
         "dropout": dropout,

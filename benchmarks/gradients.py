@@ -59,7 +59,9 @@ def _check(name: str) -> dict[str, Any]:
     fused = _gradients(name, "mfuse")
     launched = collections.Counter(mfuse.ops.launch_counts()) - before
     launches = launched.total()
-    kernels_ran = launches > 0 and ("attention_backward" in launched or not harness.is_hopper())
+    kernels_ran = launches > 0 and (
+        {"attention_backward", "mlp_backward", "head_loss"} <= launched.keys() or not harness.is_hopper()
+    )
 
     errors = bf16_rule_errors(fused, bf16, fp32)
     ratios = {key: 2 * error / allowed if allowed else math.inf for key, (error, allowed) in errors.items()}

@@ -1,5 +1,5 @@
 import pytest
-from op_target import Target
+from op_target import HEAD_LOSS, LOSS, Target
 
 
 @pytest.fixture
@@ -31,3 +31,13 @@ def flash(kernels, our_attention):
 @pytest.fixture
 def hopper(gpu, our_attention):
     return gpu
+
+
+@pytest.fixture(params=[LOSS, HEAD_LOSS], ids=["pass", "epilogue"])
+def loss_kernels(request, monkeypatch):
+    """Each of the two ways in which a large bf16 loss can run."""
+    if request.param == HEAD_LOSS:
+        request.getfixturevalue("epilogues_at_any_size")
+    else:
+        monkeypatch.setattr("mfuse.ops.head_odds.is_faster", lambda *sizes: False)
+    return request.param

@@ -9,7 +9,7 @@ import pytest
 import torch
 from accuracy_rule import as_tuple, assert_accurate
 from op_catalog import OPS, each_op
-from op_target import ACTIVATION, BF16, CLIPPED_ADAMW, FP32, JOIN, LOSS, NORM, ROPE, SOFTMAX
+from op_target import ACTIVATION, BF16, CLIPPED_ADAMW, FP32, JOIN, NORM, ROPE, SOFTMAX
 
 import mfuse
 from mfuse import ops
@@ -112,7 +112,7 @@ def test_projection(gpu):
     check_edges(gpu, JOIN, fused, lambda **given: plain_ops.linear(**given).split(halves, -1), inputs, ["x"])
 
 
-def test_loss(gpu):
+def test_loss(gpu, loss_kernels):
     inputs = {
         "hidden": gpu.leaf((2 * EDGE, 16), BF16),
         "weight": gpu.leaf((WIDTH, 16), BF16, std=0.5),
@@ -120,7 +120,7 @@ def test_loss(gpu):
     }
     fused, pytorch = (partial(module.linear_cross_entropy, reduction="none") for module in (ops, plain_ops))
 
-    check_edges(gpu, LOSS, fused, pytorch, inputs, ["hidden", "labels"])
+    check_edges(gpu, loss_kernels, fused, pytorch, inputs, ["hidden", "labels"])
 
 
 def test_dropout_masks_do_not_repeat_and_backward_agrees(gpu):

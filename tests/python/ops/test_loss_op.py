@@ -153,13 +153,13 @@ def test_a_label_out_of_range_is_an_error_and_the_next_call_works(target, label)
     check(target, inputs)
 
 
-def test_the_logits_never_exist_all_at_once(gpu):
+def test_the_logits_never_exist_all_at_once(gpu, loss_kernels):
     tokens = 32768
     inputs = inputs_of(gpu, BF16, tokens=(tokens,), classes=GPT2_CLASSES, width=64)
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
 
-    with gpu.launching(LOSS):
+    with gpu.launching(loss_kernels):
         ops.linear_cross_entropy(**inputs).backward()
 
     assert torch.cuda.max_memory_allocated() - held < tokens * GPT2_CLASSES * BF16.itemsize / 4
