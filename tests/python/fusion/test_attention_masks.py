@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import gc
 import math
 import weakref
@@ -21,6 +22,7 @@ from attention_models import (
     pair,
 )
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import mfuse
 from mfuse.fusion.patterns import mask_shapes
@@ -195,6 +197,22 @@ def test_a_tape_gets_each_masks_spans_which_are_made_once(reentrant, kernel_devi
     assert looks == {"read": 4 if reentrant else 2}  # its two passes are two graphs
     assert len(replays) == 3 * LAYERS
     assert not launched
+
+
+def test_a_selective_checkpoint_keeps_nothing_of_a_look_at_the_mask(kernel_device, our_attention):
+    def scaled_by_its_largest(q, k, v, visible):
+        mixed = sdpa(q, k, v, visible)
+        return mixed / mixed.detach().abs().max()
+
+    def step(model, visible):
+        x, keep_max = model.x, functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.max.default])
+        for block in model.blocks:
+            x = checkpoint(block, x, visible, use_reentrant=False, context_fn=keep_max)
+        return {"loss": x.float().square().mean()}
+
+    fused, eager = pair(scaled_by_its_largest, kernel_device)
+
+    assert assert_within_rule(fused, eager, packed(5, 8).to(kernel_device), step) == LAYERS
 
 
 def test_spans_go_with_their_mask(kernel_device, launched, monkeypatch):

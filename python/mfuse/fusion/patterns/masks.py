@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import as_function
@@ -92,7 +93,8 @@ class MaskRecipe:
     """The part of a graph that builds a mask, cut out so that it runs only when its result is needed.
 
     A look at the mask waits for the GPU, so what it shows is remembered for as long as the tensors that the mask is
-    built from stay unwritten.
+    built from stay unwritten. Dispatch modes do not see a look: a selective checkpoint would keep its results, and hand
+    them to the model's own ops in a recomputation that does not look again.
     """
 
     def __init__(self, operands: Sequence[Node], blind_is_zero: bool) -> None:
@@ -140,7 +142,8 @@ class MaskRecipe:
         kept = None if key is None else self._spans.get(self._owner(sources))
         spans = None if kept is None else kept.get(key)
         if spans is None:
-            spans = mask_shapes.spans_of(build(sources), scores.queries, scores.keys)
+            with _disable_current_modes():
+                spans = mask_shapes.spans_of(build(sources), scores.queries, scores.keys)
             if key is not None:
                 self._keep_spans(key, sources, spans)
         return spans
@@ -154,9 +157,11 @@ class MaskRecipe:
             # The graph would outlive the spans, so it reads the mask itself.
             return reading_of(Verdict.BOOLEAN) if known.verdict is Verdict.SPANS else known
         if known is None:
-            known, spans = mask_shapes.read(
-                build(sources), scores.queries, scores.keys, learned=self._learned, blind_is_zero=self._blind_is_zero
-            )
+            with _disable_current_modes():
+                mask = build(sources)
+                known, spans = mask_shapes.read(
+                    mask, scores.queries, scores.keys, learned=self._learned, blind_is_zero=self._blind_is_zero
+                )
             if key is not None and known.verdict is Verdict.SPANS:
                 self._keep_spans(key, sources, spans)
         if key is not None:
