@@ -17,7 +17,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from mfuse import _sharding
-from mfuse.fusion import tensor_parallel, watcher
+from mfuse.fusion import tensor_parallel, tied, watcher
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.lazy import LazyTensor
 from mfuse.fusion.ledger import running
@@ -56,7 +56,16 @@ class _Backend:
 
     def __call__(self, module: fx.GraphModule, _examples: Any) -> Callable[..., Any]:
         with unset_fake_temporarily():
-            return _assemble(module, self._theirs)
+            assembled = _assemble(module, self._theirs)
+
+        def run(*inputs: Any) -> Any:
+            try:
+                return assembled(*inputs)
+            finally:
+                if running.scope is None:
+                    tied.forget()
+
+        return run
 
 
 def _output_of(trace: Any) -> Any:

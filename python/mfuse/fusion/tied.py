@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mfuse.fusion.checkpoint_passes import pass_under
 from mfuse.ops import _backend
 
 aten = torch.ops.aten
@@ -57,6 +58,9 @@ def look_up(table: Any, indices: Any, padding: int | None) -> Tensor | None:
     """`embedding(indices, table, padding)`, or None where there is nothing to gain."""
     if type(table) is not torch.nn.Parameter or type(indices) is not Tensor or table.dim() != 2:
         return None
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is not None and pass_under(hooks[0]) is not None:
+        return None  # a checkpoint's two passes must save the same tensors, but may meet different offers
     height = table.shape[0]
     learns = table.requires_grad and torch.is_grad_enabled() and id(table) not in _offers.by_table
     is_valid = indices.device == table.device and indices.dim() > 0 and -height <= (padding or 0) < height
@@ -76,5 +80,5 @@ def receiver_for(weight: Tensor) -> Tensor:
 
 
 def forget() -> None:
-    """Call when the outermost fused forward ends."""
+    """Call when the outermost fused forward, or the compiled graph that holds it, ends."""
     _offers.by_table.clear()

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import mfuse
 from mfuse.fusion import tied
@@ -124,3 +125,42 @@ def test_a_retained_graph_gives_the_same_gradient_again(kernel_device, additions
     assert len(additions) == 2
     for grad in grads:
         assert_tensors_agree(grad, expected)
+
+
+class TwoTowers(nn.Module):
+    def __init__(self, tower):
+        super().__init__()
+        self.tower = tower
+
+    def forward(self, *batches):
+        first, second = (checkpoint(self.tower, tokens, None, use_reentrant=False) for tokens in batches)
+        return (first * second).mean()
+
+
+def test_a_table_is_looked_up_in_two_checkpoints(kernel_device):
+    tower, _, batch = pair(kernel_device, lambda model, tokens, _: model.body(model.tokens(tokens)))
+    eager = TwoTowers(tower)
+    fused = mfuse.fuse(copy.deepcopy(eager))
+
+    for model in (eager, fused):
+        model(*batch).backward()
+
+    assert_gradients_agree(gradients_of(fused), gradients_of(eager))
+
+
+def test_each_step_of_a_compiled_function_starts_afresh(kernel_device, additions):
+    eager, fused, batch = pair(kernel_device, plain)
+    step = torch.compile(lambda *batch: 2 * fused(*batch), backend="aot_eager")
+    try:
+        for _ in range(2):
+            step(*batch).backward()
+    finally:
+        torch.compiler.reset()
+    assert len(additions) == 2
+
+    for model in (eager, fused):
+        model.zero_grad()
+        model.tokens.weight.data = torch.cat((model.tokens.weight.data, eager.tokens.weight.data[:3]))  # new tokens
+        model(*batch).backward()
+
+    assert_gradients_agree(gradients_of(fused), gradients_of(eager))
