@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 _MARK = "mfuse_call"
 _DEVICE_TYPES = ("cuda", "cpu")
 _FEWEST_COMPILED_OPS = 8  # fewer cost less than a compiled function's guards
-_THAWED = GraphBreak(
-    "", "", "a parameter was thawed after torch.compile traced it; torch.compiler.reset() fuses this again", ()
+_CHANGED = GraphBreak(
+    "", "", "a parameter was thawed or cast after torch.compile traced it; torch.compiler.reset() fuses this again", ()
 )
 
 
@@ -146,16 +146,24 @@ def _rewritten(piece: fx.GraphModule, call: _Call) -> Callable[..., Any]:
         return rewrite(piece, Surroundings(paths, call.fused.vocabularies, None, None, True))
 
 
-def _unless_thawed(piece: fx.GraphModule, rewritten: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo's default guards miss a parameter that is thawed later, to which `rewritten` would give no gradient."""
-    inputs = enumerate(piece.graph.find_nodes(op="placeholder"))
+def _unless_changed(piece: fx.GraphModule, rewritten: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo's default guards miss a parameter that is later thawed, or given other `.data` as by `Module.to`.
+
+    `rewritten` would give the first no gradient, and read the second's memory in its old form.
+    """
+    inputs = list(enumerate(piece.graph.find_nodes(op="placeholder")))
+    parameters = [index for index, node in inputs if isinstance(nodes.value(node), torch.nn.Parameter)]
+    traced: list[Any] = []
     frozen = [index for index, node in inputs if nodes.is_tensor(node) and not nodes.value(node).requires_grad]
 
     def run(*inputs: Any) -> Any:
-        if not (torch.is_grad_enabled() and any(inputs[index].requires_grad for index in frozen)):
+        forms = [(each.dtype, each.device, each.shape, each.stride()) for each in map(inputs.__getitem__, parameters)]
+        if not traced:
+            traced.extend(forms)
+        if forms == traced and not (torch.is_grad_enabled() and any(inputs[index].requires_grad for index in frozen)):
             return rewritten(*inputs)
         if running.scope is not None:
-            running.scope.note_break(_THAWED)
+            running.scope.note_break(_CHANGED)
         return piece.forward(*inputs)
 
     return run
@@ -173,7 +181,7 @@ def _users_own(piece: fx.GraphModule, backend: Any) -> Callable[..., Any]:
 
 def _function_for(piece: fx.GraphModule, call: _Call | None, backend: Any) -> Callable[..., Any]:
     if call is not None and call.fused.role.captured:
-        return _in_scope(call.fused, piece.forward, _unless_thawed(piece, _rewritten(piece, call)))
+        return _in_scope(call.fused, piece.forward, _unless_changed(piece, _rewritten(piece, call)))
     bodies = [each for each in piece.modules() if isinstance(each, fx.GraphModule)]  # of checkpoints
     holds_fused = any(_MARK in node.meta for body in bodies for node in body.graph.nodes)
     ops = sum(node.op.startswith("call_") and nodes.is_tensor(node) for node in piece.graph.nodes)

@@ -164,3 +164,18 @@ def test_each_step_of_a_compiled_function_starts_afresh(kernel_device, additions
         model(*batch).backward()
 
     assert_gradients_agree(gradients_of(fused), gradients_of(eager))
+
+
+def test_a_model_is_cast_after_a_compiled_function_has_run_it(kernel_device):
+    eager, fused, batch = pair(kernel_device, plain)
+    step = torch.compile(lambda *batch: 2 * fused(*batch), backend="aot_eager")
+    try:
+        for _ in range(2):
+            step(*batch).backward()
+        fused.double().zero_grad()
+        step(*batch).backward()
+    finally:
+        torch.compiler.reset()
+    (2 * eager.double()(*batch)).backward()
+
+    assert_gradients_agree(gradients_of(fused), gradients_of(eager))
