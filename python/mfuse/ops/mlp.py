@@ -31,8 +31,8 @@ IN_EPILOGUE = _backend.Choice("cuda", note="in the products' epilogues")
 
 _TILE = 256
 _FEWEST_ELEMENTS = 2**22  # of the hidden values: fewer leave multiprocessors without a tile
-_FORWARD = Kernel("mlp_forward", Label("mlp_mm", "mlp"), tensors=8, pointers=1, scalars="3q")
-_BACKWARD = Kernel("mlp_backward", Label("mlp_mm", "mlp"), tensors=8, pointers=1, scalars="2q")
+_FORWARD = Kernel("mlp_forward", Label("mlp_mm", "mlp"), tensors=8, pointers=1, scalars="3q", aligned=True)
+_BACKWARD = Kernel("mlp_backward", Label("mlp_mm", "mlp"), tensors=8, pointers=1, scalars="2q", aligned=True)
 
 
 class Spec(NamedTuple):
@@ -85,10 +85,8 @@ def _aligned(matrix: Tensor) -> Tensor:
     """As the copy engine can read it. A view of FSDP's flat parameter, for one, may start anywhere."""
     if isinstance(matrix, FakeTensor):
         return matrix
-    recorder = _native.observer.current
     fits = matrix.stride(1) == 1 and matrix.stride(0) % ALIGNMENT == 0 and matrix.stride(0) >= matrix.shape[1]
-    fits = fits and matrix.data_ptr() % 16 == 0 and (recorder is None or recorder.stays_aligned(matrix))
-    return matrix if fits else matrix.clone(memory_format=torch.contiguous_format)
+    return matrix if fits and matrix.data_ptr() % 16 == 0 else matrix.clone(memory_format=torch.contiguous_format)
 
 
 def _is_transposed(weight: Tensor) -> bool:

@@ -4,7 +4,6 @@ Views leave no entry. Every operand is an offset and strides into a buffer, whic
 """
 
 import bisect
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -99,10 +98,6 @@ class Decision(NamedTuple):
 
     decide: Callable[[Sequence[Any]], object]
     outcome: object
-
-
-def _is_aligned(place: int, inputs: Sequence[Any]) -> bool:
-    return not inputs[place].data_ptr() % 16
 
 
 def _label_of(func: Any, args: Any, result: Any) -> Label:
@@ -209,15 +204,6 @@ class Recorder(TorchDispatchMode):
         label = self._placed(Label("lookup"))
         self.entries.append(Lookup(fetch, self._described(sources), self.new_buffer(result), label))
         return result
-
-    def stays_aligned(self, tensor: Tensor) -> bool:
-        """Whether its buffer starts on a 16-byte boundary. For an input, that becomes a condition of the tape."""
-        for place, given in enumerate(self._stand_ins):
-            if isinstance(given, Tensor) and self._key(given) == self._key(tensor):
-                decide = functools.partial(_is_aligned, place)
-                self.decisions.append(Decision(decide, decide(self._inputs)))
-                return decide(self._inputs)
-        return True
 
     def decided(self, sources: Sequence[Any], decide: Callable[[Sequence[Any]], Any]) -> Any:
         """Runs `decide(sources)` off the record, and makes its outcome a condition of the tape."""
