@@ -85,10 +85,10 @@ def stack_of(compute, device):
     return nn.Sequential(*(Block(compute) for _ in range(LAYERS))).to(device)
 
 
-def assert_keeps_the_rule(eager, fused):
+def assert_keeps_the_rule(eager, fused, rows=70):
     def gradients(model):
         weight = next(model.parameters())
-        x = torch.randn(70, WIDTH, generator=torch.Generator().manual_seed(1)).to(weight.device, weight.dtype)
+        x = torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(1)).to(weight.device, weight.dtype)
         model.zero_grad()
         model(x.requires_grad_()).float().square().sum().backward()
         return {name: grad.float() for name, grad in (gradients_of(model) | {"x": x.grad}).items()}
@@ -126,7 +126,8 @@ def test_a_small_mlp_keeps_the_activations_own_kernel(kernel_device, frozen):
     fused = mfuse.fuse(copy.deepcopy(eager))
     before = collections.Counter(mfuse.ops.launch_counts())
 
-    assert_keeps_the_rule(eager, fused)
+    for rows in (70, 50):  # the second graph takes any number, so each of its calls decides
+        assert_keeps_the_rule(eager, fused, rows)
 
     launched = collections.Counter(mfuse.ops.launch_counts()) - before
     assert launched["activation_backward"]

@@ -169,6 +169,22 @@ def test_a_checkpointed_fused_model_counts_no_recomputation_as_model_flops(kerne
     assert [op["model_flops"] != "0" for op in products] == [True, False, True, True]
 
 
+@pytest.mark.usefixtures("epilogues_at_any_size")
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_products_with_epilogues_state_their_work_and_their_layer(kernel_device, tmp_path, checkpointed):
+    model = mfuse.fuse(GPT.build(kernel_device))
+    model.checkpoint_options = {"use_reentrant": False} if checkpointed else None
+    step = gpt_stepper(model, kernel_device, autocast=True)
+    step()
+
+    trace = record(model, step, tmp_path, 1)
+
+    shown = {(op["op"], op.get("module"), "backward" in op) for op in trace.ops if op.get("model_flops", "0") != "0"}
+    assert {("mlp_mm", "blocks.1.mlp.0", False), ("mlp_mm", "blocks.1.mlp.2", True), ("head_mm", None, False)} <= shown
+    matrices = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Linear))
+    assert sum(int(op.get("model_flops", 0)) for op in trace.ops if op["op"].endswith("mm")) == 6 * matrices * TOKENS
+
+
 def test_a_fused_block_that_runs_op_by_op_shows_its_submodules(kernel_device, tmp_path):
     model = mfuse.fuse(GPT.build(kernel_device))
 

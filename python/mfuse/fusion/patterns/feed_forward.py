@@ -3,6 +3,7 @@
 This comes after the patterns that take the down projection's bias, so it finds the activations already fused.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -77,8 +78,10 @@ def _replace(context: Context, fused: Node, x: Node, weights: list[Node], down: 
         site.ran()
         return hidden
 
+    gate: Any = fused.args[0]
+    module = context.module_of(gate) if len(weights) == 1 else site.module  # in a profile, the product is what counts
     arguments = (x, *fused.args[1::2], *weights)
-    hidden = context.call(fused, fused_widen, arguments, (value(fused),), {x: spec.dtype}, module=site.module)
+    hidden = context.call(fused, fused_widen, arguments, (value(fused),), {x: spec.dtype}, module=module)
     arguments = hidden, op(down).weight, op(down).bias
     context.replace(down, context.call(down, mlp.narrow, arguments, value(down), module=context.module_of(down)))
     # Pruning stops at fused ops, whose effects it cannot know.
@@ -97,5 +100,8 @@ def fuse_feed_forwards(context: Context) -> None:
         if first is None or down is None:
             continue
         widths = [int(size) for weight in (first[1][0], op(down).weight) for size in shape(weight)]
-        if mlp.can_run(value(fused).device, nodes.dtype(fused), widths):
+        if not mlp.can_run(value(fused).device, nodes.dtype(fused), widths):
+            continue
+        rows = math.prod(shape(fused)[:-1])
+        if not isinstance(rows, int) or mlp.is_faster(rows, widths[1], widths[3]):  # else each call decides
             _replace(context, fused, *first, down)
