@@ -25,7 +25,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import mfuse
-from mfuse.fusion.patterns import mask_shapes
+from mfuse.fusion.patterns import mask_shapes, masks
 from mfuse.fusion.patterns.mask_shapes import Mask, Verdict
 from mfuse.fusion.replay import program
 from mfuse.ops import flash_kernel, projection
@@ -229,6 +229,19 @@ def test_spans_go_with_their_mask(kernel_device, launched, monkeypatch):
     gc.collect()
 
     assert [alive() for alive in spans[1:]] == [None] * 3
+
+
+def test_readings_go_with_their_mask(kernel_device):
+    def readings_after(steps):
+        for _ in range(steps):
+            run_step(own_step, fused, packed(5, 8).to(kernel_device), autocast=True)
+        gc.collect()
+        recipes = [each for each in gc.get_objects() if type(each) is masks.MaskRecipe]
+        return sum(len(table) for recipe in recipes for table in recipe._known.values())
+
+    fused = mfuse.fuse(Model(sdpa, kernel_device))
+
+    assert readings_after(2) >= readings_after(3)
 
 
 class HoldsItsMask(Block):

@@ -5,7 +5,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,8 +23,10 @@ from mfuse.fusion.stamps import stamp
 from mfuse.ops import _backend, _native
 from mfuse.ops.flash_masks import Sight
 
-_MOST_READINGS = 4096
-_MOST_SPANS = 4  # for one source
+_MOST_READINGS, _MOST_SPANS = 4096, 4  # for one source
+_Item = TypeVar("_Item")
+_ByOwner = weakref.WeakKeyDictionary[Any, collections.OrderedDict[Hashable, _Item]]
+_NOTHING: dict[Hashable, Any] = {}
 _COSTLY = PRODUCTS | {"dropout", "softmax", "scaled_dot_product_attention"}
 
 
@@ -82,7 +84,10 @@ class _Scores(NamedTuple):
         return None if None in stamps else (self, *stamps)
 
 
-def _remember(table: collections.OrderedDict[Hashable, Any], key: Hashable, item: Any, most: int) -> None:
+def _remember(tables: _ByOwner[_Item], owner: Any, key: Hashable, item: _Item, most: int) -> None:
+    table = tables.get(owner)
+    if table is None:
+        table = tables[owner] = collections.OrderedDict()
     table[key] = item
     table.move_to_end(key)
     if len(table) > most:
@@ -110,11 +115,9 @@ class MaskRecipe:
         self._learned = any(nodes.is_tensor(operand) and value(operand).requires_grad for operand in operands)
         self._blind_is_zero = blind_is_zero
         self._from_buffers = all(not nodes.is_tensor(n) or "_buffers_" in str(n.target) for n in self.sources)
-        self._known: collections.OrderedDict[Hashable, Reading] = collections.OrderedDict()
-        # Each set of spans goes with a source of its mask, so a batch's spans do not outlive the batch.
-        self._spans: weakref.WeakKeyDictionary[Any, collections.OrderedDict[Hashable, Tensor]] = (
-            weakref.WeakKeyDictionary()
-        )
+        # Both go with a source of their mask, so what is known of a batch does not outlive it.
+        self._known: _ByOwner[Reading] = weakref.WeakKeyDictionary()
+        self._spans: _ByOwner[Tensor] = weakref.WeakKeyDictionary()
 
     def read(self, sources: Sequence[Any], query: Tensor, key: Tensor, build: Build) -> Reading:
         """`build` makes the mask from the sources, and must hold on to no tensor."""
@@ -132,15 +135,14 @@ class MaskRecipe:
         return Sight(reading.causal, reading.window, spans)
 
     def _keep_spans(self, key: Hashable, sources: Sequence[Any], spans: Tensor) -> None:
-        _remember(self._spans.setdefault(self._owner(sources), collections.OrderedDict()), key, spans, _MOST_SPANS)
+        _remember(self._spans, self._owner(sources), key, spans, _MOST_SPANS)
 
     def _owner(self, sources: Sequence[Any]) -> Any:
         return next((source.untyped_storage() for source in sources if isinstance(source, Tensor)), self)
 
     def _spans_of(self, scores: _Scores, build: Build, sources: Sequence[Any]) -> Tensor:
         key = scores.key(sources)
-        kept = None if key is None else self._spans.get(self._owner(sources))
-        spans = None if kept is None else kept.get(key)
+        spans = None if key is None else self._spans.get(self._owner(sources), _NOTHING).get(key)
         if spans is None:
             with _disable_current_modes():
                 spans = mask_shapes.spans_of(build(sources), scores.queries, scores.keys)
@@ -150,7 +152,7 @@ class MaskRecipe:
 
     def _read(self, scores: _Scores, build: Build, sources: Sequence[Any]) -> Reading:
         key = scores.key(sources)
-        known = self._known.get(key)
+        known = None if key is None else self._known.get(self._owner(sources), _NOTHING).get(key)
         if scores.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             if known is None or not self._from_buffers:  # a replay may be given other inputs
                 return reading_of(Verdict.UNREADABLE)
@@ -165,7 +167,7 @@ class MaskRecipe:
             if key is not None and known.verdict is Verdict.SPANS:
                 self._keep_spans(key, sources, spans)
         if key is not None:
-            _remember(self._known, key, known, _MOST_READINGS)
+            _remember(self._known, self._owner(sources), key, known, _MOST_READINGS)
         return known
 
 
