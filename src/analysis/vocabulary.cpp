@@ -117,8 +117,10 @@ GpuMeaning read_gpu_name(std::string_view spelled) {
     return meaning;
   }
   meaning.is_ours = contains_any(name, {"mfuse::kernels", "5mfuse7kernels"});
-  if (meaning.is_ours && contains_any(name, {"attention_forward", "attention_backward", "attention_prepare"})) {
-    meaning.is_attention = meaning.is_product = true;
+  meaning.is_attention =
+      meaning.is_ours && contains_any(name, {"attention_forward", "attention_backward", "attention_prepare"});
+  if (meaning.is_attention || (meaning.is_ours && contains_any(name, {"product_with_epilogue"}))) {
+    meaning.is_product = true;
     meaning.cores = GpuMeaning::Cores::kTensor;
     meaning.width = 2;
   }

@@ -177,6 +177,19 @@ def test_our_fused_ops_state_their_own_work(tmp_path):
     assert result["opportunities"] == []
 
 
+@pytest.mark.parametrize("annotated", [False, True])
+def test_our_products_with_epilogues_count_as_products(tmp_path, annotated):
+    trace, product = Trace(), "void mfuse::kernels::hopper::products::product_with_epilogue<Exponentiate>()"
+    label = "mfuse::head_mm kind=loss flops=4e11 model_flops=3e11"
+    with trace.step(), trace.annotation(label if annotated else "other"):
+        trace.kernel(product, 600)
+        trace.kernel("mfuse::kernels::hopper::products::finish_head_rows()", 10)
+        trace.kernel(product, 2)  # the second try, which was not needed
+    result = trace.analyze(tmp_path)
+    assert lost(result, "memory-bound") == approx(10)
+    assert result["model_flops"] == (approx(3e11) if annotated else None)
+
+
 def test_our_attention_kernels_count_as_attention_and_not_as_products(tmp_path):
     trace = Trace()
 
