@@ -5,6 +5,7 @@
 
 #include "kernels/replay/api.h"
 #include "kernels/replay/graph_cache.h"
+#include "kernels/support/early_launch.cuh"
 #include "kernels/support/status.h"
 #include "kernels/support/waiting_sums.h"
 
@@ -50,6 +51,7 @@ class Run {
   };
 
   void enqueue_steps(const std::int64_t* addresses, cudaStream_t stream, Announce announce) const {
+    const EarlyLaunches early(announce == nullptr);
     WaitingSums sums;
     std::vector<std::int64_t> args;
     for (const OwnStep& step : steps_) {

@@ -8,6 +8,23 @@
 
 namespace mfuse::kernels {
 
+// While one lives, launch_early on this thread is what it says, and otherwise an ordinary launch. A profiler would
+// count the wait as the kernel's own time, so only a replay that is not being profiled asks for it.
+class EarlyLaunches {
+ public:
+  explicit EarlyLaunches(bool wanted) { wanted_ = wanted; }
+  EarlyLaunches(const EarlyLaunches&) = delete;
+  EarlyLaunches& operator=(const EarlyLaunches&) = delete;
+  EarlyLaunches(EarlyLaunches&&) = delete;
+  EarlyLaunches& operator=(EarlyLaunches&&) = delete;
+  ~EarlyLaunches() { wanted_ = false; }
+
+  static bool are_wanted() { return wanted_; }
+
+ private:
+  static inline thread_local bool wanted_ = false;
+};
+
 // A kernel that launch_early starts must call this before it touches global memory.
 __device__ __forceinline__ void await_previous_kernel() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
@@ -34,7 +51,7 @@ inline bool awaits_previous_kernel(const void* kernel) {
 template <class Params>
 void launch_early(void (*kernel)(Params), const Launch& how, const Params& params) {
 #ifdef __CUDACC__
-  if (awaits_previous_kernel(reinterpret_cast<const void*>(kernel))) {
+  if (EarlyLaunches::are_wanted() && awaits_previous_kernel(reinterpret_cast<const void*>(kernel))) {
     cudaLaunchAttribute early{};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
