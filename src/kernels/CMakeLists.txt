@@ -8,7 +8,6 @@ add_library(mfuse_kernels OBJECT
   norm_backward.cu
   norm_forward.cu
   normed_rope.cu
-  replay/graph_cache.cpp
   replay/product.cpp
   replay/run.cpp
   rescale.cu

@@ -46,16 +46,12 @@ extern "C" {
 mfuse_status mfuse_replay_product(const mfuse::kernels::Product* args, void* stream);
 
 // Copies the steps. Null on failure.
-mfuse::kernels::Run* mfuse_replay_create(const mfuse::kernels::Step* steps, std::int64_t step_count,
-                                         std::int64_t address_count, std::int64_t wants_graphs);
+mfuse::kernels::Run* mfuse_replay_create(const mfuse::kernels::Step* steps, std::int64_t step_count);
 void mfuse_replay_destroy(mfuse::kernels::Run* run);
 
 // Enqueues all steps. `announce`, unless it is null, is given each step's index first.
-mfuse_status mfuse_replay(mfuse::kernels::Run* run, const std::int64_t* addresses, void* stream,
+mfuse_status mfuse_replay(const mfuse::kernels::Run* run, const std::int64_t* addresses, void* stream,
                           void (*announce)(std::int64_t));
-
-// How often the run was issued as a CUDA graph that it already had.
-std::int64_t mfuse_replay_graph_replays(mfuse::kernels::Run* run);
 
 #pragma GCC visibility pop
 }

@@ -1,4 +1,4 @@
-"""A tape's launches are issued in runs, which share scratch memory and, on a GPU, become CUDA graphs."""
+"""A tape's launches are issued in runs, which share scratch memory."""
 
 import copy
 import itertools
@@ -14,14 +14,6 @@ from zoo import SPECIMENS, make_batch
 from zoo.agreement import assert_steps_identical, run_step
 
 GPT = SPECIMENS["plain_gpt"]
-
-
-@pytest.fixture
-def graph_replays(monkeypatch):
-    """Counts how often the runs that are made from now on were issued as CUDA graphs."""
-    made, initialize = [], runs.Run.__init__
-    monkeypatch.setattr(runs.Run, "__init__", lambda self, *args: made.append(self) or initialize(self, *args))
-    return lambda: sum(run.graph_replays() for run in made)
 
 
 def op_by_op(*args, **options):
@@ -70,24 +62,16 @@ def assert_steps_close(actual, expected):
         assert (actual.gradients[name] - grad).norm() <= 2e-3 * grad.norm(), name
 
 
-def test_each_step_reads_its_own_inputs_weights_and_seeds(kernel_device, graph_replays):
+def test_each_step_reads_its_own_inputs_weights_and_seeds(kernel_device):
     torch.manual_seed(0)
     model = mfuse.fuse(nn.Sequential(GatedBlock(), GatedBlock()).to(kernel_device))
     x = torch.empty(2, 8, 64, device=kernel_device)
 
-    # Results go to the CPU, so that the steps allocate alike. The same addresses are what earns a graph.
-    def on_cpu(run, seed):
-        result = seeded(seed, run, model, x)
-        result.outputs.clear()
-        result.gradients.update({name: grad.cpu() for name, grad in result.gradients.items()})
-        return result
-
-    for step in range(12 if kernel_device == "cuda" else 3):
+    for step in range(2):
         with torch.no_grad():
             for tensor in (x, *model.parameters()):
                 tensor.normal_(std=0.2)
-        assert_steps_close(on_cpu(run_step, step), on_cpu(op_by_op, step))
-    assert (graph_replays() > 0) == (kernel_device == "cuda")
+        assert_steps_close(seeded(step, run_step, model, x), seeded(step, op_by_op, model, x))
 
 
 @pytest.mark.parametrize("name", ["plain_gpt", "qwen3-sdpa"])
@@ -104,19 +88,14 @@ def test_weights_that_start_anywhere_in_memory(name, kernel_device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("setting", ["", "0"])
-def test_graphs_run_on_the_callers_stream_and_can_be_turned_off(setting, graph_replays, monkeypatch):
-    monkeypatch.setenv("MFUSE_CUDA_GRAPHS", setting)
+def test_a_run_goes_to_the_callers_stream():
     torch.manual_seed(0)
     model, x = mfuse.fuse(nn.Sequential(GatedBlock(), GatedBlock()).cuda()), torch.randn(2, 8, 64, device="cuda")
     expected, later = seeded(1, op_by_op, model, x), torch.empty_like(x)
     torch.cuda.synchronize()
 
     with torch.cuda.stream(torch.cuda.Stream()):
-        for delay in [0] * 8 + [20_000_000] * 4:  # only a GPU that waits for the host gets graphs
-            before = graph_replays()
+        for _ in range(2):
             later.zero_()
-            torch.cuda._sleep(delay)
+            torch.cuda._sleep(20_000_000)
             assert_steps_close(seeded(1, run_step, model, later.copy_(x)), expected)
-
-    assert (graph_replays() > before) == (setting != "0")

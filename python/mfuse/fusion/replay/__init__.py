@@ -2,7 +2,7 @@
 
 Run op by op, a block's autograd functions, views and argument handling take the host about 3 ms, more than a small
 layer takes the GPU. So each graph is run once on the record, and from then on replayed as one autograd function that
-only allocates and launches. Unlike a CUDA graph of the step, a replay holds no memory and takes any addresses.
+only allocates and launches. Unlike a CUDA graph, a replay holds no memory and takes any addresses.
 """
 
 from collections.abc import Callable, Sequence
@@ -71,9 +71,7 @@ class _Replayer:
         ):
             return None
         with reentrant.answer_held():
-            recorded = record(
-                self._graph, inputs, self._device, check=not self._is_checked, shapes_are_fixed=not self._varying
-            )
+            recorded = record(self._graph, inputs, self._device, check=not self._is_checked)
         self._is_checked, self._can_record = True, recorded is not None
         if recorded is not None:
             variants.append(recorded)

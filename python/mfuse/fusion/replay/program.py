@@ -38,10 +38,9 @@ class Program:
         entries: list[Entry],
         outs: list[View],
         backwards: dict[tuple[int, ...], _Backward],
-        shapes_are_fixed: bool,
     ) -> None:
         """`entries` are the forward pass. `backwards` go by the outputs that they start from."""
-        self._memory = memory = Memory(recorder.device, recorder.buffers, recorder.constants, shapes_are_fixed)
+        self._memory = memory = Memory(recorder.device, recorder.buffers, recorder.constants)
         self._given = [None if view is None else view.buffer for view in inputs]
         self._entries = merge_casts(entries, buffers_in(inputs))
         self.outs = outs
@@ -232,12 +231,7 @@ def _is_own(recorder: Recorder, outs: list[View], first_own: int) -> bool:
 
 
 def record(
-    graph: Callable[..., Sequence[Any]],
-    inputs: Sequence[Any],
-    device: torch.device,
-    *,
-    check: bool,
-    shapes_are_fixed: bool,
+    graph: Callable[..., Sequence[Any]], inputs: Sequence[Any], device: torch.device, *, check: bool
 ) -> Program | None:
     """None if the graph does something that a tape cannot hold, or, with `check`, if a replay disagrees with it.
 
@@ -265,7 +259,7 @@ def record(
             trials[sources] = out_grads, grads
     if not recorder.is_faithful or not _is_own(recorder, out_views, first_own):
         return None
-    program = Program(recorder, views, forward, out_views, backwards, shapes_are_fixed)
+    program = Program(recorder, views, forward, out_views, backwards)
     program.notes = notes
     if any(out.buffer in program.saved and out != recorder.buffers[out.buffer] for out in out_views):
         return None  # autograd would not notice a later change to the output

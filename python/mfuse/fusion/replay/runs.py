@@ -1,7 +1,6 @@
 """Launches that follow each other on a tape, issued by one call into the library."""
 
 import ctypes
-import os
 import struct
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -75,9 +74,8 @@ class Run:
         self.pack = struct.Struct(f"{len(self.buffers)}P").pack
 
         steps = (_Step * len(launches))(*map(self._step, launches, can_wait))
-        create = _library.function("mfuse_replay_create", c_void_p, c_void_p, c_int64, c_int64, c_int64)
-        wants_graphs = memory.shapes_are_fixed and os.environ.get("MFUSE_CUDA_GRAPHS") != "0"
-        self._handle = create(steps, len(steps), len(self.buffers), wants_graphs)
+        create = _library.function("mfuse_replay_create", c_void_p, c_void_p, c_int64)
+        self._handle = create(steps, len(steps))
         if not self._handle:
             raise MemoryError(_native.last_error())
         weakref.finalize(self, _library.function("mfuse_replay_destroy", None, c_void_p), self._handle).atexit = False
@@ -91,9 +89,6 @@ class Run:
                 patches += [word, self.buffers.index(SCRATCH if view.buffer in self._offsets else view.buffer)]
         call, args = ctypes.cast(launch.kernel.function(), c_void_p), launch.kernel.layout.pack(*fields)  # type: ignore[arg-type]
         return _Step(call, args, struct.pack(f"{len(patches)}q", *patches), len(patches) // 2, sums_can_wait)
-
-    def graph_replays(self) -> int:
-        return int(_library.function("mfuse_replay_graph_replays", c_int64, c_void_p)(self._handle))
 
     def __call__(self, addresses: bytes, stream: c_void_p, show: Callable[[Label], None] | None) -> None:
         announce = None if show is None else _Announce(lambda index: show(self._launches[index].label))

@@ -90,7 +90,6 @@ class Memory(NamedTuple):
     device: torch.device
     buffers: list[View]
     constants: dict[int, Tensor]
-    shapes_are_fixed: bool  # otherwise addresses seldom come again, and CUDA graphs of them would only pile up
 
 
 class Decision(NamedTuple):
