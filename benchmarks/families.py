@@ -20,7 +20,7 @@ import harness
 import mfuse
 
 LAYERS = 4
-_WARM_UP_STEPS, _TIMED_STEPS = 2, 3
+_WARM_UP_STEPS, _TIMED_STEPS = 3, 3
 _STOCK = "nn.TransformerEncoderLayer"
 
 
