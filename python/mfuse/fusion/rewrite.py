@@ -10,6 +10,7 @@ from torch import fx
 
 from mfuse.fusion.graph import nodes, spellings
 from mfuse.fusion.graph.custom_functions import respell_custom_activations
+from mfuse.fusion.graph.grouped_products import restore_grouped_products
 from mfuse.fusion.graph.normalize import normalize
 from mfuse.fusion.ledger import running
 from mfuse.fusion.patterns.adapters import fuse_adapters
@@ -96,6 +97,7 @@ def rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...,
     inner = surroundings._replace(vocabularies=None, break_before=None, break_after=None, is_whole_forward=False)
     restore_checkpoints(module, graph, lambda body: rewrite(body, inner))
     context = _apply_patterns(graph, surroundings)
+    restore_grouped_products(context.graph)
     with_replay = replayer_for(context.graph)
     mark_modules(context.graph, context.module_of)
     for node in context.graph.nodes:

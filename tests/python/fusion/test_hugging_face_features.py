@@ -74,3 +74,16 @@ def test_gradient_checkpointing_keeps_every_fusion(device):
 
     assert_steps_agree(run_step(LLAMA.step, model, batch), run_step(LLAMA.step, LLAMA.build(device), batch))
     assert_fused(mfuse.explain(model).to_dict(), LLAMA.expected)
+
+
+def test_experts_run_the_grouped_product_that_they_do_unfused(kernel_device):
+    mixtral = HUGGING_FACE["mixtral-sdpa"]
+    model, eager = mfuse.fuse(mixtral.build(kernel_device)), mixtral.build(kernel_device)
+
+    for seed in range(3):  # each batch is routed in its own way
+        batch = make_batch(kernel_device, seed=seed)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+            actual = run_step(mixtral.step, model, batch)
+        assert_steps_agree(actual, run_step(mixtral.step, eager, batch))
+
+    assert {event.name for event in profiler.events() if "grouped_mm" in event.name} == {"aten::_grouped_mm"}
