@@ -143,3 +143,29 @@ def test_a_thawed_parameter_gets_its_gradient(kernel_device):
     fused.requires_grad_(True)
 
     assert_steps_agree(run_step(GPT.step, fused, batch), run_step(GPT.step, eager, batch))
+
+
+@torch.library.custom_op("tests::times", mutates_args=())
+def times(x: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    return x * factor.tolist()
+
+
+times.register_fake(lambda x, factor: torch.empty_like(x))
+times.register_autograd(
+    lambda ctx, grad: (grad * ctx.saved_tensors[0].tolist(), None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+)
+
+
+class WithCustomOp(torch.nn.LayerNorm):
+    def forward(self, x, factor):
+        return times(super().forward(x), factor)
+
+
+def test_a_custom_ops_backward_formula_may_read_values(kernel_device):
+    eager, x = WithCustomOp(16, device=kernel_device), torch.randn(4, 16, device=kernel_device)
+    fused = mfuse.fuse(copy.deepcopy(eager), strict=True)
+
+    for factor in torch.tensor([1.0, 2.0, 3.0], device=kernel_device):
+        actual, expected = (torch.autograd.grad(each(x, factor.clone()).sum(), each.weight) for each in (fused, eager))
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

@@ -22,6 +22,7 @@ from mfuse.ops import _backend
 _MOST_VARIANTS = 4
 _MOST_RESULTS = 4  # each needs a backward pass of its own
 _TRANSPARENT_MODULES = ("torch", "_operator", "operator", "math", "builtins", "mfuse")
+_TRANSPARENT_NAMESPACES = ("aten", "prims", "mfuse")
 
 
 def _is_transparent(node: fx.Node) -> bool:
@@ -34,6 +35,9 @@ def _is_transparent(node: fx.Node) -> bool:
         or isinstance(node.target, torch._ops.HigherOrderOperator)
     ):
         return False
+    # Another library's op may have a backward formula in Python, which can read values without the tape's knowing.
+    if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(node.target).partition(".")[0] in _TRANSPARENT_NAMESPACES
     home = getattr(node.target, "__module__", None) or "torch"
     return node.op == "call_method" or (node.op == "call_function" and home.partition(".")[0] in _TRANSPARENT_MODULES)
 
