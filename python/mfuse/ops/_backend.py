@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from mfuse import _library
 from mfuse.ops import _native
@@ -35,6 +36,13 @@ _fallbacks: collections.Counter[tuple[str, str]] = collections.Counter()
 def fallbacks() -> dict[tuple[str, str], int]:
     """How often each op ran in PyTorch on a GPU instead of in its kernel, by (op, reason)."""
     return dict(_fallbacks)
+
+
+def is_selectively_checkpointed() -> bool:
+    """A policy can keep the results of PyTorch's products and of SDPA, and would have ours computed twice."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        return False
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
 
 
 def record(op: str, choice: Choice) -> None:

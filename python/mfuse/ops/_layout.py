@@ -40,6 +40,12 @@ def empty_vector(like: Tensor, dtype: torch.dtype | None) -> Tensor | None:
     return None if dtype is None else like.new_empty(like.shape[-1], dtype=dtype)
 
 
+def empty_heads(like: Tensor) -> Tensor:
+    """In memory [batch, position, head, column], which is how a projection reads and writes it."""
+    _, heads, positions, width = like.shape
+    return like.new_empty_strided(like.shape, (positions * heads * width, width, heads * width, 1))
+
+
 def grad_dtypes(needed: tuple[bool, ...], dtypes: tuple[torch.dtype | None, ...]) -> list[torch.dtype | None]:
     """For each leading input of an autograd function, its dtype if it wants a gradient."""
     return [dtype if wanted else None for wanted, dtype in zip(needed, dtypes, strict=False)]

@@ -160,6 +160,16 @@ def workspace_for(rows: Tensor) -> Tensor | None:
     return rows.new_empty(_workspace_floats(rows.device, rows.shape[-1]), dtype=torch.float32)
 
 
+@functools.lru_cache(maxsize=512)
+def workspace_bytes(op: str, *sizes: int) -> int:
+    """For an op whose workspace depends on these sizes alone, and not on the device."""
+    name = f"mfuse_{op}_workspace_bytes"
+    size: int = _library.function(name, ctypes.c_int64, *[ctypes.c_int64] * len(sizes))(*sizes)
+    if size < 0:
+        raise RuntimeError(f"{name}: {last_error()}")
+    return size
+
+
 def new_seed(like: Tensor, dropout_p: float) -> Tensor | None:
     """Drawn on the device from PyTorch's generator, so manual_seed, checkpointing and CUDA graphs all govern it."""
     if not dropout_p:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes
 
-from mfuse.ops import _annotation, _native, flash_kernel
+from mfuse.ops import _annotation, _backend, _native, flash_kernel
 from mfuse.ops._backend import Choice
 from mfuse.ops.flash_kernel import Settings
 
@@ -116,10 +116,6 @@ def _timed_choice(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> C
     return Choice("cudnn", note=f"cuDNN: {cudnn:.0f} us against our kernel's {ours:.0f}")
 
 
-def _under_selective_checkpoint() -> bool:
-    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
-
-
 def choose(query: Tensor, key: Tensor, value: Tensor, has_spans: bool, how: Settings) -> Choice | None:
     """Backend `cuda` is ours. None leaves the choice to SDPA."""
     is_plain = not (has_spans or how.dropout_p or how.window or how.cap or how.deterministic)
@@ -130,7 +126,7 @@ def choose(query: Tensor, key: Tensor, value: Tensor, has_spans: bool, how: Sett
         return None
     if torch.compiler.is_compiling():
         return OURS
-    if _under_selective_checkpoint():  # its policy can keep SDPA's result, and ours would be computed twice
+    if _backend.is_selectively_checkpointed():
         return None
     if not torch._C._get_cudnn_sdp_enabled():
         return OURS

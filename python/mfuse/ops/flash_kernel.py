@@ -13,6 +13,7 @@ from mfuse import _library
 from mfuse.ops import _annotation, _backend, _native
 from mfuse.ops._autograd import first_order
 from mfuse.ops._joint_gradient import Place, claim, place_of
+from mfuse.ops._layout import empty_heads
 from mfuse.ops._native import Kernel, launcher, new_seed
 from mfuse.ops.flash_masks import Sight
 
@@ -53,13 +54,7 @@ def _is_addressable(tensor: Tensor) -> bool:
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    return tensor if _is_addressable(tensor) else _empty_heads(tensor).copy_(tensor)
-
-
-def _empty_heads(like: Tensor) -> Tensor:
-    """In memory [batch, position, head, column], which is how a projection reads and writes it."""
-    _, heads, positions, width = like.shape
-    return like.new_empty_strided(like.shape, (positions * heads * width, width, heads * width, 1))
+    return tensor if _is_addressable(tensor) else empty_heads(tensor).copy_(tensor)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -105,7 +100,7 @@ def _launch(
 def attention_forward(
     query: Tensor, key: Tensor, value: Tensor, spans: Tensor | None, seed: Tensor | None, *settings: Any
 ) -> tuple[Tensor, Tensor]:
-    out, log_sum = _empty_heads(query), query.new_empty(query.shape[:3], dtype=torch.float32)
+    out, log_sum = empty_heads(query), query.new_empty(query.shape[:3], dtype=torch.float32)
     if not isinstance(query, FakeTensor):
         tensors = _readable(query), _readable(key), _readable(value), out, None, None, None, None
         _launch(_FORWARD, tensors, log_sum, spans, seed, Settings(*settings))
@@ -129,7 +124,7 @@ def attention_backward(
     into: Sequence[Tensor | None] = (None, None, None),
 ) -> tuple[Tensor, ...]:
     pairs = zip((query, key, value), into, strict=True)
-    grads = tuple([_empty_heads(like) if place is None else place for like, place in pairs])
+    grads = tuple([empty_heads(like) if place is None else place for like, place in pairs])
     if not isinstance(query, FakeTensor):
         inputs = map(_readable, (query, key, value, out, out_grad))
         _launch(_BACKWARD, (*inputs, *grads), log_sum.contiguous(), spans, seed, Settings(*settings))

@@ -4,13 +4,9 @@ It writes exponentials that are not yet divided by their row's sum. That factor 
 each gradient's product instead.
 """
 
-import functools
-from ctypes import c_int64
-
 import torch
 from torch import Tensor
 
-from mfuse import _library
 from mfuse.ops import _annotation, _backend, _native
 from mfuse.ops._annotation import Label
 from mfuse.ops._native import Kernel
@@ -35,14 +31,6 @@ def applies(hidden: Tensor, weight: Tensor, chunk: int) -> bool:
     return is_aligned and depth > 0 and is_faster(chunk, depth, weight.shape[0])
 
 
-@functools.lru_cache(maxsize=256)
-def _workspace_bytes(rows: int, width: int) -> int:
-    size: int = _library.function("mfuse_head_loss_workspace_bytes", c_int64, c_int64, c_int64)(rows, width)
-    if size < 0:
-        raise RuntimeError(f"mfuse_head_loss_workspace_bytes: {_native.last_error()}")
-    return size
-
-
 def exponentiate(
     rows: Tensor,
     weight: Tensor,
@@ -61,8 +49,9 @@ def exponentiate(
     _backend.record("linear_cross_entropy", IN_EPILOGUE)
     labels, loss, log_sum, loss_grad = per_token
     scaled, workspace = (None, None) if spare is None else spare.view(rows.dtype).view(2, *rows.shape)
-    if workspace is None or workspace.nbytes < _workspace_bytes(*odds.shape):
-        workspace = rows.new_empty(_workspace_bytes(*odds.shape), dtype=torch.uint8)
+    needed_bytes = _native.workspace_bytes("head_loss", *odds.shape)
+    if workspace is None or workspace.nbytes < needed_bytes:
+        workspace = rows.new_empty(needed_bytes, dtype=torch.uint8)
     factors = None if loss_grad is None else rows.new_empty((len(rows), 1), dtype=torch.float32)
     if scaled is None and factors is not None:
         scaled = rows.new_empty(rows.shape)

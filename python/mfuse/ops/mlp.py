@@ -5,19 +5,14 @@ projection, and its backward product multiplies by the slopes. So the hidden val
 the slopes stand for the first products' results, and it is their gradient that `narrow` hands to `widen`.
 """
 
-import functools
 from collections.abc import Sequence
-from ctypes import c_int64
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
-from mfuse import _library
 from mfuse.ops import _annotation, _backend, _checks, _native
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
@@ -73,14 +68,6 @@ def is_faster(rows: int, depth: int, width: int) -> bool:
     return rows * width >= _FEWEST_ELEMENTS and rows * width * (depth + 600) >= room * depth
 
 
-def _is_selectively_checkpointed() -> bool:
-    """Its policies keep the results of PyTorch's products, and would have ours computed twice."""
-    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
-        return False
-    modes: list[Any] = _get_current_dispatch_mode_stack()
-    return any(isinstance(mode, _CachingTorchDispatchMode | _CachedTorchDispatchMode) for mode in modes)
-
-
 def _aligned(matrix: Tensor) -> Tensor:
     """As the copy engine can read it. A view of FSDP's flat parameter, for one, may start anywhere."""
     if isinstance(matrix, FakeTensor):
@@ -97,18 +84,10 @@ def _stored(weight: Tensor | None, transposed: bool) -> Tensor | None:
     return None if weight is None else _aligned(weight.t() if transposed else weight)
 
 
-@functools.lru_cache(maxsize=256)
-def _workspace_bytes(rows: int, width: int, sums_biases: bool) -> int:
-    size: int = _library.function("mfuse_mlp_workspace_bytes", c_int64, *[c_int64] * 3)(rows, width, sums_biases)
-    if size < 0:
-        raise RuntimeError(f"mfuse_mlp_workspace_bytes: {_native.last_error()}")
-    return size
-
-
 def _workspace(hidden: Tensor, sums_biases: bool) -> Tensor | None:
     if isinstance(hidden, FakeTensor):
         return None
-    return hidden.new_empty(_workspace_bytes(*hidden.shape, sums_biases), dtype=torch.uint8)
+    return hidden.new_empty(_native.workspace_bytes("mlp", *hidden.shape, sums_biases), dtype=torch.uint8)
 
 
 @launcher(
@@ -271,7 +250,7 @@ def widen(
         _backend.choose(x, bias, up_bias, *weights).backend != "cuda"
         or not can_run(x.device, spec.dtype, (depth, width, out_width))
         or not is_faster(x.numel() // depth, depth, width)
-        or _is_selectively_checkpointed()
+        or _backend.is_selectively_checkpointed()
     ):
         return Hidden(_in_two_passes(x, spec, bias, up_bias, *weights), None, spec.packing, None, None)
 

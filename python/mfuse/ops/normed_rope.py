@@ -9,7 +9,7 @@ from mfuse.ops import _backend, norm, rotary
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
 from mfuse.ops._joint_gradient import claim, place_of
-from mfuse.ops._layout import empty_vector
+from mfuse.ops._layout import empty_heads, empty_vector
 from mfuse.ops._native import Kernel, workspace_for
 
 HEAD_SIZES = (64, 128, 256)
@@ -37,17 +37,11 @@ def _operands(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> list[Tenso
     return [_aligned(x), _aligned(weight), _aligned(cos).expand(x.shape), _aligned(sin).expand(x.shape)]
 
 
-def _empty_heads(like: Tensor) -> Tensor:
-    """In memory [batch, position, head, column], as a projection has it."""
-    _, heads, positions, width = like.shape
-    return like.new_empty_strided(like.shape, (positions * heads * width, width, heads * width, 1))
-
-
 class _NormedRope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, formula: norm.Formula) -> Tensor:
         ctx.save_for_backward(x, weight, cos, sin)
-        ctx.constants, out = (formula.eps, formula.weight_offset), _empty_heads(x)
+        ctx.constants, out = (formula.eps, formula.weight_offset), empty_heads(x)
         ctx.place = place_of(x) if ctx.needs_input_grad[0] and _is_aligned(x) else None
         _FORWARD((*_operands(x, weight, cos, sin), out, None, None, None), (None,), ctx.constants)
         return out
@@ -56,7 +50,7 @@ class _NormedRope(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, cos, sin = ctx.saved_tensors
-        x_grad = place if (place := claim(ctx.place)) is not None else _empty_heads(x)
+        x_grad = place if (place := claim(ctx.place)) is not None else empty_heads(x)
         weight_grad = empty_vector(x, weight.dtype if ctx.needs_input_grad[1] else None)
         tensors = *_operands(x, weight, cos, sin), None, _aligned(out_grad), x_grad, weight_grad
         _BACKWARD(tensors, (workspace_for(x),), ctx.constants)
