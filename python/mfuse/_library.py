@@ -1,4 +1,4 @@
-"""Finds and loads the native library."""
+"""Finds and loads the native library, and finds those that PyTorch has loaded."""
 
 import ctypes
 import functools
@@ -35,3 +35,11 @@ def _function(library: ctypes.CDLL, name: str, *signature: Any) -> Any:
 def function(name: str, result: Any, *arguments: Any) -> Any:
     """One of the library's functions, with these ctypes for its result and its arguments."""
     return _function(load(), name, result, *arguments)
+
+
+def loaded(prefix: str) -> list[str]:
+    """The paths of this process's libraries whose names start so."""
+    # As bytes: any mapped file is listed, and a dataset's name need not be text.
+    lines = Path("/proc/self/maps").read_bytes().splitlines()
+    paths = dict.fromkeys(os.fsdecode(line.split(maxsplit=5)[-1]) for line in lines)
+    return [path for path in paths if os.path.basename(path).startswith(prefix) and os.path.exists(path)]

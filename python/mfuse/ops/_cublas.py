@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mfuse._library import loaded
 from mfuse.ops import _annotation, _native
 
 # From cublasLt.h and library_types.h.
@@ -65,9 +66,8 @@ class _Budget:
 
 @functools.cache
 def _library() -> Any:
-    with open("/proc/self/maps") as mappings:
-        path = next((line[line.index("/") :].strip() for line in mappings if "/libcublasLt.so" in line), None)
-    return None if path is None else ctypes.CDLL(path)
+    paths = loaded("libcublasLt.so")
+    return ctypes.CDLL(paths[0]) if paths else None
 
 
 def _call(name: str, *args: Any) -> None:

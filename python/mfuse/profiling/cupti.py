@@ -6,9 +6,10 @@ replay of a CUDA graph ten times as much. The next profiler attaches it again.
 
 import ctypes
 import os
-from pathlib import Path
 
 import torch
+
+from mfuse._library import loaded
 
 _FLUSH_FORCED = 1
 _QUIET_US = 120_000  # NCCL's watchdog asks after finished collectives every 100 ms
@@ -22,22 +23,17 @@ def note_attached() -> None:
     _is_attached = True
 
 
-def _loaded_libraries() -> set[bytes]:
-    mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_bytes().splitlines())
-    return {path for path in mapped if os.path.basename(path).startswith(b"libcupti") and os.path.exists(path)}
-
-
 def detach() -> None:
     """Only while no profiler is running or prepared. Does nothing unless a recording of ours has attached it."""
     global _is_attached
     was_attached, _is_attached = _is_attached, False
-    if not was_attached or any(name in os.environ for name in _HANDS_OFF) or len(paths := _loaded_libraries()) != 1:
+    if not was_attached or any(name in os.environ for name in _HANDS_OFF) or len(paths := loaded("libcupti")) != 1:
         return
     for gpu in range(torch.cuda.device_count()):
         if torch._C._cuda_hasPrimaryContext(gpu):  # type: ignore[attr-defined]
             torch.cuda.synchronize(gpu)
     # No other thread should be inside CUDA meanwhile. A PyDLL keeps the interpreter's lock, so none starts a call.
-    library = ctypes.PyDLL(os.fsdecode(paths.pop()))
+    library = ctypes.PyDLL(paths[0])
     ctypes.PyDLL(None).usleep(_QUIET_US)
     library.cuptiActivityFlushAll(_FLUSH_FORCED)
     library.cuptiFinalize()
