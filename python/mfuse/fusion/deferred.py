@@ -27,6 +27,7 @@ from mfuse.ops._backend import PLAIN_TYPES
 
 DETAIL = "output head + cross-entropy"
 REPLACEMENT = "to fuse it anyway, use loss = mfuse.ops.linear_cross_entropy(hidden, head.weight, labels)"
+NO_HEAD = f"its logits do not come straight from a linear layer; {REPLACEMENT}"
 _FEWEST_CLASSES = 32
 _MODIFIED = "the logits were modified in place"
 _INTERCEPTED = "a custom gradient function or a backward hook lies between the head and the loss"

@@ -20,7 +20,6 @@ from mfuse.ops import norm
 from mfuse.ops._backend import PLAIN_TYPES
 from mfuse.ops._layout import product_dtype
 
-_NOT_FROM_A_HEAD = f"its logits do not come straight from a linear layer; {deferred.REPLACEMENT}"
 _INLINE_NORM = "it is written out between the blocks; as a module of its own it would be fused"
 
 
@@ -39,7 +38,7 @@ def _here(kind: str, detail: str = "") -> Site:
 def _a_head_has_said_why() -> bool:
     """Its reason names what read the logits, so a second record of the same loss would add nothing."""
     records = () if running.scope is None else running.scope.ledger.skipped.values()
-    return any(deferred.REPLACEMENT in each.reason and _NOT_FROM_A_HEAD not in each.reason for each in records)
+    return any(deferred.REPLACEMENT in each.reason and deferred.NO_HEAD not in each.reason for each in records)
 
 
 def _saved_tensor_hooks() -> Any:
@@ -161,7 +160,7 @@ class Watcher(TorchFunctionMode):
             and input.shape[1] in (self._vocabularies or ())
             and not _a_head_has_said_why()
         ):
-            _here("loss").skip(_NOT_FROM_A_HEAD)
+            _here("loss").skip(deferred.NO_HEAD)
 
     def rsqrt(self, input: Any, **_kwargs: Any) -> None:
         if type(input) is Tensor and input.requires_grad and input.dim() == 3 and input.shape[-1] == 1:

@@ -116,3 +116,35 @@ def test_a_loss_whose_logits_were_read_is_listed_once(device):
     (skip,) = mfuse.explain(model).skipped
     assert (skip.kind, skip.module) == ("loss", "head")
     assert "clamp" in skip.reason and skip.reason.count("linear_cross_entropy") == 1
+
+
+class WithoutBlocks(nn.Module):
+    """Is captured whole, with its loss."""
+
+    def __init__(self, between, returns_logits):
+        super().__init__()
+        self.between, self.returns_logits = between, returns_logits
+        self.embedding, self.norm, self.head = nn.Embedding(96, 16), nn.LayerNorm(16), nn.Linear(16, 96)
+
+    def forward(self, tokens):
+        logits = self.head(self.norm(self.embedding(tokens)))
+        loss = nn.functional.cross_entropy(self.between(logits), tokens)
+        return loss, logits if self.returns_logits else None
+
+
+def after_a_break(logits):
+    print("scoring")
+    return logits
+
+
+@pytest.mark.parametrize("returns_logits", [False, True])
+@pytest.mark.parametrize(
+    ("between", "skips"), [(lambda logits: logits.clamp(max=30), 1), (lambda logits: logits / 2, 0), (after_a_break, 0)]
+)
+def test_a_loss_in_a_model_that_is_captured_whole_is_fused_or_listed_once(between, skips, returns_logits, device):
+    model = mfuse.fuse(WithoutBlocks(between, returns_logits).to(device))
+    model(torch.arange(8, device=device))[0].backward()
+
+    report = mfuse.explain(model)
+    assert [record.kind for record in report.fused].count("loss") == 1 - skips
+    assert [(skip.kind, "linear_cross_entropy" in skip.reason) for skip in report.skipped] == [("loss", True)] * skips

@@ -19,7 +19,7 @@ def _stays_deferred(node: Node) -> bool:
     return call.name in ("tanh", "neg", "log_softmax", "getitem") or nodes.is_cast(node) or nodes.is_rearrangement(node)
 
 
-def _replace(context: Context, product: Node) -> None:
+def _replace(context: Context, product: Node) -> Node:
     call, dtype, site = op(product), nodes.dtype(product), context.site("loss", deferred.DETAIL, product)
     vocabularies = context.surroundings.vocabularies or frozenset()
 
@@ -33,10 +33,24 @@ def _replace(context: Context, product: Node) -> None:
     )
     fused.meta[nodes.FROZEN] = ""
     context.replace(product, fused)
+    return fused
+
+
+def _report_losses_without_a_head(context: Context, heads: list[Node]) -> None:
+    """A deferred head reports on its own loss, and so may one beyond a graph break."""
+    given = [] if context.surroundings.break_before is None else context.graph.find_nodes(op="placeholder")
+    reported = {*nodes.reachable(heads, lambda node: node.users)}
+    reported.update(user for node in given for user, _ in nodes.consumers(node, _stays_deferred))
+    for loss in context.each("cross_entropy"):
+        logits = op(loss).x
+        if loss in reported or not nodes.is_tensor(logits) or nodes.rank(logits) < 2 or not value(logits).requires_grad:
+            continue
+        if any(nodes.equal(nodes.shape(logits)[1], classes) for classes in context.surroundings.vocabularies or ()):
+            context.skip("loss", loss, deferred.NO_HEAD)
 
 
 def fuse_heads(context: Context) -> None:
-    vocabularies = context.surroundings.vocabularies
+    vocabularies, heads = context.surroundings.vocabularies, []
     for product in filter(linear.is_linear, context.each("linear")):
         ends = [user for user, _ in nodes.consumers(product, _stays_deferred)]
         returned = vocabularies is not None and any(user.op == "output" for user in ends)
@@ -44,4 +58,5 @@ def fuse_heads(context: Context) -> None:
             (returned or any(op(user).name in _LOSSES for user in ends))
             and deferred.is_head(value(op(product).weight).shape, vocabularies or frozenset())
         ):
-            _replace(context, product)
+            heads.append(_replace(context, product))
+    _report_losses_without_a_head(context, heads)
