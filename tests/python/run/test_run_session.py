@@ -1,11 +1,9 @@
 """What `mfuse run` does inside the script's process, with this process for the script."""
 
-import contextlib
 import copy
 import gc
 import gzip
 import json
-import signal
 import weakref
 
 import pytest
@@ -13,73 +11,12 @@ import torch
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from toy_training import Gpt, batch, is_fused, leftovers, pace, step
+from toy_training import FUSED_STEPS, PLAIN_STEPS, Gpt, batch, is_fused, leftovers, pace, step, train, with_optimizer
 
 import mfuse
 from command import run as mfuse_command
 from mfuse.demo import gpt
-from mfuse.fusion.capture import Capture
-from mfuse.profiling import files
 from mfuse.run import models
-from mfuse.run.hooks import Hooks
-
-PLAIN_STEPS, FUSED_STEPS = 10, 19
-
-
-class Watched:
-    def __init__(self, folder):
-        self.folder, self.hooks = folder, Hooks()
-        self.hooks.install()
-
-    def exit(self):
-        if self.hooks._session is not None:
-            self.hooks._session._at_exit()
-        self.hooks.remove()
-
-    @property
-    def status(self):
-        return json.loads((self.folder / ".ranks" / "0.json").read_text())
-
-    @property
-    def notes(self):
-        return " ".join(self.status["notes"])
-
-    def names(self, phase="before"):
-        (path,) = (self.folder / phase).glob("*.json.gz")
-        assert path == self.folder / self.status[phase]["trace"]
-        events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
-        return [event["name"] for event in events if event.get("cat") == "user_annotation"]
-
-    def recorded_steps(self, phase="before"):
-        return [int(name.partition("#")[2]) for name in self.names(phase) if name.startswith("ProfilerStep#")]
-
-
-@pytest.fixture
-def watch(monkeypatch, tmp_path):
-    with contextlib.ExitStack() as stack:
-
-        def start(**settings):
-            defaults = {"fuse": False, "counters": True, "warmup": 3, "steps": 4, "model": None}
-            monkeypatch.setenv("MFUSE_RUN", json.dumps(defaults | settings))
-            monkeypatch.setenv("MFUSE_RUN_FOLDER", str(tmp_path))
-            watched = Watched(tmp_path)
-            stack.callback(watched.exit)
-            return watched
-
-        yield start
-
-
-def with_optimizer(model=None):
-    model = Gpt() if model is None else model
-    return model, torch.optim.AdamW(model.parameters(), lr=1e-2)
-
-
-def train(model, optimizer, steps, **speeds):
-    losses = []
-    for number in range(steps):
-        pace(model, **speeds)
-        losses.append(step(model, optimizer, number))
-    return losses
 
 
 def test_profiling_changes_no_loss_and_leaves_nothing_attached(watch):
@@ -329,82 +266,6 @@ def test_some_models_are_not_fused(watch, prepare, reason):
     train(model, optimizer, PLAIN_STEPS, plain_s=0)
     assert (run.status["outcome"], is_fused(model), leftovers(model)) == ("refused", prepare is mfuse.fuse, [])
     assert reason in run.status["reason"]
-
-
-def test_a_fused_step_that_fails_runs_unfused(watch, monkeypatch):
-    expected = train(*with_optimizer(), 12, plain_s=0)
-    monkeypatch.setattr(Capture, "_run", None)
-    run = watch(fuse=True)
-    model, optimizer = with_optimizer()
-    assert train(model, optimizer, 12, plain_s=0) == pytest.approx(expected, rel=1e-5)
-    assert (run.status["outcome"], is_fused(model), leftovers(model)) == ("failed", False, [])
-    assert "TypeError" in run.status["reason"]
-
-
-def test_a_fusion_that_was_kept_is_still_guarded(watch, monkeypatch, capsys):
-    run = watch(fuse=True, steps=1)
-    model, optimizer = with_optimizer()
-    train(model, optimizer, 8, plain_s=0)
-    run.exit()
-    expected = model(batch(0)).item()
-    monkeypatch.setattr(Capture, "_run", None)
-    assert model(batch(0)).item() == pytest.approx(expected, rel=1e-5)
-    assert capsys.readouterr().err.count("runs unfused from now on") == 1
-
-
-def test_what_a_signals_handler_raises_in_our_code_reaches_the_script(watch, monkeypatch):
-    def on_preemption(*_):
-        raise TimeoutError
-
-    monkeypatch.setattr(files, "publish", lambda *_: signal.raise_signal(signal.SIGUSR1))
-    run, previous = watch(), signal.signal(signal.SIGUSR1, on_preemption)
-    model, optimizer = with_optimizer()
-    with pytest.raises(TimeoutError):
-        train(model, optimizer, 2, plain_s=0)
-    signal.signal(signal.SIGUSR1, previous)
-    assert (run.status["stage"], leftovers(model)) == ("done", [])
-
-
-def test_the_scripts_own_exception_in_a_fused_step_reaches_it(watch):
-    def on_alarm(*_):
-        raise TimeoutError
-
-    watch(fuse=True, steps=1)
-    model, optimizer = with_optimizer()
-    train(model, optimizer, 8, plain_s=0)
-    alarms = [signal.SIGALRM]
-    model.embedding.register_forward_pre_hook(lambda *_: signal.raise_signal(alarms.pop()) if alarms else None)
-    previous = signal.signal(signal.SIGALRM, on_alarm)
-    with pytest.raises(TimeoutError):
-        model(batch(0))
-    signal.signal(signal.SIGALRM, previous)
-    assert is_fused(model)
-
-
-@pytest.mark.parametrize(("module", "name"), [(files, "publish"), (models, "find_models")])
-def test_a_failure_of_ours_is_a_note_and_the_training_goes_on(watch, monkeypatch, module, name):
-    def fail(*_):
-        raise OSError("disk full")
-
-    monkeypatch.setattr(module, name, fail)
-    run = watch()
-    model, optimizer = with_optimizer()
-    train(model, optimizer, PLAIN_STEPS, plain_s=0)
-    assert (run.status["stage"], leftovers(model)) == ("done", [])
-    assert "OSError: disk full" in run.notes
-
-
-def test_a_gpu_that_fails_in_a_recorded_step_leaves_no_profiler_running(watch, monkeypatch):
-    def fail(*_):
-        raise RuntimeError("device-side assert triggered\nand much advice")
-
-    run = watch()
-    model, optimizer = with_optimizer()
-    train(model, optimizer, PLAIN_STEPS - 1, plain_s=0)
-    monkeypatch.setattr(torch.autograd.profiler.profile, "__exit__", fail)  # which first waits for the GPU
-    run.exit()
-    assert (leftovers(model), run.recorded_steps()) == ([], [1])
-    assert run.notes.endswith("The steps were not recorded: RuntimeError: device-side assert triggered.")
 
 
 def test_a_copy_made_meanwhile_carries_nothing_of_ours(watch):

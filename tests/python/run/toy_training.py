@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 VOCABULARY, WIDTH = 96, 16
+PLAIN_STEPS, FUSED_STEPS = 10, 19  # that a run needs
 
 
 class Block(nn.Module):
@@ -57,6 +58,19 @@ def step(model, optimizer, number):
     optimizer.step()
     optimizer.zero_grad()
     return loss.item()
+
+
+def with_optimizer(model=None):
+    model = Gpt() if model is None else model
+    return model, torch.optim.AdamW(model.parameters(), lr=1e-2)
+
+
+def train(model, optimizer, steps, **speeds):
+    losses = []
+    for number in range(steps):
+        pace(model, **speeds)
+        losses.append(step(model, optimizer, number))
+    return losses
 
 
 def leftovers(model):
