@@ -22,8 +22,8 @@ DTYPES = (torch.bfloat16, torch.float16)
 LABEL = _annotation.Label("attention", "attention")
 
 _PACK = 8  # elements in 16 bytes
-_FORWARD = Kernel("attention_forward", LABEL, tensors=8, pointers=4, scalars="d6q2d")
-_BACKWARD = Kernel("attention_backward", LABEL, tensors=8, pointers=4, scalars="d6q2d")
+_FORWARD = Kernel("attention_forward", LABEL, tensors=8, pointers=4, scalars="d6q2d", aligned=True)
+_BACKWARD = Kernel("attention_backward", LABEL, tensors=8, pointers=4, scalars="d6q2d", aligned=True)
 _SETTINGS = "float p, bool causal, SymInt window, float scale, float cap, bool deterministic"
 
 

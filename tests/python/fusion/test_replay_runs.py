@@ -99,3 +99,29 @@ def test_a_run_goes_to_the_callers_stream():
             later.zero_()
             torch.cuda._sleep(20_000_000)
             assert_steps_close(seeded(1, run_step, model, later.copy_(x)), expected)
+
+
+class CrossAttention(nn.Module):
+    def __init__(self, first_column):
+        super().__init__()
+        self.first_column, self.query = first_column, nn.Linear(64, 64)
+
+    def forward(self, x, memory):
+        keys = memory[..., self.first_column : self.first_column + 64]
+        return nn.functional.scaled_dot_product_attention(self.query(x), keys, keys)
+
+
+@pytest.mark.parametrize("first_column", [0, 4])
+@pytest.mark.parametrize("starts", [(0, 4), (4, 0)], ids=str)
+def test_attention_on_an_input_that_starts_anywhere_in_memory(starts, first_column, kernel_device, our_attention):
+    torch.manual_seed(0)
+    model = mfuse.fuse(CrossAttention(first_column).to(kernel_device, torch.bfloat16))
+    x, flat = (torch.randn(*size, device=kernel_device).bfloat16() for size in [(1, 2, 8, 64), (1200,)])
+
+    def step(model, memory):
+        return {"loss": model(x, memory).float().square().mean()}
+
+    for start in starts:
+        memory = flat[start : start + 2 * 8 * 72].view(1, 2, 8, 72)
+        assert_steps_close(run_step(step, model, memory), op_by_op(step, model, memory))
+    assert "our kernel" in str(mfuse.explain(model))

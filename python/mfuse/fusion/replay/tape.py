@@ -194,7 +194,12 @@ class Recorder(TorchDispatchMode):
         return result
 
     def launched(self, kernel: _native.Kernel, fields: list[Any], label: Label) -> None:
-        self.entries.append(Launch(kernel, self._described(fields), self._placed(label)))
+        described = self._described(fields)
+        for field, view in zip(fields, described, strict=True):
+            if kernel.aligned and isinstance(view, View) and field.data_ptr() % _cublas.ALIGNMENT == 0:
+                # A replay aligns a buffer's start, which must then align this view too.
+                self.is_faithful &= view.offset * view.dtype.itemsize % _cublas.ALIGNMENT == 0
+        self.entries.append(Launch(kernel, described, self._placed(label)))
 
     def looked_up(self, sources: Sequence[Any], fetch: Callable[[Sequence[Any]], Tensor]) -> Tensor:
         """Runs `fetch(sources)` off the record, and again in each replay, where it must give the same shape."""
