@@ -26,6 +26,8 @@ _MOST_TIMED_SHAPES = 4  # of one layer. Beyond them the lengths keep changing, a
 _NEAR_TIE = 1.05  # ours costs the host less, and saves the copy that joins the gradients
 _MOST_ROUNDS = 5
 _ENOUGH_MICROSECONDS = 100_000  # long sequences need fewer rounds
+_TILE_ELEMENTS = 8192  # of queries. For each tile that is begun, the backward pass keeps about 35 KB
+_MOST_SPARSE_TILES = 32768  # about 1 GiB
 _DELAY_CYCLES = 2_000_000  # about 1 ms, in which the host queues both passes
 
 _choices: dict[tuple[Any, ...], dict[tuple[int, ...], Choice]] = collections.defaultdict(dict)
@@ -116,10 +118,19 @@ def _timed_choice(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> C
     return Choice("cudnn", note=f"cuDNN: {cudnn:.0f} us against our kernel's {ours:.0f}")
 
 
+def _wastes_memory(query: Tensor) -> bool:
+    """Very many very short sequences, as in attention along a video's frames, leave most of each tile empty."""
+    batch, heads, queries, width = query.shape
+    return batch * heads > _MOST_SPARSE_TILES and 4 * queries * width <= _TILE_ELEMENTS
+
+
 def choose(query: Tensor, key: Tensor, value: Tensor, has_spans: bool, how: Settings) -> Choice | None:
     """Backend `cuda` is ours. None leaves the choice to SDPA."""
-    is_plain = not (has_spans or how.dropout_p or how.window or how.cap or how.deterministic)
-    if not is_plain or torch.are_deterministic_algorithms_enabled() or preference() == "mfuse":
+    if how.cap or how.deterministic or torch.are_deterministic_algorithms_enabled() or preference() == "mfuse":
+        return OURS
+    if _wastes_memory(query):
+        return None
+    if has_spans or how.dropout_p or how.window:
         return OURS
     batch, heads, queries, width = query.shape
     if queries == 1:  # decoding, for which SDPA has kernels that split the keys

@@ -63,6 +63,16 @@ def test_what_changes_results_is_settled_without_a_clock(kernels, timer, options
     assert not timer
 
 
+@pytest.mark.parametrize("options", [{}, {"dropout_p": 0.1}, {"window": 3}], ids=str)
+def test_very_many_very_short_sequences_keep_sdpa(kernels, timer, monkeypatch, options):
+    monkeypatch.setattr(flash_choice, "_MOST_SPARSE_TILES", 1)
+    timer.times = (50.0, 100.0)
+
+    assert [runs_ours(kernels, queries=queries, **options) for queries in (32, 33)] == [False, True]
+    assert [runs_ours(kernels, width=128, queries=queries, **options) for queries in (16, 17)] == [False, True]
+    assert runs_ours(kernels, softcap=9, **options) and runs_ours(kernels, deterministic=True, **options)
+
+
 def test_deterministic_mode_overrides_an_earlier_timing(kernels, timer):
     assert not runs_ours(kernels)
     torch.use_deterministic_algorithms(True)
