@@ -6,6 +6,9 @@
  *
  * Each argument struct starts with `size`, to be set to its sizeof, so that fields can be appended later. A zeroed
  * field means "absent". All fields are eight bytes wide: there is no padding for a binding to guess.
+ *
+ * A `workspace` need not be cleared. For a call marked "Hopper", its second 32-bit word must not be 0xFFA5FFA7, which
+ * marks a counter in use. That is a NaN in every floating type, and no finished call leaves it there.
  */
 #ifndef MFUSE_KERNELS_H_
 #define MFUSE_KERNELS_H_
