@@ -1,6 +1,7 @@
-"""How much more of the host's memory this process may take before something kills it."""
+"""The host's memory: how much more a recording may take before something kills the process, and returning it."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,3 +39,9 @@ def share_of_free_bytes() -> int | None:
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     room = min(_rooms(), default=None)
     return None if room is None else room // max(int(ranks) if ranks.isdecimal() else 1, 1)
+
+
+def give_back_free_pages() -> None:
+    """glibc keeps those that lie below anything still in use."""
+    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(ctypes.c_size_t(0))

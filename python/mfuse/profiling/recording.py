@@ -16,7 +16,7 @@ from torch._dynamo.callback import callback_handler
 from torch.profiler import ProfilerActivity, record_function
 
 from mfuse.ops import _annotation
-from mfuse.profiling import counters, cupti
+from mfuse.profiling import counters, cupti, host_memory
 from mfuse.profiling.modules import ModuleAnnotations
 
 _running: list["Recording"] = []
@@ -161,9 +161,15 @@ class Recording:
                 torch.autograd.profiler._run_on_profiler_stop()
             _end_open_ranges()
 
+    def _free_events(self) -> None:
+        """The profiler refers to itself, so they would wait for a full garbage collection, which may never come."""
+        self._profiler.profiler = None
+        host_memory.give_back_free_pages()
+
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             # Last to first, and each whatever befalls the others. The sampler has to outlast the profiler.
+            stack.callback(self._free_events)
             stack.callback(self.sampler.close)
             stack.callback(self._stop_profiler)
             stack.callback(self._annotations.remove)

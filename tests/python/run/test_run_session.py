@@ -34,6 +34,23 @@ def test_profiling_changes_no_loss_and_leaves_nothing_attached(watch):
     assert freed() is None
 
 
+def test_the_recorded_events_are_freed_without_a_garbage_collection(watch, monkeypatch):
+    holders, export = [], torch.profiler.profile.export_chrome_trace
+
+    def noting(self, path):
+        holders.append(weakref.ref(self.profiler))
+        export(self, path)
+
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", noting)
+    watch()
+    gc.disable()
+    try:
+        train(*with_optimizer(), PLAIN_STEPS, plain_s=0)
+        assert [holder() for holder in holders] == [None, None]
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize(("speeds", "outcome"), [({}, "kept"), ({"plain_s": 0, "fused_s": 0.05}, "slower")])
 def test_the_fusion_stays_only_if_it_is_faster_and_the_loss_goes_on(watch, speeds, outcome):
     expected = train(*with_optimizer(), FUSED_STEPS + 1, plain_s=0)
