@@ -2,7 +2,11 @@
 
 import enum
 import inspect
+import weakref
+from collections.abc import Hashable
 from typing import Any
+
+import torch
 
 
 class Pass(enum.Enum):
@@ -12,6 +16,7 @@ class Pass(enum.Enum):
 
 
 _PASSES = {"_checkpoint_hook": Pass.CHECKPOINTED, "_recomputation_hook": Pass.RECOMPUTED}
+_affirmed: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()  # by checkpoint
 
 
 def pass_under(pack_hook: Any) -> Pass | None:
@@ -26,3 +31,16 @@ def checkpoint_of(pack_hook: Any) -> object:
     pack_hook = inspect.unwrap(pack_hook)  # newer releases of PyTorch wrap it, to keep Dynamo out
     cells = dict(zip(pack_hook.__code__.co_freevars, pack_hook.__closure__, strict=True))
     return cells["frame"].cell_contents if "frame" in cells else cells["target_frame_ref"].cell_contents()
+
+
+def as_in_first_pass(question: Hashable, answer: bool) -> bool:
+    """`answer`, except that a recomputation gets the answer that its first pass got, and so saves the same tensors."""
+    if not answer and not _affirmed:
+        return False
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    current = None if hooks is None else pass_under(hooks[0])
+    if current is Pass.RECOMPUTED:
+        return question in _affirmed.get(checkpoint_of(hooks[0]), ())
+    if current is Pass.CHECKPOINTED and answer:
+        _affirmed.setdefault(checkpoint_of(hooks[0]), set()).add(question)
+    return answer

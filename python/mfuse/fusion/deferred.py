@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from mfuse.fusion import deferred_steps, tied
 from mfuse.fusion.deferred_loss import LOSSES, Pending
 from mfuse.fusion.deferred_steps import Steps
-from mfuse.fusion.lazy import NEED_MEMORY, LazyTensor
+from mfuse.fusion.lazy import HOOKS, NEED_MEMORY, LazyTensor, home_of
 from mfuse.fusion.ledger import Site, running
 from mfuse.ops import _backend, head_odds, loss
 from mfuse.ops._autograd import first_order
@@ -33,7 +33,6 @@ _MODIFIED = "the logits were modified in place"
 _INTERCEPTED = "a custom gradient function or a backward hook lies between the head and the loss"
 _ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
 _DDP_SINK = "_DDPSinkBackward"
-HOOKS = (Tensor.register_hook, Tensor.retain_grad)
 
 
 def is_head(weight_shape: Sequence[int], vocabularies: frozenset[int]) -> bool:
@@ -56,8 +55,7 @@ class _Tie(torch.autograd.Function):
 
 def _is_fsdp_hook(hook: Any) -> bool:
     """These ignore the gradient, and only gather the weights for the backward pass."""
-    home = getattr(hook.func if isinstance(hook, functools.partial) else hook, "__module__", None) or ""
-    return home.startswith("torch.distributed.fsdp.")
+    return home_of(hook).startswith("torch.distributed.fsdp.")
 
 
 class Source:

@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from mfuse import _sharding
 from mfuse._sharding import is_replicated, shard_axis
-from mfuse.fusion import deferred
 from mfuse.fusion.deferred import DeferredLogits
 from mfuse.fusion.deferred_loss import reduced
+from mfuse.fusion.lazy import HOOKS
 from mfuse.ops import loss
 from mfuse.ops._layout import working_dtype
 
@@ -149,7 +149,7 @@ class ShardedLogits(DTensor):
                 return func(*args, **kwargs)
             if func is F.cross_entropy and (result := first._cross_entropy(*args[1:], **kwargs)) is not None:
                 return result
-            if func in deferred.HOOKS and (local := first._deferred()) is not None:
+            if func in HOOKS and (local := first._deferred()) is not None:
                 return local._source.hook(func, *args, **kwargs)
             result = func(*args, **kwargs)
             if type(result) is DTensor and result.is_floating_point() and result.device_mesh == first.device_mesh:

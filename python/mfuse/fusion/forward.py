@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -12,9 +12,12 @@ from torch import Tensor, nn
 from torch._dynamo.comptime import comptime
 from torch._dynamo.eval_frame import skip_code
 from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import _disable_current_modes, any_torch_dispatch_mode_on_stack
 
 from mfuse.fusion import caches, compiled, plan, reentrant, tensor_parallel, tied, watcher
 from mfuse.fusion.capture import Capture
+from mfuse.fusion.checkpoint_passes import as_in_first_pass
+from mfuse.fusion.first_passes import FirstPasses
 from mfuse.fusion.lazy import LazyTensor
 from mfuse.fusion.ledger import FusionError, Ledger, Scope, running
 from mfuse.fusion.patterns.context import source_line
@@ -25,6 +28,7 @@ PICKLE_VERSION = 1
 _DATA = (Tensor, int, float, str, tuple, list, dict, types.NoneType)
 _FAILED = object()
 _GENERATING = GraphBreak("", "", "inference with a cache object, as in generate(), runs in plain PyTorch", ())
+_UNDER_A_MODE = GraphBreak("", "TorchDispatchMode", "a call under a dispatch mode runs in plain PyTorch", ())
 
 
 class FusedModel:
@@ -35,6 +39,7 @@ class FusedModel:
         self.vocabularies = vocabularies
         self.captures: dict[tuple[Any, ...], Capture] = {}
         self.cache_readers: set[type] = set()  # blocks that a cache's stand-in does not serve
+        self.first_passes = FirstPasses()
         self.rescue: Callable[[Exception], bool] | None = None  # whether a module that failed is to run again, unfused
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -200,7 +205,7 @@ class FusedForward:
             for module in self.module.modules():
                 uninstall(module)
             return self.__wrapped__(*args, **kwargs)
-        if outer_scope is None and not self.model.ledger.has_run:
+        if outer_scope is None and not self.model.ledger.has_run and not any_torch_dispatch_mode_on_stack():
             self._finish_first_call()
         return result
 
@@ -220,8 +225,28 @@ class FusedForward:
             return forward(*args, **kwargs)
 
     def _captured(self, args: Any, kwargs: Any) -> Any:
-        if self._follow_hooks():
+        first_pass = self.model.first_passes.of_call(self.path, (*args, *kwargs.values()))
+        if first_pass is None:
+            return self._as_far_as_observers_allow(args, kwargs, as_in_first_pass)
+        with first_pass.comparing_draws(self.path):
+            return self._as_far_as_observers_allow(args, kwargs, first_pass.follow)
+
+    def _as_far_as_observers_allow(self, args: Any, kwargs: Any, follow: Callable[[Hashable, bool], bool]) -> Any:
+        """Hooks and modes may come or go between the passes of a checkpoint. With `follow`, both compute the same."""
+        hook = _hook_inside(self.module, self.role.in_block)
+        if self._open(follow(("hook", id(self.module)), hook is not None), hook):
             return self._watched(args, kwargs)
+        # Dynamo does not trace under most dispatch modes, and would never look at this code again.
+        has_mode = any_torch_dispatch_mode_on_stack()
+        if follow(("dispatch mode", id(self.module)), has_mode):
+            self.scope.note_break(_UNDER_A_MODE)
+            return self.__wrapped__(*args, **kwargs)
+        if not has_mode:
+            return self._whole(args, kwargs)
+        with _disable_current_modes():
+            return self._whole(args, kwargs)
+
+    def _whole(self, args: Any, kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
         objects = [item for item in given if not isinstance(item, _DATA)]
         if objects and not torch.is_grad_enabled() and not reentrant.in_first_pass():
@@ -256,12 +281,11 @@ class FusedForward:
             self.model.captures[key] = Capture(self.vocabularies)
         return self.model.captures[key].run(self.scope, function, self.module, args, kwargs)
 
-    def _follow_hooks(self) -> bool:
+    def _open(self, opens: bool, hook: Callable[..., Any] | None) -> bool:
         """Hooks must see real tensors, so while there is one inside this module, its children are captured instead."""
-        hook = _hook_inside(self.module, self.role.in_block)
-        if hook is not None and self._opened is None:
+        if opens and self._opened is None:
             self._opened = self.model.install(plan.assign_children(self.module, self.path, in_block=self.role.in_block))
-        elif hook is None and self._opened is not None:
+        elif not opens and self._opened is not None:
             for child in self._opened:
                 for module in child.modules():
                     uninstall(module)
@@ -272,7 +296,7 @@ class FusedForward:
             self.scope.note_break(
                 GraphBreak("", source, "a submodule has a hook, so only the parts are captured", None)
             )
-        return hook is not None
+        return opens
 
 
 # Where torch.compile starts at a fused module, or gives up on tracing through it, the module runs its own graphs.

@@ -10,6 +10,7 @@ from torch import fx
 
 from mfuse.fusion.graph import nodes, spellings
 from mfuse.fusion.graph.custom_functions import respell_custom_activations
+from mfuse.fusion.graph.exposure import mark_exposed_results
 from mfuse.fusion.graph.grouped_products import restore_grouped_products
 from mfuse.fusion.graph.normalize import normalize
 from mfuse.fusion.ledger import running
@@ -74,6 +75,7 @@ def _apply_patterns(graph: fx.Graph, surroundings: Surroundings) -> Context:
     while True:
         context = Context(_copy(graph), surroundings)
         normalize(context)
+        context.exposes_results = mark_exposed_results(context)
         for node in context.each():
             if node.meta.get(nodes.FROZEN) and (kind := _KIND_OF_OP.get(spellings.read(node).name)):
                 context.skip(kind, node, node.meta[nodes.FROZEN])
@@ -98,11 +100,12 @@ def rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...,
     restore_checkpoints(module, graph, lambda body: rewrite(body, inner))
     context = _apply_patterns(graph, surroundings)
     restore_grouped_products(context.graph)
-    with_replay = replayer_for(context.graph)
+    with_replay = None if context.exposes_results else replayer_for(context.graph)
     mark_modules(context.graph, context.module_of)
     for node in context.graph.nodes:
         node.meta.clear()
-    forward = with_replay(with_module_ranges(fx.GraphModule(module, context.graph).forward))
+    forward = with_module_ranges(fx.GraphModule(module, context.graph).forward)
+    forward = forward if with_replay is None else with_replay(forward)
     skips = context.skips
     breaks = [
         dataclasses.replace(found, cost=tuple(dict.fromkeys(context.costs[found])))

@@ -9,6 +9,7 @@ import torch
 from mfuse._sharding import is_in_flight
 
 Backward = TypeVar("Backward", bound=Callable[..., Any])
+_BATCHED = "mfuse's kernels take one gradient at a time, so is_grads_batched and vectorize need mfuse.unfuse(model)"
 
 
 def first_order(backward: Backward) -> Backward:
@@ -21,6 +22,14 @@ def first_order(backward: Backward) -> Backward:
                 "mfuse's kernels have no second derivative, so create_graph=True needs mfuse.unfuse(model)"
             )
         # Tensor parallelism hands on gradients that are still being summed, and have no address yet.
-        return backward(*[arg.wait() if is_in_flight(arg) else arg for arg in args])
+        ready = [arg.wait() if is_in_flight(arg) else arg for arg in args]
+        if torch.compiler.is_compiling():
+            return backward(*ready)
+        try:
+            return backward(*ready)
+        except RuntimeError as error:
+            if any(isinstance(arg, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(arg) for arg in args):
+                raise RuntimeError(_BATCHED) from error
+            raise
 
     return cast(Backward, checked)

@@ -168,12 +168,3 @@ def workspace_bytes(op: str, *sizes: int) -> int:
     if size < 0:
         raise RuntimeError(f"{name}: {last_error()}")
     return size
-
-
-def new_seed(like: Tensor, dropout_p: float) -> Tensor | None:
-    """Drawn on the device from PyTorch's generator, so manual_seed, checkpointing and CUDA graphs all govern it."""
-    if not dropout_p:
-        return None
-    if torch.compiler.is_compiling():  # Dynamo cannot trace random_, which takes half the host time
-        return torch.randint(2**62, (1,), device=like.device)
-    return like.new_empty(1, dtype=torch.int64).random_()

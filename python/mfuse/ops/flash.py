@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from mfuse.ops import _annotation, _backend, _checks, flash_choice, flash_kernel, flash_masks
+from mfuse.ops import _annotation, _backend, _checks, _draws, flash_choice, flash_kernel, flash_masks
 from mfuse.ops._backend import Choice
 from mfuse.ops._layout import product_dtype, without_autocast, working_dtype
 from mfuse.ops.flash_kernel import Settings
 from mfuse.ops.flash_masks import Sight
 
+WIDEST_COMMON_HEAD = 128  # that every SDPA kernel can also differentiate
 _NO_FUSED_KERNEL = Choice("reference", "SDPA has no fused kernel for this dtype, head size or mask")
 _CHOICES = {
     SDPBackend.CUDNN_ATTENTION.value: Choice("cudnn"),
@@ -66,6 +67,8 @@ def through_sdpa(
             key, value, grouped = repeat_heads(key, heads), repeat_heads(value, heads), False
             choice = pick()
     _backend.record("attention", choice)
+    if dropout_p and choice.backend != "reference":
+        _draws.note([choice.note or "cuDNN's attention"])
     arguments = query, key, value, mask, dropout_p, causal
     if torch.compiler.is_compiling() or not _annotation.is_profiling():
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=grouped)

@@ -12,9 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from mfuse import _library
 from mfuse.ops import _annotation, _backend, _native
 from mfuse.ops._autograd import first_order
+from mfuse.ops._draws import new_seed
 from mfuse.ops._joint_gradient import Place, claim, place_of
 from mfuse.ops._layout import empty_heads
-from mfuse.ops._native import Kernel, launcher, new_seed
+from mfuse.ops._native import Kernel, launcher
 from mfuse.ops.flash_masks import Sight
 
 HEAD_SIZES = (64, 128)
@@ -139,7 +140,7 @@ def _place_for(x: Tensor) -> Place | None:
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: Tensor | None, how: Settings) -> Tensor:
-        seed = new_seed(query, how.dropout_p)
+        seed = new_seed("flash attention", query, how.dropout_p)
         out, log_sum = attention_forward(query, key, value, spans, seed, *how)
         ctx.save_for_backward(query, key, value, out, log_sum, spans, seed)
         ctx.how = how

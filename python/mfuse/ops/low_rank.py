@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mfuse.ops import _backend, _native, norm
 from mfuse.ops._autograd import first_order
+from mfuse.ops._draws import new_seed
 from mfuse.ops._layout import dtypes_of, even_rows, grad_dtypes, without_autocast
 from mfuse.ops.projection import _stacked, product
 
@@ -68,7 +69,7 @@ class _Adapted(torch.autograd.Function):
         weights, ups, ranks = [w.to(dtype) for w in weights], [up.to(dtype) for up in ups], [len(d) for d in downs]
         with without_autocast(x):
             # With dropout, each adapter has an input of its own.
-            seeds: list[Any] = [_native.new_seed(x, spec.dropout_p) for _ in downs if spec.dropout_p]
+            seeds: list[Any] = [new_seed("adapter", x, spec.dropout_p) for _ in downs if spec.dropout_p]
             inputs = [_dropped(rows, seed, spec.dropout_p) for seed in seeds] or [rows]
             parts = down.split_with_sizes(ranks) if seeds else [down]
             narrow = _scaled(_joined([a @ b.t() for a, b in zip(inputs, parts, strict=True)]), spec.scale)

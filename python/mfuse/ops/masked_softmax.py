@@ -10,8 +10,9 @@ from torch import Tensor
 from mfuse.ops import _backend, _checks
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
+from mfuse.ops._draws import new_seed
 from mfuse.ops._layout import empty_rows, strided_rows, working_dtype
-from mfuse.ops._native import Kernel, launcher, new_seed
+from mfuse.ops._native import Kernel, launcher
 
 _FORWARD = Kernel("softmax_forward", Label("softmax", "softmax"), tensors=7, pointers=2, scalars="3d")
 _BACKWARD = Kernel("softmax_backward", Label("softmax", "softmax"), tensors=7, pointers=2, scalars="3d")
@@ -91,7 +92,7 @@ class _Softmax(torch.autograd.Function):
         p: float,
         dtype: torch.dtype,
     ) -> Tensor:
-        seed = new_seed(scores, p)
+        seed = new_seed("softmax", scores, p)
         out, statistics = _softmax_forward(scores, mask, bias, seed, p, scale, fill, dtype)
         ctx.save_for_backward(scores, mask, bias, statistics, seed)
         ctx.constants = p, scale, fill

@@ -9,9 +9,10 @@ from torch import Tensor
 from mfuse.ops import _backend, _checks
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
+from mfuse.ops._draws import new_seed
 from mfuse.ops._joint_gradient import claim, place_of
 from mfuse.ops._layout import dtypes_of, empty_rows, empty_vector, grad_dtypes, strided_rows, working_dtype
-from mfuse.ops._native import Kernel, launcher, new_seed, workspace_for
+from mfuse.ops._native import Kernel, launcher, workspace_for
 
 NO_NORM, LAYER_NORM, RMS_NORM = range(3)
 
@@ -140,7 +141,7 @@ class _Norm(torch.autograd.Function):
     ) -> tuple[Tensor | None, Tensor | None]:
         kind, *constants = spec.formula
         adds = x_bias is not None or residual is not None or spec.dropout_p > 0 or kind == NO_NORM
-        seed = new_seed(x, spec.dropout_p)
+        seed = new_seed("dropout-add", x, spec.dropout_p)
         sum_dtype, out_dtype = spec.sum_dtype if adds else None, None if kind == NO_NORM else spec.out_dtype
         out, total, statistics = _norm_forward(
             x, x_bias, residual, weight, bias, seed, spec.dropout_p, kind, constants, sum_dtype, out_dtype

@@ -67,3 +67,46 @@ def test_with_dropout_the_first_read_warns_and_later_ones_are_the_weights_that_w
 
     values = block.value(x).unflatten(-1, (2, 16)).transpose(1, 2)
     assert_tensors_agree(out, x + (weights @ values).transpose(1, 2).flatten(2))
+
+
+def hook(weights, _loss):
+    weights.register_hook(lambda grad: -3 * grad)
+
+
+def retain(weights, _loss):
+    weights.retain_grad()
+
+
+def ask(weights, loss):
+    torch.autograd.grad(loss, weights, retain_graph=True, allow_unused=True)
+
+
+@pytest.mark.parametrize("want", [hook, retain, ask])
+def test_wanting_their_gradient_warns_once_and_later_steps_pass_all_of_it_through_them(want, kernel_device):
+    torch.manual_seed(0)
+    eager, x = Stack().to(kernel_device), torch.randn(2, 8, 32, device=kernel_device)
+    fused, seen = mfuse.fuse(copy.deepcopy(eager)), []
+    out, weights = fused(x)
+    with pytest.warns(UserWarning, match="bypasses them"):
+        want(weights, out.sum())
+
+    for model in (fused, eager):
+        out, weights = model(x)
+        loss = out.square().mean()
+        seen += torch.autograd.grad(loss, weights, retain_graph=True)
+        want(weights, loss)
+        loss.backward()
+
+    assert_tensors_agree(*seen)
+    assert_gradients_agree(gradients_of(fused), gradients_of(eager))
+
+
+def test_pytorchs_own_hooks_do_not_cost_flash_attention(device):
+    model, x = mfuse.fuse(Stack().to(device)), torch.randn(2, 8, 32, device=device)
+
+    for _ in range(2):
+        results = model(x)
+        torch.autograd.graph.register_multi_grad_hook(results, lambda _: None)
+        results[0].sum().backward()
+
+    assert not mfuse.explain(model).skipped

@@ -6,6 +6,8 @@ from accuracy_rule import as_tuple, assert_accurate, both_passes
 from op_catalog import OPS, each_op
 from op_target import BF16, FP16, FP32
 
+import mfuse
+
 SHAPE = (3, 4, 48)
 
 
@@ -148,6 +150,14 @@ def test_a_second_derivative_is_an_error_rather_than_zero(kernels, op):
 
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(out.sum(), x, create_graph=True)
+
+
+def test_batched_gradients_are_an_error_that_names_them(kernel_device):
+    x = torch.randn(4, 32, device=kernel_device, requires_grad=True)
+    out = mfuse.ops.layer_norm(x, torch.ones(32, device=kernel_device))
+
+    with pytest.raises(RuntimeError, match="is_grads_batched"):
+        torch.autograd.grad(out, x, torch.randn(3, 4, 32, device=kernel_device), is_grads_batched=True)
 
 
 @each_op()

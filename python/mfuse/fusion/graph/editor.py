@@ -34,7 +34,7 @@ def escapes(node: Node, *, reordered: bool = False) -> bool:
     """
 
     def opaque(user: Node) -> bool:
-        return nodes.CASTS not in user.meta and op(user).name in ("", "view_as_complex")
+        return nodes.CASTS not in user.meta and op(user).name in ("", "view_as_complex", "exposed")
 
     def keeps_strides(user: Node) -> bool:
         if reordered and op(user).name in ELEMENTWISE:

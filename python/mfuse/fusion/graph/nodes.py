@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from mfuse.fusion.graph import spellings
 from mfuse.fusion.graph.spellings import PERMUTATIONS, UNKNOWN, Op
@@ -32,6 +32,15 @@ def is_tensor(node: Any) -> bool:
 
 def is_float(node: Any) -> bool:
     return is_tensor(node) and bool(value(node).is_floating_point())
+
+
+def carries_gradient(node: Node) -> bool:
+    """Whether a gradient could pass through it, if an input wanted one."""
+    name = "" if node.op == "placeholder" else str(getattr(node.target, "__name__", node.target))
+    if name == "detach" or name.startswith("new_") or name.endswith("_like"):
+        return False
+    leaves = (leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor))
+    return any(leaf.is_floating_point() or leaf.is_complex() for leaf in leaves)
 
 
 def settled(sizes: torch.Size) -> torch.Size:
@@ -136,6 +145,16 @@ def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node
         found |= fresh
         pending += fresh
     return sorted(found)
+
+
+def gradient_path(node: Node) -> list[Node]:
+    """The node and all that its gradient could flow back to, in graph order."""
+    return reachable(filter(carries_gradient, [node]), lambda each: filter(carries_gradient, each.all_input_nodes))
+
+
+def may_learn(node: Node) -> bool:
+    """Like `requires_grad`, but the same in the first pass of a reentrant checkpoint, where gradients are off."""
+    return any(is_tensor(each) and value(each).requires_grad for each in gradient_path(node))
 
 
 def between(source: Node, result: Node, members: Collection[Node]) -> list[Node]:

@@ -24,7 +24,7 @@ def _takes(names: str, **defaults: Any) -> dict[str, Any]:
 
 _UNARY = (
     "neg tanh sigmoid erf erfc exp log sqrt rsqrt square reciprocal abs sin cos invert logical_not detach t T mT"
-    " view_as_complex view_as_real real imag floor"
+    " view_as_complex view_as_real real imag floor exposed"
 )
 _BINARY = (
     "mul pow matmul eq ne lt le gt ge and or xor logical_and logical_or maximum minimum floordiv mod view_as type_as"
@@ -145,6 +145,11 @@ def assign(x: Tensor, index: Any, value: Tensor) -> Tensor:
     return result
 
 
+def exposed(x: Tensor) -> Tensor:
+    """Marks a tensor that is both returned and used. No pattern looks through it; see `exposure.py`."""
+    return x
+
+
 _FUNCTIONS: dict[Any, str] = {
     function: name
     for name in (*_PARAMETERS, *_OPEN_ENDED, *_SYNONYMS)
@@ -152,6 +157,7 @@ _FUNCTIONS: dict[Any, str] = {
     if callable(function := getattr(home, name, None)) and not isinstance(function, type)
 } | {
     assign: "assign",
+    exposed: "exposed",
     # Newer releases of Dynamo write these attributes as operators.
     torch.ops.aten.numpy_T: "T",
     torch.ops.aten.mT: "mT",

@@ -9,7 +9,7 @@ from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.graph.spellings import BATCHED_PRODUCTS
 from mfuse.fusion.patterns import heads, masks, scores, sinks
-from mfuse.fusion.patterns.attention_call import AttentionCall, Axes
+from mfuse.fusion.patterns.attention_call import AttentionCall, Axes, Returned
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.heads import Operand
 from mfuse.fusion.patterns.scores import Step
@@ -119,7 +119,7 @@ def _fuse(
         recipe=recipes.of(mask_steps),
         bias_would_round=_bias_would_round(masking, read.chain, result),
         zeroes_hidden=after.zeroes_hidden,
-        returned=[(nodes.dtype(node), dropped) for node, dropped in after.returned],
+        returned=[Returned(nodes.dtype(node), dropped, node in after.chain) for node, dropped in after.returned],
         flash_site=context.site("attention", " + ".join(parts), softmax),
         softmax_site=context.site("softmax", " + ".join(parts[1:-1]), softmax),
     )

@@ -23,10 +23,13 @@ from mfuse.ops.flash_masks import Sight
 _READ = "its probabilities are read, as with output_attentions=True"
 _CHECKPOINTED = "it has dropout, and returns its probabilities to a reentrant checkpoint; try use_reentrant=False"
 _KERNEL_MAY_CHANGE = "the passes of a reentrant checkpoint might draw different dropout masks; try use_reentrant=False"
-_WIDEST_HEAD = 128  # that every SDPA kernel can also differentiate
 _OTHER_DROPOUT = (
     "these attention probabilities were computed after flash attention had run, so their dropout mask is not the one"
     " that it used; from the next step on, mfuse keeps the real ones"
+)
+_BYPASSED = (
+    "flash attention has run without these attention probabilities, so the gradient of its result bypasses them; from"
+    " the next step on, mfuse keeps the real ones"
 )
 _COARSE_BIAS = "its bias is more precise than the dtype that flash attention would round it to"
 
@@ -36,6 +39,14 @@ class Axes(NamedTuple):
 
     given: str
     wanted: str
+
+
+class Returned(NamedTuple):
+    """A form of the probabilities that the graph returns."""
+
+    dtype: torch.dtype
+    is_dropped: bool
+    is_used: bool  # the result is computed from this very tensor
 
 
 def _with_sink(build: masks.Build, queries: int, keys: int, sources: Sequence[Any]) -> Mask:
@@ -65,7 +76,7 @@ class AttentionCall:
     recipe: MaskRecipe | None
     bias_would_round: bool
     zeroes_hidden: bool
-    returned: list[tuple[torch.dtype, bool]]  # copies of the probabilities that the graph returns; after dropout?
+    returned: list[Returned]  # in the order in which they are made
     flash_site: Site
     softmax_site: Site
     returned_were_read: bool = False
@@ -111,27 +122,28 @@ class AttentionCall:
         if self.cap and not isinstance(obstacle, str):
             obstacle = _why_no_cap(reading, q, k, v)
         obstacle = _READ if self.returned_were_read else obstacle
+        is_wide = q.shape[-1] > flash.WIDEST_COMMON_HEAD
         if self.returned and self.dropout_p and reentrant.in_either_pass():
             # Its backward pass reads them, which would take the second pass alone off flash attention.
             self.returned_were_read, obstacle = True, _CHECKPOINTED
-        elif self.dropout_p and (verdict is Verdict.BIAS or q.shape[-1] > _WIDEST_HEAD) and reentrant.in_either_pass():
+        elif self.dropout_p and (verdict is Verdict.BIAS or is_wide) and reentrant.in_either_pass():
             # For these, SDPA's choice of a kernel can depend on whether gradients are wanted.
             obstacle = _KERNEL_MAY_CHANGE
         if isinstance(obstacle, str):
             self.flash_site.skip(obstacle)
-            out, weights = self._explicit(q, k, v, build(sources))
-            returned = [
-                weights[dropped].reshape(shape).to(dtype)
-                for (dtype, dropped), shape in zip(self.returned, shapes, strict=True)
-            ]
+            out, *returned = self._explicit(q, k, v, build(sources), shapes)
         else:
             out = self._flash(q, k, v, reading, sources, build)
             self.flash_site.ran()
             returned = [
                 lazy.later(
-                    functools.partial(self._probabilities, build, shape, dtype, dropped), shape, dtype, q, k, *sources
+                    functools.partial(self._probabilities, build, shape, form),
+                    (q, k, *sources),
+                    shape,
+                    form.dtype,
+                    self._gradient_is_wanted if form.is_used else None,
                 )
-                for (dtype, dropped), shape in zip(self.returned, shapes, strict=True)
+                for form, shape in zip(self.returned, shapes, strict=True)
             ]
         out = out if sink is None else sinks.trim(out)
         out = out if len(value_lead) == 2 else out.reshape(*value_lead, *out.shape[2:])
@@ -155,19 +167,23 @@ class AttentionCall:
         products = q @ flash.repeat_heads(k, q.shape[1]).mT
         return ((products * (self._scale / self.cap)).tanh(), self.cap) if self.cap else (products, self._scale)
 
+    def _gradient_is_wanted(self) -> None:
+        self.returned_were_read = True
+        warnings.warn(_BYPASSED, stacklevel=2)
+
     def _probabilities(
-        self, build: masks.Build, shape: Any, dtype: torch.dtype, dropped: bool, q: Tensor, k: Tensor, *sources: Any
+        self, build: masks.Build, shape: Any, form: Returned, q: Tensor, k: Tensor, *sources: Any
     ) -> Tensor:
         """Someone reads what flash attention never formed. Later steps form it in the first place."""
         self.returned_were_read = True
         hidden, fill, bias = build(sources)
         products, scale = self._scores(q, k)
         weights = masked_softmax.reference(products, hidden, bias, scale, fill, 0.0, products.dtype)
-        if dropped:
+        if form.is_dropped:
             warnings.warn(_OTHER_DROPOUT, stacklevel=2)
             draws = torch.rand(weights.shape, generator=torch.Generator(q.device).manual_seed(0), device=q.device)
             weights = torch.where(draws < self.dropout_p, 0, weights / max(1 - self.dropout_p, 1e-30))
-        return weights.reshape(shape).to(dtype)
+        return weights.reshape(shape).to(form.dtype)
 
     def _mask(self, device: torch.device, leading: Any, mask_leads: Any, sources: Sequence[Any]) -> Mask:
         if self.recipe is None:
@@ -185,9 +201,10 @@ class AttentionCall:
             return mask.on_zeros().to(self.dtype)
         return ~mask.hidden if mask.hidden is not None and mask.bias is None else mask.on_zeros() == 0
 
-    def _explicit(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """The result, and the probabilities as they are returned: before and after dropout."""
-        later_p = self.dropout_p if any(not dropped for _, dropped in self.returned) else 0.0
+    def _explicit(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, shapes: Any) -> list[Tensor]:
+        """The result, then the returned probabilities."""
+        later_p = 0.0 if all(form.is_dropped for form in self.returned) else self.dropout_p
+        returned = []
         with torch._C._DisableAutocast():
             products, scale = self._scores(q, k)
             weights = masked_softmax.softmax(
@@ -201,5 +218,10 @@ class AttentionCall:
             self.softmax_site.ran()
             if self.zeroes_hidden and mask.hidden is not None:
                 weights = weights.masked_fill(mask.hidden, 0.0)
-            dropped = torch.dropout(weights, later_p, True)
-            return dropped @ flash.repeat_heads(v, q.shape[1]), (weights, dropped)
+            for form, shape in zip(self.returned, shapes, strict=True):
+                if form.is_dropped:
+                    weights, later_p = torch.dropout(weights, later_p, True), 0.0
+                returned.append(weights.reshape(shape).to(form.dtype))
+                if form.is_used:  # so that a hook on it sees the whole gradient
+                    weights = returned[-1].to(weights.dtype).reshape(weights.shape)
+            return [torch.dropout(weights, later_p, True) @ flash.repeat_heads(v, q.shape[1]), *returned]

@@ -40,6 +40,7 @@ class Context(Editor):
     def __init__(self, graph: fx.Graph, surroundings: Surroundings) -> None:
         super().__init__(graph)
         self.surroundings = surroundings
+        self.exposes_results = False
         self.skips: list[tuple[Site, str]] = []
         self.costs: dict[GraphBreak, list[str]] = collections.defaultdict(list)
         self._owner = surroundings.module_paths.get(str(id(frame.owner())), "")

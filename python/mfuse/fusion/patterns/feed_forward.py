@@ -3,7 +3,6 @@
 This comes after the patterns that take the down projection's bias, so it finds the activations already fused.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -100,8 +99,7 @@ def fuse_feed_forwards(context: Context) -> None:
         if first is None or down is None:
             continue
         widths = [int(size) for weight in (first[1][0], op(down).weight) for size in shape(weight)]
-        if not mlp.can_run(value(fused).device, nodes.dtype(fused), widths):
-            continue
-        rows = math.prod(shape(fused)[:-1])
-        if not isinstance(rows, int) or mlp.is_faster(rows, widths[1], widths[3]):  # else each call decides
+        # Each call decides whether the epilogues pay. A checkpoint may be recomputed by the graph for any length, which
+        # must then save what the graph for its own length saved.
+        if mlp.can_run(value(fused).device, nodes.dtype(fused), widths):
             _replace(context, fused, *first, down)

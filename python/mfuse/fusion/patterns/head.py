@@ -16,7 +16,8 @@ def _stays_deferred(node: Node) -> bool:
     call = op(node)
     if call.name in ("mul", "div"):
         return evaluate.scalar(call.other) is not None or (call.name == "mul" and evaluate.scalar(call.x) is not None)
-    return call.name in ("tanh", "neg", "log_softmax", "getitem") or nodes.is_cast(node) or nodes.is_rearrangement(node)
+    is_followed = call.name in ("tanh", "neg", "log_softmax", "getitem", "exposed")
+    return is_followed or nodes.is_cast(node) or nodes.is_rearrangement(node)
 
 
 def _replace(context: Context, product: Node) -> Node:

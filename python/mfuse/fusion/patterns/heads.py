@@ -75,12 +75,23 @@ def _before_repeat(node: Node, axis: int) -> Node | None:
     return source if all(map(nodes.same_shape, map(shape, (raised, spread, node)), expected)) else None
 
 
+def _copies_an_input(node: Node) -> bool:
+    """Such a copy lets the model overwrite the input, a buffer perhaps, before the backward pass."""
+    if op(node).name != "clone":
+        return False
+    while nodes.is_rearrangement(node) or op(node).name in ("detach", "to"):
+        node = op(node).x
+    return node.op == "placeholder"
+
+
 def trace_back(operand: Operand, head_axis: str | None, *, scales: bool) -> tuple[Operand, float]:
     """Steps over transposes, copies, repeats of grouped heads, and constant factors, whose product it returns."""
     node, axes = operand
     factor = 1.0
     while True:
         call = op(node)
+        if _copies_an_input(node):
+            return Operand(node, axes), factor
         if (order := nodes.permutation(node)) is not None:
             node, axes = call.x, "".join(axes[order.index(axis)] for axis in range(len(axes)))
         elif call.name in COPIES or (nodes.is_cast(node) and nodes.dtype(call.x).itemsize < nodes.dtype(node).itemsize):

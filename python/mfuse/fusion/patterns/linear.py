@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import escapes
@@ -54,15 +53,7 @@ def _main_results(context: Context) -> dict[Node, Node]:
 
     A joined product gives all its weights a gradient, so it must not take in one that would have had none.
     """
-
-    def carries_gradient(node: Node) -> bool:
-        leaves = (leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, torch.Tensor))
-        return op(node).name != "detach" and any(leaf.is_floating_point() or leaf.is_complex() for leaf in leaves)
-
-    ancestries = [
-        nodes.reachable([result], lambda node: filter(carries_gradient, node.all_input_nodes))
-        for result in filter(carries_gradient, context.graph.output_node().all_input_nodes)
-    ]
+    ancestries = map(nodes.gradient_path, context.graph.output_node().all_input_nodes)
     return {node: ancestry[-1] for ancestry in sorted(ancestries, key=len) for node in ancestry}
 
 

@@ -112,7 +112,7 @@ class MaskRecipe:
         members = nodes.reachable(operands, lambda node: node.all_input_nodes if is_inside(node) else ())
         self.sources = [node for node in members if not is_inside(node)]
         self.operands = as_function(self.sources, filter(is_inside, members), operands)
-        self._learned = any(nodes.is_tensor(operand) and value(operand).requires_grad for operand in operands)
+        self._learned = any(map(nodes.may_learn, operands))
         self._blind_is_zero = blind_is_zero
         self._from_buffers = all(not nodes.is_tensor(n) or "_buffers_" in str(n.target) for n in self.sources)
         # Both go with a source of their mask, so what is known of a batch does not outlive it.

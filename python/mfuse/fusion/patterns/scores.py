@@ -39,7 +39,8 @@ class Probabilities(NamedTuple):
 def _keeps_rows(node: Node, *, reshapes: bool) -> bool:
     """An op that leaves each row of scores as it is."""
     call = op(node)
-    if nodes.is_cast(node) or call.name in COPIES:
+    # An exposed result has several users, so a chain ends there, unless attention makes that result itself.
+    if nodes.is_cast(node) or call.name in COPIES or call.name == "exposed":
         return True
     return reshapes and call.name in RESHAPES and nodes.same_shape(shape(call.x)[-2:], shape(node)[-2:])
 

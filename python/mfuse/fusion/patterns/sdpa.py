@@ -1,5 +1,6 @@
 """An existing SDPA call still gains: our kernel, no copies of grouped heads, and no dense mask if it has a shape."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from mfuse.fusion import reentrant
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.patterns import heads
@@ -18,6 +21,8 @@ from mfuse.fusion.patterns.masks import Recipes
 from mfuse.fusion.patterns.scores import Step
 from mfuse.ops import flash
 from mfuse.ops.flash_masks import Sight
+
+_STEADY_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _refine(context: Context, node: Node, recipes: Recipes) -> None:
@@ -34,7 +39,8 @@ def _refine(context: Context, node: Node, recipes: Recipes) -> None:
     key, values = (heads.trace_back(Operand(n, "bhtd"), "h", scales=False)[0] for n in (call.key, call.value))
     p, causal, scale = constants
     dtype, key_axes, value_axes = nodes.dtype(node), key.axes, values.axes
-    inspects = call.attn_mask is not None and not causal and not value(call.attn_mask).requires_grad
+    is_learned = call.attn_mask is not None and nodes.may_learn(call.attn_mask)
+    inspects = call.attn_mask is not None and not causal and not is_learned
     recipe = recipes.of([Step("sdpa", None, call.attn_mask)]) if inspects else None
     site = context.site("attention", "scaled_dot_product_attention", node)
 
@@ -52,10 +58,13 @@ def _refine(context: Context, node: Node, recipes: Recipes) -> None:
                 sight = recipe.sight(reading, sources, q, k, build)
             else:
                 (mask,) = recipe.operands(*sources)
-        if sight is None:
-            out = flash.through_sdpa(q, k, v, mask, p, causal, scale)
-        else:
-            out = flash.attend(q, k, v, sight, p, scale)
+        # For these, SDPA's choice of a kernel, and so of a dropout mask, can depend on whether gradients are wanted.
+        may_change = p and (is_learned or q.shape[-1] > flash.WIDEST_COMMON_HEAD) and reentrant.in_either_pass()
+        with sdpa_kernel(_STEADY_KERNELS) if may_change else contextlib.nullcontext():
+            if sight is None:
+                out = flash.through_sdpa(q, k, v, mask, p, causal, scale)
+            else:
+                out = flash.attend(q, k, v, sight, p, scale)
         site.ran()
         return out
 

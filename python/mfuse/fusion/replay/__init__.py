@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, fx
 
 from mfuse.fusion import reentrant
-from mfuse.fusion.checkpoint_passes import Pass, pass_under
+from mfuse.fusion.checkpoint_passes import Pass, as_in_first_pass, pass_under
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.ledger import running
 from mfuse.fusion.replay.program import Program, record
 from mfuse.fusion.replay.shelf import Shelf
-from mfuse.ops import _backend
+from mfuse.ops import _backend, _draws
 
 _MOST_VARIANTS = 4
 _MOST_RESULTS = 4  # each needs a backward pass of its own
@@ -86,35 +86,38 @@ class _Replayer:
         current = Pass.PLAIN if hooks is None else pass_under(hooks[0])
         on_device = self._device.type == "cpu" or torch._C._cuda_getDevice() == self._device.index
         # Offloading and dispatch modes, selective checkpointing among them, are owed each op and each saved tensor.
-        if current is None or not on_device or torch._C._len_torch_dispatch_stack():
+        has_mode = as_in_first_pass(running.scope and running.scope.path, torch._C._len_torch_dispatch_stack() > 0)
+        if current is None or not on_device or has_mode:
             return self._graph(*inputs)
         program = self._program_for(inputs, current, hooks)
         if program is None:
             return self._graph(*inputs)
         if running.scope is not None:
             running.scope.note_all(program.notes)
+        if program.draws:
+            _draws.note(program.draws)
         return program(inputs) if current is Pass.PLAIN else program.under_checkpoint(inputs, current)
 
 
-def replayer_for(graph: fx.Graph) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A wrapper for the graph's function. It changes nothing unless the graph is a pure function of a training step."""
+def replayer_for(graph: fx.Graph) -> Callable[[Callable[..., Any]], Callable[..., Any]] | None:
+    """A wrapper for the graph's function, if the graph is a pure function of a training step."""
     (results,) = graph.output_node().args
     examples = [nodes.value(node) for node in graph.find_nodes(op="placeholder")]
     if not (
         isinstance(results, list | tuple) and 0 < len(results) <= _MOST_RESULTS and all(map(nodes.is_tensor, results))
     ):
-        return lambda function: function
+        return None
     out, tensors = nodes.value(results[0]), [example for example in examples if isinstance(example, Tensor)]
     # Gradients may be off, as in the first pass of a reentrant checkpoint.
     if torch.is_inference_mode_enabled() or not any(tensor.requires_grad for tensor in tensors):
-        return lambda function: function
+        return None
     is_plain = all(type(t) is type(out) and t.device == out.device and t.numel() != 0 for t in tensors)
     if (
         not is_plain
         or _backend.device_choice(out.device).backend != "cuda"
         or not all(map(_is_transparent, graph.nodes))
     ):
-        return lambda function: function
+        return None
 
     def is_fixed(example: Any) -> bool:
         return isinstance(example, Tensor) and all(

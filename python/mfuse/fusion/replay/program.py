@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from mfuse.fusion.checkpoint_passes import Pass
 from mfuse.fusion.ledger import Notes, running
@@ -14,8 +15,9 @@ from mfuse.fusion.replay.casts import merge_casts
 from mfuse.fusion.replay.codegen import Replay, copy_of, write_function
 from mfuse.fusion.replay.products import with_final_products_first
 from mfuse.fusion.replay.recomputation import split_off_tail
+from mfuse.fusion.replay.runs import span_of
 from mfuse.fusion.replay.tape import Entry, Memory, Recorder, View, buffers_in
-from mfuse.ops import _annotation
+from mfuse.ops import _annotation, _draws
 from mfuse.ops._autograd import first_order
 
 # Attention's backward pass adds with atomics, so two runs differ by a few roundings. A faulty tape is not near at all.
@@ -60,6 +62,7 @@ class Program:
         self.learning = max(backwards, key=len, default=())
         self.decisions = recorder.decisions
         self.notes = Notes()
+        self.draws: list[str] = []
 
     def applies_to(self, inputs: Sequence[Any]) -> bool:
         return all(decide(inputs) is outcome for decide, outcome in self.decisions)
@@ -197,6 +200,7 @@ def _trial(device: torch.device) -> Iterator[Notes]:
     try:
         with (
             torch.random.fork_rng([device.index] if device.type == "cuda" else []),
+            _draws.logged(),
             torch.autograd.set_multithreading_enabled(False),
             torch.autocast(
                 device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type), False
@@ -215,6 +219,25 @@ def _gradients(outs: list[Tensor], inputs: Sequence[Any], out_grads: list[Tensor
         grads = torch.autograd.grad(outs, learning, out_grads, retain_graph=retain, allow_unused=True)
     by_input = dict(zip(map(id, learning), grads, strict=True))
     return [by_input.get(id(item)) for item in inputs]
+
+
+def _overlap(first: View, second: View) -> bool:
+    ends = [view.offset + span_of(view.size, view.stride) for view in (first, second)]
+    return first.buffer == second.buffer and max(first.offset, second.offset) < min(ends)
+
+
+def _apart(recorder: Recorder, grads: list[Tensor | None]) -> list[Tensor | None]:
+    """Autograd keeps a dense gradient as a parameter's `.grad`, so two different ones must not share memory."""
+    result, dense = [], set[View]()
+    for grad in grads:
+        if grad is not None and is_non_overlapping_and_dense_or_false(grad):
+            view = recorder.view_of(grad)
+            if any(view != other and _overlap(view, other) for other in dense):
+                grad = grad.clone()
+            else:
+                dense.add(view)
+        result.append(grad)
+    return result
 
 
 def _agree(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -> bool:
@@ -242,7 +265,7 @@ def record(
     views = [recorder.new_buffer(item) if isinstance(item, Tensor) else None for item in stand_ins]
     first_own, backwards, trials = len(recorder.buffers), {}, {}
     with _trial(device) as notes:
-        with recorder:
+        with recorder, _draws.logged() as draws:
             outs = graph(*stand_ins)
         if not (recorder.is_faithful and all(type(out) is Tensor and out.is_contiguous() for out in outs)):
             return None
@@ -254,13 +277,14 @@ def record(
             recorder.entries, out_grad_views = [], [recorder.new_buffer(grad) for grad in out_grads]
             with recorder:
                 grads = _gradients([outs[index] for index in sources], stand_ins, out_grads, sources != learning)
+                grads = _apart(recorder, grads)
             grad_views = [None if grad is None else recorder.view_of(grad) for grad in grads]
             backwards[sources] = _Backward(recorder.entries, out_grad_views, grad_views)
             trials[sources] = out_grads, grads
     if not recorder.is_faithful or not _is_own(recorder, out_views, first_own):
         return None
     program = Program(recorder, views, forward, out_views, backwards)
-    program.notes = notes
+    program.notes, program.draws = notes, draws
     if any(out.buffer in program.saved and out != recorder.buffers[out.buffer] for out in out_views):
         return None  # autograd would not notice a later change to the output
     if check:
