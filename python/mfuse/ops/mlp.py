@@ -5,7 +5,7 @@ projection, and its backward product multiplies by the slopes. So the hidden val
 the slopes stand for the first products' results, and it is their gradient that `narrow` hands to `widen`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -226,23 +226,39 @@ def _linear(x: Tensor, dtype: torch.dtype, weight: Tensor, bias: Tensor | None =
     return project(x, dtype, (weight.shape[0],), 1, weight, *([] if bias is None else [bias]))[0]
 
 
-def _in_two_passes(x: Tensor, spec: Spec, bias: Tensor | None, up_bias: Tensor | None, *weights: Tensor) -> Tensor:
-    dtype, name, packing = spec
+def _in_two_passes(
+    x: Tensor,
+    spec: Spec,
+    bias: Tensor | None,
+    up_bias: Tensor | None,
+    *weights: Tensor,
+    between: Callable[[], None] | None = None,
+) -> Tensor:
+    (dtype, name, packing), up = spec, None
     if len(weights) == 1:
-        return activate(_linear(x, dtype, weights[0]), bias, None, up_bias, name, packing)
-    if weights[0].dtype == dtype and not weights[0].requires_grad:  # nothing would repay stacking them
-        gate, up = (_linear(x, dtype, weight) for weight in weights)
-        return activate(gate, bias, up, up_bias, name, UNPACKED)
-    (both,) = project(x, dtype, (2 * weights[0].shape[0],), 2, *weights)
-    return activate(both, bias, None, up_bias, name, packing)
+        gate = _linear(x, dtype, weights[0])
+    elif weights[0].dtype == dtype and not weights[0].requires_grad:  # nothing would repay stacking them
+        (gate, up), packing = (_linear(x, dtype, weight) for weight in weights), UNPACKED
+    else:
+        (gate,) = project(x, dtype, (2 * weights[0].shape[0],), 2, *weights)
+    if between is not None:
+        between()
+    return activate(gate, bias, up, up_bias, name, packing)
 
 
 def widen(
-    x: Tensor, spec: Spec, out_width: int, bias: Tensor | None, up_bias: Tensor | None, *weights: Tensor
+    x: Tensor,
+    spec: Spec,
+    out_width: int,
+    bias: Tensor | None,
+    up_bias: Tensor | None,
+    *weights: Tensor,
+    between: Callable[[], None] | None = None,
 ) -> Hidden:
     """The first half of an MLP, from checked arguments. Its result must go to `narrow`, and nowhere else.
 
-    `weights` are one, or a gate's and its partner's of one dtype and shape, with the packing GATE_FIRST.
+    `weights` are one, or a gate's and its partner's of one dtype and shape, with the packing GATE_FIRST. `between` is
+    called before an activation that is a pass of its own.
     """
     gated, depth = spec.packing != UNPACKED, x.shape[-1]
     width = weights[0].shape[0] // (2 if gated and len(weights) == 1 else 1)
@@ -252,7 +268,7 @@ def widen(
         or not is_faster(x.numel() // depth, depth, width)
         or _backend.is_selectively_checkpointed()
     ):
-        return Hidden(_in_two_passes(x, spec, bias, up_bias, *weights), None, spec.packing, None, None)
+        return Hidden(_in_two_passes(x, spec, bias, up_bias, *weights, between=between), None, spec.packing, None, None)
 
     _backend.record("mlp", IN_EPILOGUE)
     if torch.is_grad_enabled() and any(

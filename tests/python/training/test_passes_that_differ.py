@@ -153,6 +153,9 @@ def test_a_layer_that_is_thawed_after_torch_compile_gets_its_gradient(name, tape
     seeded_step(fused, taped_device, compiled)
     assert "thawed" not in str(mfuse.explain(fused))
     fused.requires_grad_(True)
+    traced = torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
     assert_steps_agree(seeded_step(fused, taped_device, compiled), seeded_step(eager, taped_device))
-    assert "thawed" in str(mfuse.explain(fused))
+    # Newer releases of PyTorch notice the change themselves.
+    is_traced_again = torch._dynamo.utils.counters["stats"]["unique_graphs"] > traced
+    assert ("thawed" in str(mfuse.explain(fused))) != is_traced_again

@@ -14,6 +14,7 @@ from mfuse.fusion.ledger import Site
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.linear import is_linear
 from mfuse.fusion.patterns.residual import dropout_probability
+from mfuse.fusion.places import entered
 from mfuse.ops import activation, mlp, projection
 
 ACTIVATION = "mfuse_activation"  # the key, in a node's meta, of a `FusedActivation`
@@ -73,7 +74,7 @@ def _replace(context: Context, fused: Node, x: Node, weights: list[Node], down: 
     out_width = int(shape(op(down).weight)[0])
 
     def fused_widen(x: Tensor, bias: Tensor | None, up_bias: Tensor | None, *weights: Tensor) -> mlp.Hidden:
-        hidden = mlp.widen(x, spec, out_width, bias, up_bias, *weights)
+        hidden = mlp.widen(x, spec, out_width, bias, up_bias, *weights, between=lambda: entered(site.module))
         site.ran()
         return hidden
 
