@@ -12,10 +12,12 @@ import torch
 import torch._dynamo
 from torch import fx, nn
 from torch._dynamo.exc import TorchDynamoException
+from torch._subclasses import meta_utils
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from mfuse import _sharding
 from mfuse.fusion import tensor_parallel
+from mfuse.fusion.checkpoint_passes import hooks_put_aside
 from mfuse.fusion.ledger import Scope
 from mfuse.fusion.patterns.context import Surroundings, source_line
 from mfuse.fusion.report import GraphBreak
@@ -37,6 +39,7 @@ _apply_settings = torch._dynamo.config._make_closure_patcher(
 CAPTURE_FILE = "<mfuse>"
 _FSDP1_MARK = "_is_fsdp_managed_module"
 _NOTHING = contextlib.nullcontext()
+_safe_grad = meta_utils.safe_grad
 _serial = itertools.count()
 
 
@@ -68,15 +71,23 @@ def _without_dynamos_own_warning() -> contextlib.AbstractContextManager[Any]:
     return stack
 
 
+def _fitting_grad(t: Any) -> Any:
+    """A gathered flat parameter keeps its shard's gradient, which Dynamo would fail to copy."""
+    grad = _safe_grad(t)
+    return grad if grad is None or (grad.shape, grad.dtype, grad.device) == (t.shape, t.dtype, t.device) else None
+
+
 @contextlib.contextmanager
 def _as_unsharded(module: nn.Module) -> Iterator[None]:
     """FSDP1 marks its modules so that Dynamo refuses them. In here their weights are gathered, and plain tensors."""
     marked = [vars(each) for each in module.modules() if vars(each).get(_FSDP1_MARK)]
     for attributes in marked:
         attributes[_FSDP1_MARK] = False
+    outer, meta_utils.safe_grad = meta_utils.safe_grad, _fitting_grad
     try:
         yield
     finally:
+        meta_utils.safe_grad = outer
         for attributes in marked:
             attributes[_FSDP1_MARK] = True
 
@@ -100,7 +111,7 @@ class Capture:
         paths = {str(id(module)): path for path, module in modules}
         surroundings = Surroundings(paths, self._vocabularies, self._latest_break, found, is_whole)
         self._latest_break = found or self._latest_break
-        with unset_fake_temporarily():
+        with unset_fake_temporarily(), hooks_put_aside():
             if _sharding.is_distributed():
                 tensor_parallel.localize(graph)
             return rewrite(graph, surroundings)

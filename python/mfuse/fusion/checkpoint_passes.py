@@ -1,9 +1,10 @@
 """Tells the passes of a non-reentrant checkpoint, by its saved-tensor hooks."""
 
+import contextlib
 import enum
 import inspect
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -33,14 +34,32 @@ def checkpoint_of(pack_hook: Any) -> object:
     return cells["frame"].cell_contents if "frame" in cells else cells["target_frame_ref"].cell_contents()
 
 
+@contextlib.contextmanager
+def hooks_put_aside() -> Iterator[list[Any]]:
+    """Nothing that is saved in here counts as a checkpoint's. Gives the pack hooks, innermost first."""
+    autograd, suspended = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        suspended.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield [pack for pack, _ in suspended]
+    finally:
+        for hooks in reversed(suspended):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 def as_in_first_pass(question: Hashable, answer: bool) -> bool:
     """`answer`, except that a recomputation gets the answer that its first pass got, and so saves the same tensors."""
     if not answer and not _affirmed:
         return False
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    current = None if hooks is None else pass_under(hooks[0])
-    if current is Pass.RECOMPUTED:
-        return question in _affirmed.get(checkpoint_of(hooks[0]), ())
-    if current is Pass.CHECKPOINTED and answer:
-        _affirmed.setdefault(checkpoint_of(hooks[0]), set()).add(question)
+    starting = []
+    with hooks_put_aside() as pack_hooks:
+        for hook in pack_hooks:
+            if pass_under(hook) is Pass.RECOMPUTED:
+                answer = question in _affirmed.get(checkpoint_of(hook), ())
+                break
+            if pass_under(hook) is Pass.CHECKPOINTED:
+                starting.append(checkpoint_of(hook))
+    for checkpoint in starting if answer else ():
+        _affirmed.setdefault(checkpoint, set()).add(question)
     return answer

@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from mfuse import _sharding
 from mfuse.fusion import tensor_parallel, tied, watcher
+from mfuse.fusion.checkpoint_passes import hooks_put_aside
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.lazy import LazyTensor
 from mfuse.fusion.ledger import running
@@ -137,6 +138,7 @@ def _in_scope(
 def _rewritten(piece: fx.GraphModule, call: _Call) -> Callable[..., Any]:
     paths = {str(id(module)): path for path, module in call.fused.module.named_modules()}
     with contextlib.ExitStack() as settings:
+        settings.enter_context(hooks_put_aside())
         settings.enter_context(torch.set_grad_enabled(call.has_grad))
         for kind in _DEVICE_TYPES:
             if torch.is_autocast_enabled(kind) or kind in call.autocasts:

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.comptime import comptime
 from torch._dynamo.eval_frame import skip_code
-from torch.nn.modules import module as torch_module
-from torch.utils._python_dispatch import _disable_current_modes, any_torch_dispatch_mode_on_stack
+from torch.utils._python_dispatch import any_torch_dispatch_mode_on_stack
 
-from mfuse.fusion import caches, compiled, plan, reentrant, tensor_parallel, tied, watcher
+from mfuse.fusion import caches, compiled, observers, plan, reentrant, tied, watcher
 from mfuse.fusion.capture import Capture
 from mfuse.fusion.checkpoint_passes import as_in_first_pass
 from mfuse.fusion.first_passes import FirstPasses
@@ -27,7 +26,9 @@ from mfuse.fusion.report import GraphBreak
 PICKLE_VERSION = 1
 _DATA = (Tensor, int, float, str, tuple, list, dict, types.NoneType)
 _FAILED = object()
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _GENERATING = GraphBreak("", "", "inference with a cache object, as in generate(), runs in plain PyTorch", ())
+_NO_DYNAMO = GraphBreak("", "TORCH_COMPILE_DISABLE", "Dynamo, which reads the blocks, is turned off", None)
 _UNDER_A_MODE = GraphBreak("", "TorchDispatchMode", "a call under a dispatch mode runs in plain PyTorch", ())
 
 
@@ -80,29 +81,13 @@ def uninstall(module: nn.Module) -> None:
             module.forward = fused.previous
 
 
-def _first_hook(module: nn.Module, in_block: bool) -> Callable[..., Any] | None:
-    """Within a block, tensor parallelism's hooks do not count: they are captured with it."""
-    for child in module._modules.values():
-        if child is None:
-            continue
-        if child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
-            tables = child._forward_hooks, child._forward_pre_hooks, child._backward_hooks, child._backward_pre_hooks
-            for found in (found for table in tables for found in table.values()):
-                if not (in_block and tensor_parallel.is_layout_hook(found)):
-                    return found
-        if hook := child._modules and _first_hook(child, in_block):
-            return hook
-    return None
-
-
-def _hook_inside(module: nn.Module, in_block: bool) -> Callable[..., Any] | None:
-    everywhere = (
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
+def _is_transformed() -> bool:
+    """By `torch.func`, by `torch.jit.trace` or with fake tensors, none of which can follow a kernel."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(_FAKE_MODE) is not None
     )
-    return next(iter(everywhere.values())) if everywhere and module._modules else _first_hook(module, in_block)
 
 
 def _call_bound(_module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -186,7 +171,7 @@ class FusedForward:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(self, args: Any, kwargs: Any) -> Any:
-        if self.removed or torch._C._are_functorch_transforms_active():
+        if self.removed or _is_transformed():
             return self.__wrapped__(*args, **kwargs)
         outer_scope, outer_watcher = running.scope, watcher.suspend()
         running.scope = self.scope
@@ -233,7 +218,7 @@ class FusedForward:
 
     def _as_far_as_observers_allow(self, args: Any, kwargs: Any, follow: Callable[[Hashable, bool], bool]) -> Any:
         """Hooks and modes may come or go between the passes of a checkpoint. With `follow`, both compute the same."""
-        hook = _hook_inside(self.module, self.role.in_block)
+        hook, with_idle_hooks = observers.hooks_inside(self.module, self.role.in_block)
         if self._open(follow(("hook", id(self.module)), hook is not None), hook):
             return self._watched(args, kwargs)
         # Dynamo does not trace under most dispatch modes, and would never look at this code again.
@@ -241,12 +226,15 @@ class FusedForward:
         if follow(("dispatch mode", id(self.module)), has_mode):
             self.scope.note_break(_UNDER_A_MODE)
             return self.__wrapped__(*args, **kwargs)
-        if not has_mode:
+        if not (has_mode or with_idle_hooks):
             return self._whole(args, kwargs)
-        with _disable_current_modes():
+        with observers.hidden(with_idle_hooks, has_mode):
             return self._whole(args, kwargs)
 
     def _whole(self, args: Any, kwargs: Any) -> Any:
+        if torch._dynamo.config.disable:  # it would never look at this code again
+            self.scope.note_break(_NO_DYNAMO)
+            return self.__wrapped__(*args, **kwargs)
         given = (*args, *kwargs.values())
         objects = [item for item in given if not isinstance(item, _DATA)]
         if objects and not torch.is_grad_enabled() and not reentrant.in_first_pass():

@@ -124,6 +124,16 @@ def fsdp1_flat_parameters(rank):
     compare(rank, make, functools.partial(fsdp1, rank), backward_in_loop(rank), fuse_first=False)
 
 
+def fsdp1_accumulates_over_two_lengths(rank):
+    def backward(model, step):
+        for seq in (8, 6):  # the second is captured while the flat parameters hold their shards' gradients
+            loss = model(*rank.batch(step, seq=seq))["loss"]
+            loss.backward()
+        return loss
+
+    compare(rank, lambda: decoder(rank.device), functools.partial(fsdp1, rank), backward, fuse_first=False)
+
+
 def fsdp1_original_parameters_in_bf16_with_the_head_apart(rank):
     def wrap(model):
         options = {"use_orig_params": True, "mixed_precision": MixedPrecision(torch.bfloat16, torch.float32)}

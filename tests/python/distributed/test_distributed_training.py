@@ -17,6 +17,7 @@ DDP = [
 ]
 FSDP1 = [
     data.fsdp1_flat_parameters,
+    data.fsdp1_accumulates_over_two_lengths,
     data.fsdp1_original_parameters_in_bf16_with_the_head_apart,
     data.fsdp1_overflow_on_one_rank_skips_the_step_on_all,
     data.fsdp1_plain_checkpoints,

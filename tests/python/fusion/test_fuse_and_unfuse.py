@@ -3,7 +3,9 @@
 import copy
 import io
 
+import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import mfuse
 from zoo import IN_HOUSE, make_batch
@@ -105,3 +107,29 @@ def test_a_model_moved_to_an_unsupported_dtype_keeps_its_precision(device):
     fused, eager = step(model.to(torch.float64), device), step(GPT.build(device).double(), device)
 
     torch.testing.assert_close(fused.gradients, eager.gradients, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_trace_gives_the_unfused_model(device):
+    model, x = (
+        mfuse.fuse(torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0, device=device)),
+        torch.randn(5, 2, 16, device=device),
+    )
+
+    traced = torch.jit.trace(model, torch.zeros_like(x), check_trace=False)
+
+    assert_tensors_agree(traced(x), mfuse.unfuse(model)(x))
+
+
+@pytest.mark.parametrize(
+    "aside",
+    [lambda: FakeTensorMode(allow_non_fake_inputs=True), lambda: torch._dynamo.config.patch(disable=True)],
+    ids=["fake tensors", "no Dynamo"],
+)
+def test_a_call_that_cannot_be_fused_leaves_later_ones_fused(aside, device):
+    model, batch = mfuse.fuse(GPT.build(device)), make_batch(device)
+    with aside():
+        GPT.step(model, batch)
+
+    assert_steps_agree(step(model, device), step(GPT.build(device), device))
+    assert {"attention", "mlp", "loss"} <= {record.kind for record in mfuse.explain(model).fused}

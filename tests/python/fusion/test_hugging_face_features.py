@@ -38,6 +38,18 @@ def test_attentions_and_hidden_states_can_be_asked_for_after_a_fused_step(device
     assert_steps_agree(run_step(step, model, batch), run_step(step, eager, batch))
 
 
+def test_asking_for_hidden_states_keeps_the_blocks_whole(device):
+    model, eager, batch = mfuse.fuse(LLAMA.build(device)), LLAMA.build(device), make_batch(device)
+
+    def step(each, batch):
+        outputs = each(batch.tokens, labels=batch.labels, output_hidden_states=True)
+        return {"loss": outputs.loss, "hidden": torch.stack(outputs.hidden_states)}
+
+    assert_steps_agree(run_step(step, model, batch), run_step(step, eager, batch))
+    assert not mfuse.explain(model).graph_breaks
+    assert len(model(batch.tokens, output_attentions=True).attentions) == LAYERS
+
+
 def left_padded_step(model, batch):
     """The first queries of a left-padded row see no key at all."""
     is_real, labels = batch.is_real.flip(1).long(), batch.labels.flip(1)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+from training_runs import MODES
 
 import mfuse
 from zoo.agreement import assert_gradients_agree, gradients_of
@@ -36,19 +37,22 @@ def written_out(block, q, k, v):
 
 
 class Model(nn.Module):
-    def __init__(self, device, reentrant, attend=written_out, dropout=0.0):
+    def __init__(self, device, reentrant, attend=written_out, dropout=0.0, block=Block):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.reentrant = nn.Linear(WIDTH, WIDTH), reentrant
-        self.blocks = nn.ModuleList(Block(attend, dropout) for _ in range(2))
+        self.blocks = nn.ModuleList(block(attend, dropout) for _ in range(2))
         self.to(device)
 
     def forward(self, length=LENGTH):
         weight = self.first.weight
         x = self.first(torch.arange(2 * length * WIDTH, device=weight.device).sin().view(2, length, -1).to(weight))
+        return self.through_blocks(x).float().square().mean()
+
+    def through_blocks(self, x):
         for block in self.blocks:
             x = block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
-        return x.float().square().mean()
+        return x
 
 
 def hooked(model):
@@ -66,16 +70,6 @@ class Spy(TorchDispatchMode):
 
 def spied(_model):
     return Spy()
-
-
-class SpyOnGraphs(Spy):
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
-
-
-def spied_inside(_model):
-    return SpyOnGraphs()
 
 
 def unwatched(_model):
@@ -105,13 +99,60 @@ def test_an_observer_that_is_removed_before_the_backward_pass(forwards, reentran
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("watch", [hooked, counted, spied, spied_inside])
+@pytest.mark.parametrize("watch", [hooked, counted, spied])
 @pytest.mark.parametrize("watched", ["forward", "backward"])
 def test_watching_one_pass_alone(watched, watch, reentrant, kernel_device):
     passes = ([watch], unwatched) if watched == "forward" else ([unwatched], watch)
     fused, eager = mfuse.fuse(Model(kernel_device, reentrant)), Model(kernel_device, None)
 
     assert_gradients_agree(gradients(fused, *passes), gradients(eager, [unwatched]))
+
+
+class Wrapped(Model):
+    """One more checkpoint, around all blocks."""
+
+    def __init__(self, device, reentrant, outer, dropout=0.0):
+        super().__init__(device, reentrant, dropout=dropout)
+        self.outer = outer
+
+    def through_blocks(self, x):
+        return checkpoint(super().through_blocks, x, **MODES[self.outer])
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("outer", ["reentrant", "non-reentrant"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_hook_that_is_removed_under_nested_checkpoints(outer, reentrant, kernel_device):
+    nested, plain = Wrapped(kernel_device, reentrant, outer, dropout=0.3), Model(kernel_device, None, dropout=0.3)
+
+    assert_gradients_agree(gradients(mfuse.fuse(nested), [hooked]), gradients(mfuse.fuse(plain), [hooked]))
+
+
+def test_a_mode_around_only_the_backward_pass_of_a_selective_checkpoint_is_an_error(kernel_device):
+    with pytest.raises(RuntimeError, match="put the mode around both passes"):
+        gradients(mfuse.fuse(Wrapped(kernel_device, None, "selective")), [unwatched], spied)
+
+
+def test_two_reentrant_passes_from_one_seed_of_which_one_is_hooked_are_an_error(kernel_device):
+    model, loss = mfuse.fuse(Model(kernel_device, True, dropout=0.3)), 0
+    for around in (hooked, unwatched):
+        torch.manual_seed(1)
+        with around(model):
+            loss = loss + model()
+
+    with pytest.raises(RuntimeError, match="ran twice from one seed"):
+        loss.backward()
+
+
+def test_a_first_step_under_anomaly_detection_leaves_a_tape(taped_device, replays):
+    model = mfuse.fuse(Model(taped_device, None))
+    with torch.autograd.set_detect_anomaly(True):
+        model().backward()
+    replays.clear()
+
+    model().backward()
+
+    assert len(replays) == 2
 
 
 def test_a_model_is_fused_again_after_a_step_under_a_dispatch_mode(taped_device, replays):
@@ -172,7 +213,8 @@ def test_a_pass_without_dropout_is_not_mistaken_for_the_one_that_follows_it(kern
         for block in model.blocks:
             block.dropout = 0.0
         torch.manual_seed(1)
-        model()
+        with hooked(model):
+            model()
         for block in model.blocks:
             block.dropout = 0.3
         model().backward()
@@ -208,3 +250,33 @@ def test_a_buffer_whose_copy_is_attended_to_may_be_overwritten(taped_device):
         found.append(gradients_of(model))
 
     assert_gradients_agree(*found)
+
+
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+
+
+class HasItsOwnActivation(Block):
+    def forward(self, x):
+        return x + self.down(Swish.apply(self.up(self.norm(x))))
+
+
+class CheckpointsItsMlp(Block):
+    def forward(self, x):
+        return x + checkpoint(lambda h: self.down(F.gelu(self.up(self.norm(h)))), x, **MODES["selective"])
+
+
+@pytest.mark.parametrize(("block", "reentrant"), [(HasItsOwnActivation, False), (CheckpointsItsMlp, None)])
+def test_capturing_a_block_saves_nothing_for_a_checkpoint(block, reentrant, taped_device):
+    fused, eager = (Model(taped_device, reentrant, block=block) for _ in range(2))
+
+    assert_gradients_agree(gradients(mfuse.fuse(fused), [unwatched]), gradients(eager, [unwatched]))
+    assert "mlp" in {record.kind for record in mfuse.explain(fused).fused}

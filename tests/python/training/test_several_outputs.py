@@ -94,3 +94,26 @@ def test_parameters_whose_gradients_are_equal_accumulate_apart(taped_device, rep
 
     assert replays
     assert_gradients_agree(gradients_of(fused), gradients_of(once))
+
+
+class WritesInPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.value, self.ranker = nn.LayerNorm(16), nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = self.norm(x)
+        padded = torch.zeros(*x.shape[:-1], 32, device=x.device)
+        padded[..., 16:].copy_(self.value(x).cos())
+        return padded.gather(-1, 16 + self.ranker(x).tanh().argsort(-1))
+
+
+def test_a_layer_without_a_gradient_is_not_joined_with_one_that_is_written_in_place(device):
+    torch.manual_seed(0)
+    eager, x = WritesInPlace().to(device), torch.randn(2, 5, 16, device=device)
+    fused = mfuse.fuse(copy.deepcopy(eager))
+
+    for model in (fused, eager):
+        model(x).sin().sum().backward()
+
+    assert_gradients_agree(gradients_of(fused), gradients_of(eager))

@@ -51,7 +51,8 @@ def _family(linear: Node) -> tuple[Any, ...]:
 def _main_results(context: Context) -> dict[Node, Node]:
     """For each node, the result of the graph with the most ancestors among those that can send it a gradient.
 
-    A joined product gives all its weights a gradient, so it must not take in one that would have had none.
+    A joined product gives all its weights a gradient, so it must not take in one that would have had none. A node
+    that is not listed may have none, or reach a result through a write in place.
     """
     ancestries = map(nodes.gradient_path, context.graph.output_node().all_input_nodes)
     return {node: ancestry[-1] for ancestry in sorted(ancestries, key=len) for node in ancestry}
@@ -128,7 +129,7 @@ def fuse_projections(context: Context) -> None:
             for part, result in zip(parts, project(context, [linear], [int(shape(p)[-1]) for p in parts]), strict=True):
                 context.replace(part, result)
         else:
-            families[_family(linear), main_results.get(linear)].append(linear)
+            families[_family(linear), main_results.get(linear, linear)].append(linear)
 
     for family in families.values():
         joined = [linear for linear in family if not escapes(linear)][: projection.MOST_OUTPUTS]

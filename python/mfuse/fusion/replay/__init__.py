@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from mfuse.fusion import reentrant
-from mfuse.fusion.checkpoint_passes import Pass, as_in_first_pass, pass_under
+from mfuse.fusion.checkpoint_passes import Pass, pass_under
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.ledger import running
 from mfuse.fusion.replay.program import Program, record
@@ -86,8 +86,7 @@ class _Replayer:
         current = Pass.PLAIN if hooks is None else pass_under(hooks[0])
         on_device = self._device.type == "cpu" or torch._C._cuda_getDevice() == self._device.index
         # Offloading and dispatch modes, selective checkpointing among them, are owed each op and each saved tensor.
-        has_mode = as_in_first_pass(running.scope and running.scope.path, torch._C._len_torch_dispatch_stack() > 0)
-        if current is None or not on_device or has_mode:
+        if current is None or not on_device or torch._C._len_torch_dispatch_stack():
             return self._graph(*inputs)
         program = self._program_for(inputs, current, hooks)
         if program is None:

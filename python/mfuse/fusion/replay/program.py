@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
-from mfuse.fusion.checkpoint_passes import Pass
+from mfuse.fusion.checkpoint_passes import Pass, hooks_put_aside
 from mfuse.fusion.ledger import Notes, running
 from mfuse.fusion.replay.casts import merge_casts
 from mfuse.fusion.replay.codegen import Replay, copy_of, write_function
@@ -193,12 +193,10 @@ def _stand_ins(inputs: Sequence[Any]) -> list[Any]:
 def _trial(device: torch.device) -> Iterator[Notes]:
     """Leaves random generators, checkpoints and the ledger as they were, and keeps the backward pass on this thread."""
     scope, running.scope = running.scope, Notes()
-    autograd, suspended = torch._C._autograd, []
-    while hooks := autograd._top_saved_tensors_default_hooks(True):
-        suspended.append(hooks)
-        autograd._pop_saved_tensors_default_hooks()
     try:
         with (
+            hooks_put_aside(),
+            torch.autograd.set_detect_anomaly(False),  # its checks read values, which no tape can
             torch.random.fork_rng([device.index] if device.type == "cuda" else []),
             _draws.logged(),
             torch.autograd.set_multithreading_enabled(False),
@@ -209,8 +207,6 @@ def _trial(device: torch.device) -> Iterator[Notes]:
             yield running.scope
     finally:
         running.scope = scope
-        for hooks in reversed(suspended):
-            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def _gradients(outs: list[Tensor], inputs: Sequence[Any], out_grads: list[Tensor], retain: bool) -> list[Tensor | None]:
