@@ -10,14 +10,13 @@ from torch import fx
 from mfuse.fusion.graph import nodes
 
 _STAND_IN = "transformers.grouped_mm_fallback"
-_ON_GPUS = False  # until its test has passed on one
 
 
 def _is_native(weight: torch.Tensor) -> bool:
     """Whether PyTorch's own product takes these weights."""
     if any(type(size) is not int or size * weight.element_size() % 16 for size in weight.shape[1:]):
         return False
-    return weight.is_cpu or (_ON_GPUS and weight.is_cuda and torch.cuda.get_device_capability(weight.device) >= (8, 0))
+    return weight.is_cpu or (weight.is_cuda and torch.cuda.get_device_capability(weight.device) >= (8, 0))
 
 
 def restore_grouped_products(graph: fx.Graph) -> None:
