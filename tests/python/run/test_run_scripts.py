@@ -47,18 +47,28 @@ tell(fused=fused, leftovers=leftovers(model))
 dist.destroy_process_group()
 """
 
+BAD_INDEX_IN_A_RECORDED_STEP = """
+from toy_training import *
+model = Gpt().cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+for number in range(1, 14):
+    model(batch(number).cuda() + 10**6 * (number == 10)).backward()
+    optimizer.step()
+"""
+
 
 @pytest.fixture
 def start(tmp_path):
     processes = []
 
-    def start(options, launcher, script):
+    def start(options, launcher, script, *, on_gpu=False):
         (tmp_path / "train.py").write_text(script)
         path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+        devices = {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
         process = subprocess.Popen(
             [BINARY, "run", *options, "--", sys.executable, *launcher, "train.py"],
             cwd=tmp_path,
-            env=os.environ | {"PYTHONPATH": path, "MFUSE_PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""},
+            env=os.environ | {"PYTHONPATH": path, "MFUSE_PYTHON": sys.executable} | devices,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -102,3 +112,12 @@ def test_a_script_without_a_model_is_told_so(start):
     output, said = process.communicate(timeout=120)
     assert (process.returncode, output) == (0, "1.0\n")
     assert "found no model in training" in said
+
+
+@pytest.mark.gpu
+def test_a_device_side_assertion_in_a_recorded_step_keeps_the_scripts_status(start):
+    process = start([], [], BAD_INDEX_IN_A_RECORDED_STEP, on_gpu=True)
+    said = " ".join(process.communicate(timeout=120)[1].split())
+    assert process.returncode == 1, said
+    assert "The steps were not recorded" in said
+    assert "mfuse run: the command failed with status 1." in said
