@@ -17,6 +17,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,20 @@ class Training:
         self._process.terminate()
 
 
+def take_turns(rounds: Iterable[list[Training]], steps: int) -> dict[Training, list[float]]:
+    """Each training's seconds a step in each of its turns. Ends the trainings after the last round."""
+    times: dict[Training, list[float]] = {}
+    for order in rounds:
+        for training in order:
+            training.ask(steps + 1)
+            times.setdefault(training, []).append(training.answer()[0])
+    for training in times:
+        training.ask(0)
+    for training in times:
+        training.wait()
+    return times
+
+
 def slowdown(times: list[float], references: list[float]) -> dict[str, float]:
     ratios = [time / reference - 1 for time, reference in zip(times, references, strict=True)]
     return {"mean": statistics.fmean(ratios), "standard_error": statistics.stdev(ratios) / len(ratios) ** 0.5}
@@ -90,16 +105,10 @@ def measure(trainings: dict[str, Training], arguments: argparse.Namespace) -> di
         for way in group:
             trainings[way].ask(FIRST_STEPS)
         losses |= {way: trainings[way].answer()[1] for way in group}
-    times: dict[str, list[float]] = {way: [] for way in WAYS}
-    for number in range(arguments.rounds):
-        # Each of a pair follows the other as often as it leads.
-        for way in [WAYS[index ^ number % 2] for index in range(len(WAYS))]:
-            trainings[way].ask(arguments.steps + 1)
-            times[way].append(trainings[way].answer()[0])
-    for training in trainings.values():
-        training.ask(0)
-    for training in trainings.values():
-        training.wait()
+    # Each of a pair follows the other as often as it leads.
+    rounds = ([trainings[WAYS[index ^ number % 2]] for index in range(len(WAYS))] for number in range(arguments.rounds))
+    turns = take_turns(rounds, arguments.steps)
+    times = {way: turns[trainings[way]] for way in WAYS}
 
     (path,) = trainings["run --fuse"].folder.glob("*/report.json")
     report = {key: value for key, value in json.loads(path.read_text()).items() if key not in ("job", "detail")}

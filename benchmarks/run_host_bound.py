@@ -7,13 +7,20 @@ import contextlib
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import harness
-from run import FIRST_STEPS, PLAIN_BAR, Training
+from run import FIRST_STEPS, PLAIN_BAR, Training, take_turns
 
 WAYS = ("plain", "run")
 SIZES = ["--width", "256", "--length", "256"]
+
+
+def there_and_back(trainings: list[Training], rounds: int) -> Iterator[list[Training]]:
+    for number in range(rounds):
+        print(f"round {number + 1} of {rounds}", file=sys.stderr, flush=True)
+        yield trainings[:: -1 if number % 2 else 1]
 
 
 def step_times(trainings: list[Training], rounds: int, steps: int) -> list[float]:
@@ -23,17 +30,8 @@ def step_times(trainings: list[Training], rounds: int, steps: int) -> list[float
     for training in trainings:  # one at a time, as only one can have the counters
         training.ask(FIRST_STEPS)
         training.answer()
-    turns: dict[Training, list[float]] = {training: [] for training in trainings}
-    for number in range(rounds):
-        print(f"round {number + 1} of {rounds}", file=sys.stderr, flush=True)
-        for training in trainings[:: -1 if number % 2 else 1]:
-            training.ask(steps + 1)
-            turns[training].append(training.answer()[0])
-    for training in trainings:
-        training.ask(0)
-    for training in trainings:
-        training.wait()
-    return [statistics.median(times) for times in turns.values()]
+    turns = take_turns(there_and_back(trainings, rounds), steps)
+    return [statistics.median(turns[training]) for training in trainings]
 
 
 def main() -> int:
