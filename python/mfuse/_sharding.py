@@ -1,7 +1,6 @@
 """How torch.distributed has split a tensor over ranks. Importing this does not import DTensor, which is slow."""
 
 import functools
-import gc
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from mfuse import _torch
 
 
 def is_distributed() -> bool:
@@ -25,16 +26,6 @@ def is_sharded_logits(item: object) -> bool:
     return module is not None and isinstance(item, module.ShardedLogits)
 
 
-def is_flattened(parameter: Tensor) -> bool:
-    """Whether FSDP1 holds it as a flat vector."""
-    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
-
-
-def is_in_flight(item: object) -> bool:
-    """Whether it is the result of a collective that may not have finished. It has no address until then."""
-    return type(item).__name__ == "AsyncCollectiveTensor"
-
-
 class _Arrive(torch.autograd.Function):
     @staticmethod
     def forward(_ctx: Any, tensor: Any) -> Any:
@@ -47,7 +38,7 @@ class _Arrive(torch.autograd.Function):
 
 def arrived(tensor: Tensor) -> Tensor:
     """A plain tensor, which the current stream may read. Differentiable."""
-    return _Arrive.apply(tensor) if is_in_flight(tensor) else tensor  # type: ignore[no-untyped-call]
+    return _Arrive.apply(tensor) if _torch.dtensor.is_in_flight(tensor) else tensor  # type: ignore[no-untyped-call]
 
 
 def to_local(tensor: Any, partial_grad: bool = False) -> Tensor:
@@ -59,7 +50,7 @@ def to_local(tensor: Any, partial_grad: bool = False) -> Tensor:
 
 def shard_axis(tensor: Any) -> int | None:
     """The axis, counted from the end, along which a DTensor on a one-dimensional mesh is cut into consecutive parts."""
-    if not is_dtensor(tensor) or len(tensor.placements) != 1 or type(tensor.placements[0]).__name__ != "Shard":
+    if not is_dtensor(tensor) or len(tensor.placements) != 1 or not _torch.dtensor.is_plain_shard(tensor.placements[0]):
         return None
     return int(tensor.placements[0].dim % tensor.dim() - tensor.dim())
 
@@ -83,13 +74,10 @@ class Spread(NamedTuple):
 
 def _flat_spreads() -> dict[int, Spread]:
     """By the parameter's id. Nothing leads from an FSDP1 parameter to its group, so its owner is searched for."""
-    from torch.distributed.fsdp._flat_param import FlatParamHandle
-
     spreads = {}
-    for handle in gc.get_objects():
-        if type(handle) is FlatParamHandle and hasattr(handle, "flat_param"):
-            spread = Spread((handle.process_group,), handle.device.type) if handle.uses_sharded_strategy else Spread()
-            spreads.update(dict.fromkeys(map(id, (handle.flat_param, *(handle.flat_param._params or ()))), spread))
+    for handle, parameters in _torch.fsdp.flat_handles():
+        spread = Spread((handle.process_group,), handle.device.type) if handle.uses_sharded_strategy else Spread()
+        spreads.update(dict.fromkeys(map(id, parameters), spread))
     return spreads
 
 
@@ -102,7 +90,7 @@ def spreads_of(parameters: Sequence[Any]) -> list[Spread]:
             axes = [axis for axis, placement in enumerate(parameter.placements) if not placement.is_replicate()]
             groups = tuple(mesh.get_group(axis) for axis in axes if mesh.size(axis) > 1)
             return Spread(groups, mesh.device_type) if groups else Spread()
-        if not is_flattened(parameter):
+        if not _torch.fsdp.is_flattened(parameter):
             return Spread()
         if id(parameter) not in flat_spreads():
             raise RuntimeError(

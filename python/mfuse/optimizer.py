@@ -5,20 +5,18 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from mfuse import _sharding
+from mfuse import _sharding, _torch
 from mfuse._sharding import Spread
 from mfuse.ops import adamw
 
 STATE_VERSION = 1
 _VERSION_KEY = "mfuse_state_version"
-_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
 _List = adamw.KernelList | adamw.ReferenceList
 
@@ -28,25 +26,17 @@ def _check_max_grad_norm(value: object) -> None:
         raise ValueError(f"max_grad_norm must be a positive number or None, not {value!r}")
 
 
-def _caller_in(package: str) -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not f"{frame.f_globals.get('__name__')}.".startswith(f"{package}."):
-        frame = frame.f_back
-    return frame
-
-
 def _zero_wrapper() -> Any:
     """The ZeroRedundancyOptimizer that is taking this step, if any. Nothing but the call leads to it.
 
     It has given each rank some of the parameters. DeepSpeed cuts them up too, and also steps one group at a time.
     """
-    if "deepspeed" in sys.modules and _caller_in("deepspeed.runtime") is not None:
+    if "deepspeed" in sys.modules and _torch.optim.caller_in("deepspeed.runtime") is not None:
         raise RuntimeError(
             "max_grad_norm cannot see the whole gradient under DeepSpeed: leave it None, and set gradient_clipping in"
             " DeepSpeed's config"
         )
-    frame = _caller_in(_ZERO) if _ZERO in sys.modules else None
-    return None if frame is None else frame.f_locals["self"]
+    return _torch.optim.zero_wrapper()
 
 
 def _keys_unknown_to_a_checkpoint() -> tuple[str, ...]:
@@ -54,11 +44,10 @@ def _keys_unknown_to_a_checkpoint() -> tuple[str, ...]:
 
     So when it is the caller, our own keys are left out, and either AdamW resumes the other's checkpoint.
     """
-    frame = _caller_in("torch.distributed.checkpoint")
-    if frame is None:
+    is_flattened = _torch.optim.checkpoint_flattens()
+    if is_flattened is None:
         return ()
     # The flattened form is read back by the keys that the live groups have.
-    is_flattened = getattr(frame.f_locals.get("info"), "flatten_optimizer_state_dict", False)
     return (_VERSION_KEY,) if is_flattened else (_VERSION_KEY, "max_grad_norm")
 
 
@@ -74,7 +63,9 @@ def _local_entry(entry: adamw.Entry) -> adamw.Entry:
     if grad.placements != parameter.placements:  # sequence parallelism leaves the norms' gradients as partial sums
         grad = grad.redistribute(placements=parameter.placements)
     whole: tuple[Any, ...] = entry._replace(grad=grad)
-    return adamw.Entry._make(_sharding.arrived(t._local_tensor) if _sharding.is_dtensor(t) else t for t in whole)
+    return adamw.Entry._make(
+        _sharding.arrived(_torch.dtensor.local_tensor(t)) if _sharding.is_dtensor(t) else t for t in whole
+    )
 
 
 class AdamW(torch.optim.AdamW):
@@ -122,7 +113,7 @@ class AdamW(torch.optim.AdamW):
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler then hands over its tensors instead of waiting for them. On that path, FSDP1's ShardedGradScaler
         would not tell the other ranks of an overflow."""
-        return not (_sharding.is_distributed() and any(map(_sharding.is_flattened, self._parameters())))
+        return not (_sharding.is_distributed() and any(map(_torch.fsdp.is_flattened, self._parameters())))
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, _value: bool) -> None:

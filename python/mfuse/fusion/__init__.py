@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from mfuse import _torch
 from mfuse.fusion import forward, plan
 from mfuse.fusion.ledger import FusionError
 from mfuse.fusion.report import Explanation
@@ -28,7 +29,7 @@ def fuse(model: Model, strict: bool = False) -> Model:
     The model is read during its first step. With `strict`, that step raises `FusionError` at anything it must skip.
     """
     _check(model)
-    inner = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    inner = getattr(model, _torch.modules.COMPILED_INNER, model)  # what torch.compile wrapped
     if (fused := forward.find(inner)) is not None and not fused.path:
         fused.model.ledger.strict = strict
         for module in inner.modules():

@@ -9,7 +9,8 @@ import sys
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from mfuse import _torch
 
 
 class RealCacheNeeded(Exception):
@@ -49,7 +50,7 @@ def stand_in_for(cache: Any) -> StandIn | None:
 
 def fill(cache: Any, stand_in: StandIn, result: Any) -> Any:
     """Makes the updates that the stand-in took, and returns the block's result, if the real cache would give it too."""
-    if any(leaf is stand_in for leaf in (() if type(result) is Tensor else tree_leaves(result))):
+    if any(leaf is stand_in for leaf in (() if type(result) is Tensor else _torch.pytree.leaves(result))):
         raise RealCacheNeeded
     places = [layer for _, _, layer, _, _ in stand_in.updates]
     if len(set(places)) < len(places) or any(cache.get_seq_length(place) for place in places):

@@ -4,18 +4,14 @@ import contextlib
 import itertools
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from traceback import FrameSummary
 from typing import Any
 
-import torch
-import torch._dynamo
 from torch import fx, nn
-from torch._dynamo.exc import TorchDynamoException
-from torch._subclasses import meta_utils
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from mfuse import _sharding
+from mfuse import _sharding, _torch
+from mfuse._fused import CAPTURE_FILE
 from mfuse.fusion import tensor_parallel
 from mfuse.fusion.checkpoint_passes import hooks_put_aside
 from mfuse.fusion.ledger import Scope
@@ -23,23 +19,19 @@ from mfuse.fusion.patterns.context import Surroundings, source_line
 from mfuse.fusion.report import GraphBreak
 from mfuse.fusion.rewrite import rewrite
 
-# Unlike config.patch, which takes 30 microseconds a call, this is cheap enough to wrap every layer.
-_apply_settings = torch._dynamo.config._make_closure_patcher(
+_SETTINGS = {
     # A layer that indexes a cache by its number needs a graph of its own.
-    recompile_limit=1024,
-    accumulated_recompile_limit=4096,
+    "recompile_limit": 1024,
+    "accumulated_recompile_limit": 4096,
     # Patterns need constant floats.
-    specialize_float=True,
+    "specialize_float": True,
     # These shortcuts would miss a parameter that is frozen, thawed or cast in place.
-    skip_tensor_guards_with_matching_dict_tags=False,
-    use_recursive_dict_tags_for_guards=False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
     # Dynamo would cut a block at each of DDP's buckets. Blocks are small enough to overlap with them as they are.
-    optimize_ddp=False,
-)
-CAPTURE_FILE = "<mfuse>"
-_FSDP1_MARK = "_is_fsdp_managed_module"
+    "optimize_ddp": False,
+}
 _NOTHING = contextlib.nullcontext()
-_safe_grad = meta_utils.safe_grad
 _serial = itertools.count()
 
 
@@ -71,38 +63,19 @@ def _without_dynamos_own_warning() -> contextlib.AbstractContextManager[Any]:
     return stack
 
 
-def _fitting_grad(t: Any) -> Any:
-    """A gathered flat parameter keeps its shard's gradient, which Dynamo would fail to copy."""
-    grad = _safe_grad(t)
-    return grad if grad is None or (grad.shape, grad.dtype, grad.device) == (t.shape, t.dtype, t.device) else None
-
-
-@contextlib.contextmanager
-def _as_unsharded(module: nn.Module) -> Iterator[None]:
-    """FSDP1 marks its modules so that Dynamo refuses them. In here their weights are gathered, and plain tensors."""
-    marked = [vars(each) for each in module.modules() if vars(each).get(_FSDP1_MARK)]
-    for attributes in marked:
-        attributes[_FSDP1_MARK] = False
-    outer, meta_utils.safe_grad = meta_utils.safe_grad, _fitting_grad
-    try:
-        yield
-    finally:
-        meta_utils.safe_grad = outer
-        for attributes in marked:
-            attributes[_FSDP1_MARK] = True
-
-
 class Capture:
     def __init__(self, vocabularies: frozenset[int] | None) -> None:
         self._vocabularies = vocabularies
+        # Unlike config.patch, which takes 30 microseconds a call, this is cheap enough to wrap every layer.
+        self._apply_settings = _torch.dynamo.settings_patcher(**_SETTINGS)
         self._module: nn.Module | None = None
         self._latest_break: GraphBreak | None = None
         self._first_break: GraphBreak | None = None
         # The first attempt refuses graph breaks, as Dynamo reports one to a backend only if it leaves a graph behind.
-        self._whole = torch._dynamo.optimize(lambda graph, _: self._compile(graph, True), error_on_graph_break=True)(
+        self._whole = _torch.dynamo.optimize(lambda graph, _: self._compile(graph, True), error_on_graph_break=True)(
             _fresh_entry()
         )
-        self._in_pieces = torch._dynamo.optimize(lambda graph, _: self._compile(graph, False))(_fresh_entry())
+        self._in_pieces = _torch.dynamo.optimize(lambda graph, _: self._compile(graph, False))(_fresh_entry())
 
     def _compile(self, graph: fx.GraphModule, is_whole: bool) -> Callable[..., Any]:
         modules = self._module.named_modules() if self._module is not None else ()
@@ -111,7 +84,7 @@ class Capture:
         paths = {str(id(module)): path for path, module in modules}
         surroundings = Surroundings(paths, self._vocabularies, self._latest_break, found, is_whole)
         self._latest_break = found or self._latest_break
-        with unset_fake_temporarily(), hooks_put_aside():
+        with _torch.fake.unset_temporarily(), hooks_put_aside():
             if _sharding.is_distributed():
                 tensor_parallel.localize(graph)
             return rewrite(graph, surroundings)
@@ -119,10 +92,11 @@ class Capture:
     def run(self, scope: Scope, function: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         if _sharding.is_distributed() and any(map(_sharding.is_sharded_logits, (*args, *kwargs.values()))):
             return function(module, *args, **kwargs)  # the loss, which has to meet them as written
-        revert = _apply_settings()
+        unsharded = _torch.fsdp.as_unsharded(module) if _torch.fsdp.MODULE_MARK in vars(module) else _NOTHING
+        revert = self._apply_settings()
         self._module, self._latest_break = module, None
         try:
-            with _without_dynamos_own_warning(), _as_unsharded(module) if _FSDP1_MARK in vars(module) else _NOTHING:
+            with _without_dynamos_own_warning(), unsharded:
                 return self._run(scope, (function, module, args, kwargs))
         finally:
             self._module = None
@@ -133,9 +107,9 @@ class Capture:
         if found is None:
             try:
                 return self._whole(*call)
-            except TorchDynamoException as error:  # raised while tracing, so nothing has run yet
+            except _torch.dynamo.Error as error:  # raised while tracing, so nothing has run yet
                 found = _graph_break(str(error), getattr(error, "real_stack", None))
-        with torch._dynamo.config.patch(suppress_errors=True):
+        with _torch.dynamo.config.patch(suppress_errors=True):
             result = self._in_pieces(*call)
         self._first_break = found  # only now: an error in the model's own code is no graph break
         scope.note_break(found)

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from mfuse import _sharding
+from mfuse import _sharding, _torch
 from mfuse.fusion import tensor_parallel, tied, watcher
 from mfuse.fusion.checkpoint_passes import hooks_put_aside
 from mfuse.fusion.graph import nodes
@@ -56,7 +55,7 @@ class _Backend:
         self.open_calls: list[_Call] = []
 
     def __call__(self, module: fx.GraphModule, _examples: Any) -> Callable[..., Any]:
-        with unset_fake_temporarily():
+        with _torch.fake.unset_temporarily():
             assembled = _assemble(module, self._theirs)
 
         def run(*inputs: Any) -> Any:
@@ -69,25 +68,22 @@ class _Backend:
         return run
 
 
-def _output_of(trace: Any) -> Any:
-    return trace._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-
-
 def enter(trace: Any) -> None:
     """Runs at trace time, in the frame of `FusedForward.__call__`."""
-    output = _output_of(trace)
+    output = _torch.dynamo.output_of(trace)
     if output.export or torch.compiler.is_exporting():
         return
     if not isinstance(output.compiler_fn, _Backend):
         output.compiler_fn = _Backend(output.compiler_fn)
-    fused = trace.get_local("self")._i_will_not_complain_if_bc_breaks_VariableTracker().value
+    fused = _torch.dynamo.local_value(trace, "self")
     fused.is_traced = True
     autocasts = {kind: torch.get_autocast_dtype(kind) for kind in _DEVICE_TYPES if torch.is_autocast_enabled(kind)}
-    output.compiler_fn.open_calls.append(_Call(fused, output.graph._root.prev, torch.is_grad_enabled(), autocasts))
+    last = _torch.fx.root(output.graph).prev
+    output.compiler_fn.open_calls.append(_Call(fused, last, torch.is_grad_enabled(), autocasts))
 
 
 def leave(trace: Any) -> None:
-    output = _output_of(trace)
+    output = _torch.dynamo.output_of(trace)
     if not isinstance(output.compiler_fn, _Backend):
         return
     call = output.compiler_fn.open_calls.pop()
@@ -175,7 +171,7 @@ def _users_own(piece: fx.GraphModule, backend: Any) -> Callable[..., Any]:
     @functools.cache
     def compiled() -> Any:
         piece.recompile()  # Dynamo skips code that was generated while it was compiling
-        return torch._dynamo.optimize(backend)(piece.forward)
+        return _torch.dynamo.optimize(backend)(piece.forward)
 
     # A loss that is taken from deferred logits has to meet them as written.
     return lambda *inputs: (piece.forward if _any_lazy(inputs) else compiled())(*inputs)

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mfuse import _torch
 from mfuse.fusion import deferred_steps, tied
 from mfuse.fusion.deferred_loss import LOSSES, Pending
 from mfuse.fusion.deferred_steps import Steps
@@ -32,7 +32,6 @@ _FEWEST_CLASSES = 32
 _MODIFIED = "the logits were modified in place"
 _INTERCEPTED = "a custom gradient function or a backward hook lies between the head and the loss"
 _ADDITIONS = (torch.add, Tensor.add, Tensor.__add__)
-_DDP_SINK = "_DDPSinkBackward"
 
 
 def is_head(weight_shape: Sequence[int], vocabularies: frozenset[int]) -> bool:
@@ -55,7 +54,7 @@ class _Tie(torch.autograd.Function):
 
 def _is_fsdp_hook(hook: Any) -> bool:
     """These ignore the gradient, and only gather the weights for the backward pass."""
-    return home_of(hook).startswith("torch.distributed.fsdp.")
+    return _torch.fsdp.is_home_of_hooks(home_of(hook))
 
 
 class Source:
@@ -108,15 +107,11 @@ class Source:
     def is_plainly_behind(self, node: Any) -> bool:
         """Whether a gradient gets from `node` to the head through PyTorch's own ops alone."""
         while node is not self.node:
-            if node is not None and node.name() == _DDP_SINK:  # all of a model's outputs pass through it, unchanged
+            if node is not None and _torch.autograd.is_ddp_sink(node):
                 self.is_awaited = True
                 ours = [each for each, _ in node.next_functions if self._is_behind(each)]
                 return bool(ours) and all(map(self.is_plainly_behind, ours))
-            if (
-                node is None
-                or isinstance(node, BackwardCFunction)
-                or not node.name().endswith(("Backward0", "Backward1"))
-            ):
+            if node is None or isinstance(node, BackwardCFunction) or not _torch.autograd.is_of_an_aten_op(node):
                 return False
             node = node.next_functions[0][0]
         return True
@@ -226,7 +221,7 @@ class DeferredLogits(LazyTensor):
         `holder` is the DTensor of which this is the local part, and which then has the gradient function.
         """
         holder = self if holder is None else holder
-        if self._source.obstacle or holder._version:
+        if self._source.obstacle or _torch.tensors.version(holder):
             return self._source.obstacle or _MODIFIED
         return _INTERCEPTED if holder.requires_grad and not self._source.is_plainly_behind(holder.grad_fn) else None
 
@@ -260,8 +255,8 @@ class DeferredLogits(LazyTensor):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        first = next((leaf for leaf in (*args, *tree_leaves((args, kwargs))) if isinstance(leaf, cls)), None)
-        with torch._C.DisableTorchFunctionSubclass():
+        first = next((leaf for leaf in (*args, *_torch.pytree.leaves((args, kwargs))) if isinstance(leaf, cls)), None)
+        with _torch.modes.without_subclass_functions():
             if first is None:
                 return func(*args, **kwargs)
             if func in NEED_MEMORY:
@@ -279,21 +274,21 @@ class DeferredLogits(LazyTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            involved = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        with _torch.modes.without_subclass_functions():
+            involved = [leaf for leaf in _torch.pytree.leaves((args, kwargs)) if isinstance(leaf, cls)]
             if func in deferred_steps.OPS and len(involved) == 1 and involved[0] is args[0]:
                 result = args[0]._followed(func, args[1:], kwargs)
                 if result is not None:
                     return result
-            if func._schema.is_mutable and args and isinstance(args[0], cls):
+            if _torch.aten.schema(func).is_mutable and args and isinstance(args[0], cls):
                 args[0]._source.obstacle = _MODIFIED
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _followed(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "DeferredLogits | None":
         """The result of an op, still deferred; or None if it has to be computed."""
-        if self._version or kwargs.get("device", self.device) != self.device or kwargs.get("pin_memory"):
+        if _torch.tensors.version(self) or kwargs.get("device", self.device) != self.device or kwargs.get("pin_memory"):
             return None
-        args = tree_map_only(Tensor, Tensor.clone, args)  # an index may be changed before it is used
+        args = _torch.pytree.map_only(Tensor, Tensor.clone, args)  # an index may be changed before it is used
         followed = deferred_steps.follow(self._steps, self._like, func, args, kwargs)
         if followed is None:
             return None

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from mfuse import _sharding
+from mfuse import _sharding, _torch
 from mfuse._sharding import is_replicated, shard_axis
 from mfuse.fusion.deferred import DeferredLogits
 from mfuse.fusion.deferred_loss import reduced
@@ -72,7 +72,9 @@ class ShardedLogits(DTensor):
     __slots__ = ()
 
     def _deferred(self) -> DeferredLogits | None:
-        return self._local_tensor if isinstance(self._local_tensor, DeferredLogits) else None
+        return (
+            _torch.dtensor.local_tensor(self) if isinstance(_torch.dtensor.local_tensor(self), DeferredLogits) else None
+        )
 
     def _note(self, reason: str) -> None:
         if (local := self._deferred()) is not None and not local._source.loss_taken:
@@ -118,7 +120,7 @@ class ShardedLogits(DTensor):
         if (
             shard_axis(self) != 1 - self.dim()
             or type(labels) is not Tensor
-            or (labels.dtype, labels.device) != (torch.int64, self._local_tensor.device)
+            or (labels.dtype, labels.device) != (torch.int64, _torch.dtensor.local_tensor(self).device)
             or labels.shape != (self.shape[0], *self.shape[2:])
             or (size_average, reduce, label_smoothing) != (None, None, 0)
             or reduction not in ("mean", "sum", "none")
@@ -129,7 +131,7 @@ class ShardedLogits(DTensor):
         finish_check = loss.start_label_check(labels, classes, ignore_index)
         rank, counted = mesh.get_local_rank(), labels != ignore_index
         own = labels - rank * _classes_per_rank(classes, mesh.size())
-        own = torch.where(counted & (own >= 0) & (own < self._local_tensor.shape[1]), own, _ELSEWHERE)
+        own = torch.where(counted & (own >= 0) & (own < _torch.dtensor.local_tensor(self).shape[1]), own, _ELSEWHERE)
         terms = torch.stack(self._own_terms(own))
         finish_check()
         gathered = [torch.empty_like(terms) for _ in range(mesh.size())]
@@ -144,7 +146,7 @@ class ShardedLogits(DTensor):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch.modes.without_subclass_functions():
             if not args or not isinstance(first := args[0], cls):
                 return func(*args, **kwargs)
             if func is F.cross_entropy and (result := first._cross_entropy(*args[1:], **kwargs)) is not None:

@@ -10,15 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mfuse import _torch
+
 aten = torch.ops.aten
 
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+# Importing this must not fail, and an op that PyTorch lacks is never met.
+_UNSAFE_VIEW = getattr(_torch.aten, "unsafe_view", None)
+_TO_COPY = getattr(_torch.aten, "to_copy", None)
+_LOG_SOFTMAX = getattr(_torch.aten, "log_softmax", None)
+_RESHAPES = (aten.view.default, _UNSAFE_VIEW, aten.reshape.default)
 _UNIT_AXES = (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
 _IDENTITIES = (aten.clone.default, aten.alias.default, aten.detach.default)
 _FACTORS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
 OPS = frozenset((
-    *_RESHAPES, *_UNIT_AXES, *_IDENTITIES, *_FACTORS, aten._to_copy.default, aten.tanh.default, aten.neg.default,
-    aten._log_softmax.default, aten.transpose.int, aten.t.default, aten.permute.default, aten.slice.Tensor,
+    *_RESHAPES, *_UNIT_AXES, *_IDENTITIES, *_FACTORS, _TO_COPY, aten.tanh.default, aten.neg.default,
+    _LOG_SOFTMAX, aten.transpose.int, aten.t.default, aten.permute.default, aten.slice.Tensor,
     aten.select.int, aten.index.Tensor,
 ))  # fmt: skip
 
@@ -73,7 +79,7 @@ def _steps_after(steps: Steps, func: Any, args: tuple[Any, ...], before: Tensor,
     rank = before.dim()
     if not after.is_floating_point() or after.numel() == 0:
         return None
-    if func in _IDENTITIES or func is aten._to_copy.default:
+    if func in _IDENTITIES or func is _TO_COPY:
         return steps if after.dtype.itemsize in (2, 4) or after.dtype == before.dtype else None
     if func in _RESHAPES or func in _UNIT_AXES:
         return _reshaped(steps, before.shape, after.shape)
@@ -84,7 +90,7 @@ def _steps_after(steps: Steps, func: Any, args: tuple[Any, ...], before: Tensor,
         return steps.scaled(-1)
     if func is aten.tanh.default:
         return None if steps.cap or steps.sign else dataclasses.replace(steps, cap=1.0)
-    if func is aten._log_softmax.default:
+    if func is _LOG_SOFTMAX:
         return dataclasses.replace(steps, sign=1.0) if args[0] % rank == steps.class_axis and not steps.sign else None
     if func in (aten.transpose.int, aten.t.default, aten.permute.default):
         order = [axis % rank for axis in args[0]] if func is aten.permute.default else list(range(rank))

@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.comptime import comptime
-from torch._dynamo.eval_frame import skip_code
-from torch.utils._python_dispatch import any_torch_dispatch_mode_on_stack
 
+from mfuse import _torch
 from mfuse.fusion import caches, compiled, observers, plan, reentrant, tied, watcher
 from mfuse.fusion.capture import Capture
 from mfuse.fusion.checkpoint_passes import as_in_first_pass
@@ -26,7 +24,6 @@ from mfuse.fusion.report import GraphBreak
 PICKLE_VERSION = 1
 _DATA = (Tensor, int, float, str, tuple, list, dict, types.NoneType)
 _FAILED = object()
-_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _GENERATING = GraphBreak("", "", "inference with a cache object, as in generate(), runs in plain PyTorch", ())
 _NO_DYNAMO = GraphBreak("", "TORCH_COMPILE_DISABLE", "Dynamo, which reads the blocks, is turned off", None)
 _UNDER_A_MODE = GraphBreak("", "TorchDispatchMode", "a call under a dispatch mode runs in plain PyTorch", ())
@@ -84,9 +81,9 @@ def uninstall(module: nn.Module) -> None:
 def _is_transformed() -> bool:
     """By `torch.func`, by `torch.jit.trace` or with fake tensors, none of which can follow a kernel."""
     return (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+        _torch.modes.is_under_functorch()
+        or _torch.modes.is_jit_tracing()
+        or _torch.modes.dispatch_mode(_torch.modes.FAKE) is not None
     )
 
 
@@ -160,13 +157,13 @@ class FusedForward:
         # The user's own torch.compile is tracing a caller. Asking for the id ties its graph to this very module.
         is_marked = id(self) and not self.removed
         if is_marked:
-            comptime(compiled.enter)
+            _torch.dynamo.comptime(compiled.enter)
         if self.previous is None:
             result = type(self.module).forward(self.module, *args, **kwargs)
         else:
             result = self.previous(*args, **kwargs)
         if is_marked:
-            comptime(compiled.leave)
+            _torch.dynamo.comptime(compiled.leave)
         return result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -190,7 +187,7 @@ class FusedForward:
             for module in self.module.modules():
                 uninstall(module)
             return self.__wrapped__(*args, **kwargs)
-        if outer_scope is None and not self.model.ledger.has_run and not any_torch_dispatch_mode_on_stack():
+        if outer_scope is None and not self.model.ledger.has_run and not _torch.modes.has_dispatch_mode():
             self._finish_first_call()
         return result
 
@@ -222,7 +219,7 @@ class FusedForward:
         if self._open(follow(("hook", id(self.module)), hook is not None), hook):
             return self._watched(args, kwargs)
         # Dynamo does not trace under most dispatch modes, and would never look at this code again.
-        has_mode = any_torch_dispatch_mode_on_stack()
+        has_mode = _torch.modes.has_dispatch_mode()
         if follow(("dispatch mode", id(self.module)), has_mode):
             self.scope.note_break(_UNDER_A_MODE)
             return self.__wrapped__(*args, **kwargs)
@@ -232,7 +229,7 @@ class FusedForward:
             return self._whole(args, kwargs)
 
     def _whole(self, args: Any, kwargs: Any) -> Any:
-        if torch._dynamo.config.disable:  # it would never look at this code again
+        if _torch.dynamo.config.disable:  # it would never look at this code again
             self.scope.note_break(_NO_DYNAMO)
             return self.__wrapped__(*args, **kwargs)
         given = (*args, *kwargs.values())
@@ -288,5 +285,5 @@ class FusedForward:
 
 
 # Where torch.compile starts at a fused module, or gives up on tracing through it, the module runs its own graphs.
-skip_code(FusedForward.__call__.__code__)
-skip_code(_Unbound.__call__.__code__)
+_torch.dynamo.never_compile(FusedForward.__call__.__code__)
+_torch.dynamo.never_compile(_Unbound.__call__.__code__)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mfuse import _torch
 from mfuse.ops._autograd import first_order
 
 # These go to a tensor's memory without passing the dispatcher.
@@ -40,7 +40,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     def _shaped(cls, like: Tensor, device: torch.device, compute: Callable[[], Tensor]) -> Any:
-        self = Tensor._make_wrapper_subclass(
+        self = _torch.tensors.make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
         self._compute = compute
@@ -49,32 +49,32 @@ class LazyTensor(Tensor):
     def computed(self) -> Tensor:
         """The values, outside autograd."""
         if self._compute is not None:
-            with torch.no_grad(), torch._C._DisableAutocast():
+            with torch.no_grad(), _torch.modes.without_autocast():
                 self._value, self._compute = self._compute(), None
         return self._value
 
     def plain(self) -> Tensor:
         """An ordinary tensor with the same values, memory and gradient."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch.modes.without_subclass_functions():
             return _Compute.apply(self)  # type: ignore[no-any-return]
 
     @staticmethod
     def replace_all(tree: Any) -> Any:
-        return tree_map_only(LazyTensor, lambda lazy: lazy.plain(), tree)
+        return _torch.pytree.map_only(LazyTensor, lambda lazy: lazy.plain(), tree)
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch.modes.without_subclass_functions():
             args, kwargs = cls.replace_all((args, kwargs)) if func in NEED_MEMORY else (args, kwargs)
             return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        with torch._C.DisableTorchFunctionSubclass():
-            values, keywords = tree_map_only(LazyTensor, lambda lazy: lazy.computed(), (args, kwargs or {}))
+        with _torch.modes.without_subclass_functions():
+            values, keywords = _torch.pytree.map_only(LazyTensor, lambda lazy: lazy.computed(), (args, kwargs or {}))
             result = func(*values, **keywords)
-        return args[0] if func._schema.is_mutable and args and isinstance(args[0], LazyTensor) else result
+        return args[0] if _torch.aten.schema(func).is_mutable and args and isinstance(args[0], LazyTensor) else result
 
 
 class _Bypassed(LazyTensor):
@@ -88,9 +88,9 @@ class _Bypassed(LazyTensor):
         kwargs = kwargs or {}
         watched = []
         if func is torch.autograd.grad:
-            watched = tree_leaves(args[1])
+            watched = _torch.pytree.leaves(args[1])
         elif func in (torch.autograd.backward, Tensor.backward):
-            watched = tree_leaves(kwargs.get("inputs"))
+            watched = _torch.pytree.leaves(kwargs.get("inputs"))
         # PyTorch's own hooks, as FSDP puts on all results, only want to know when the backward pass arrives.
         elif func in HOOKS and not any(home_of(hook).startswith("torch.") for hook in (*args[1:], *kwargs.values())):
             watched = [args[0]]

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
-from torch.utils._python_dispatch import _disable_current_modes
 
-from mfuse.fusion import tensor_parallel
+from mfuse import _torch
 
 Hook = Callable[..., Any]
 
@@ -25,42 +23,36 @@ def _is_idle(hook: Hook) -> bool:
         return False
 
 
-def _first_hook(module: nn.Module, in_block: bool, idle: list[nn.Module]) -> Hook | None:
+def _first_hook(children: dict[str, Any], in_block: bool, idle: list[nn.Module]) -> Hook | None:
     """Within a block, tensor parallelism's hooks do not count: they are captured with it."""
-    for child in module._modules.values():
+    for child in children.values():
         if child is None:
             continue
-        if child._forward_hooks or child._forward_pre_hooks or child._backward_hooks or child._backward_pre_hooks:
-            tables = child._forward_hooks, child._forward_pre_hooks, child._backward_hooks, child._backward_pre_hooks
+        if tables := _torch.modules.hook_tables(child):
             for found in (found for table in tables for found in table.values()):
                 if _is_idle(found):
                     idle.append(child)
-                elif not (in_block and tensor_parallel.is_layout_hook(found)):
+                elif not (in_block and _torch.dtensor.is_layout_hook(found)):
                     return found
-        if hook := child._modules and _first_hook(child, in_block, idle):
+        if (inner := _torch.modules.children(child)) and (hook := _first_hook(inner, in_block, idle)):
             return hook
     return None
 
 
 def hooks_inside(module: nn.Module, in_block: bool) -> tuple[Hook | None, list[nn.Module]]:
     """A hook that would run inside the module, or else the submodules with hooks that would do nothing."""
-    everywhere = (
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
-    if everywhere and module._modules:
+    everywhere, children = _torch.modules.global_hooks(), _torch.modules.children(module)
+    if everywhere and children:
         return next(iter(everywhere.values())), []
     idle: list[nn.Module] = []
-    return _first_hook(module, in_block, idle), idle
+    return _first_hook(children, in_block, idle), idle
 
 
 @contextlib.contextmanager
 def hidden(with_idle_hooks: list[nn.Module], has_mode: bool) -> Iterator[None]:
     """Keeps those hooks, and the dispatch modes, from Dynamo."""
-    tables = {module: module._forward_hooks for module in with_idle_hooks}
-    without_modes: Any = _disable_current_modes() if has_mode else contextlib.nullcontext([])
+    tables = {module: vars(module)[_torch.modules.FORWARD_HOOKS] for module in with_idle_hooks}
+    without_modes: Any = _torch.modes.without_dispatch_modes() if has_mode else contextlib.nullcontext([])
     with without_modes as modes:
         if any(mode.ignore_compile_internals() for mode in modes):
             raise RuntimeError(
@@ -69,9 +61,9 @@ def hidden(with_idle_hooks: list[nn.Module], has_mode: bool) -> Iterator[None]:
             )
         for module, table in tables.items():
             kept = collections.OrderedDict((key, hook) for key, hook in table.items() if not _is_idle(hook))
-            vars(module)["_forward_hooks"] = kept
+            vars(module)[_torch.modules.FORWARD_HOOKS] = kept
         try:
             yield
         finally:
             for module, table in tables.items():
-                vars(module)["_forward_hooks"] = table
+                vars(module)[_torch.modules.FORWARD_HOOKS] = table

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from mfuse import _torch
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.ledger import running
 from mfuse.ops import _annotation, _native
@@ -40,7 +41,7 @@ def with_module_ranges(function: Callable[..., Any]) -> Callable[..., Any]:
     """Under a profiler, a marked graph that runs op by op then shows its submodules as if they were called."""
 
     def run(*inputs: Any) -> Any:
-        if not _annotation.is_profiling() or running.scope is None:
+        if not _torch.profiler.is_recording() or running.scope is None:
             return function(*inputs)
         block, outer = running.scope.profiled_path, _listener.current
         with _annotation.Range() as shown:

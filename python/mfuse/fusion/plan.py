@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from mfuse._wrappers import flat_weights, unwrapped
+from mfuse._torch.fsdp import flat_weights
+from mfuse._torch.modules import unwrapped
 
 _BLOCK_MATRICES = 3
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from mfuse.fusion.checkpoint_passes import Pass, checkpoint_of, pass_under
+from mfuse import _torch
+from mfuse._torch.checkpoint import Pass, checkpoint_of, pass_under
 from mfuse.ops import _annotation
 
 
@@ -25,7 +26,7 @@ _nested: weakref.WeakSet[Any] = weakref.WeakSet()  # non-reentrant checkpoints i
 
 def in_first_pass() -> bool:
     """It runs in an autograd function's forward, where, unlike under `no_grad`, forward-mode gradients are off too."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_torch.autograd.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def in_either_pass() -> bool:
@@ -33,7 +34,7 @@ def in_either_pass() -> bool:
         return _held.answer
     if in_first_pass() or not _annotation.in_backward():
         return in_first_pass()
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = _torch.autograd.top_saved_tensors_hooks(True)
     current = None if hooks is None else pass_under(hooks[0])
     if current is Pass.CHECKPOINTED:
         _nested.add(checkpoint_of(hooks[0]))

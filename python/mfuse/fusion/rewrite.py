@@ -8,6 +8,7 @@ import torch
 import torch.utils.checkpoint
 from torch import fx
 
+from mfuse import _torch
 from mfuse.fusion.graph import nodes, spellings
 from mfuse.fusion.graph.custom_functions import respell_custom_activations
 from mfuse.fusion.graph.exposure import mark_exposed_results
@@ -61,7 +62,8 @@ def restore_checkpoints(
     for node in list(graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint)):
         body = getattr(module, node.args[0].target)
         run = prepare(body)
-        options = {"context_fn": body.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in body.meta else {}
+        key = _torch.checkpoint.CONTEXT_KEY
+        options = {"context_fn": body.meta[key]} if key in body.meta else {}
 
         def checkpointed(*args: Any, run: Any = run, options: Any = options) -> Any:
             return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False, **options)

@@ -11,6 +11,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from mfuse import _torch
 from mfuse.ops._backend import PLAIN_TYPES
 
 _generations: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -24,9 +25,9 @@ def stamp(source: object) -> Hashable | None:
     if type(source) not in PLAIN_TYPES or source.is_inference():
         return None
     storage = source.untyped_storage()
-    if storage not in _generations or not torch._C._is_cow_tensor(source):  # type: ignore[attr-defined]
+    if storage not in _generations or not _torch.tensors.is_copy_on_write(source):
         try:
-            source.detach()._lazy_clone()
+            _torch.tensors.lazy_clone(source.detach())
         except RuntimeError:  # memory that PyTorch does not own
             return None
         _generations[storage] = next(_counter)

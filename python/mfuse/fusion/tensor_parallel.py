@@ -12,14 +12,12 @@ from typing import Any
 
 from torch import Tensor, fx
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
-from mfuse import _sharding
+from mfuse import _sharding, _torch
 from mfuse._sharding import is_dtensor, is_replicated, shard_axis
 from mfuse.fusion.graph import nodes, spellings
 from mfuse.fusion.graph.nodes import value
 
-_HOOK_HOMES = ("torch.distributed.tensor._api", "torch.distributed.tensor.parallel.style")
 _SPANS_RANKS = "it works on DTensors in a way that is not one rank's own; use_local_output=True would let it fuse"
 # Each element of the result comes from the same place in the operands, or from the same row.
 _PER_ROW = (
@@ -27,11 +25,6 @@ _PER_ROW = (
     " gelu silu relu mean sum var norm normalize layer_norm rms_norm"
 )
 _PER_ROW_OPS = frozenset(_PER_ROW.split())
-
-
-def is_layout_hook(hook: Any) -> bool:
-    """Whether `parallelize_module` put it there."""
-    return getattr(hook, "__module__", None) in _HOOK_HOMES
 
 
 def _name(node: Node) -> str:
@@ -51,7 +44,7 @@ def _conversion_arguments(node: Node) -> tuple[Any, Any]:
 
 
 def _touches_dtensors(node: Node) -> bool:
-    return any(is_dtensor(leaf) for each in (node, *node.all_input_nodes) for leaf in tree_leaves(value(each)))
+    return any(is_dtensor(leaf) for each in (node, *node.all_input_nodes) for leaf in _torch.pytree.leaves(value(each)))
 
 
 def _modifies_a_dtensor(node: Node) -> bool:
@@ -61,8 +54,8 @@ def _modifies_a_dtensor(node: Node) -> bool:
 
 
 def _plain_example(example: Any) -> Tensor:
-    inner = example._local_tensor if is_dtensor(example) else example
-    plain: Tensor = (inner.elem if _sharding.is_in_flight(inner) else inner).detach()
+    inner = _torch.dtensor.local_tensor(example) if is_dtensor(example) else example
+    plain: Tensor = (inner.elem if _torch.dtensor.is_in_flight(inner) else inner).detach()
     return plain.requires_grad_(example.requires_grad)
 
 
@@ -75,7 +68,9 @@ def _is_local(node: Node) -> bool:
     if is_replicated(out):
         return call.name in _PER_ROW_OPS and all(map(is_replicated, operands))
     axis = shard_axis(out)
-    if axis is None or not nodes.equal(out._local_tensor.shape[axis] * out.device_mesh.size(), out.shape[axis]):
+    if axis is None or not nodes.equal(
+        _torch.dtensor.local_tensor(out).shape[axis] * out.device_mesh.size(), out.shape[axis]
+    ):
         return False  # with uneven parts, ranks would come to different conclusions
     if call.name == "linear":
         by_columns = shard_axis(value(call.weight)) == -2 and (call.bias is None or shard_axis(value(call.bias)) == -1)
@@ -168,7 +163,7 @@ class _Localizer:
                 continue
             if "c10d" in str(node.target):
                 node.meta[nodes.FROZEN] = ""  # which also keeps it off a tape, whose trial runs would repeat it
-            if _sharding.is_in_flight(value(node)) and node.op == "placeholder":
+            if _torch.dtensor.is_in_flight(value(node)) and node.op == "placeholder":
                 self._follow(node, _sharding.arrived, _plain_example(value(node)))
             elif node.op == "placeholder" or not _touches_dtensors(node):
                 continue

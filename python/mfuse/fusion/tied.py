@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mfuse.fusion.checkpoint_passes import pass_under
+from mfuse import _torch
+from mfuse._torch.checkpoint import pass_under
 from mfuse.ops import _backend
 
 aten = torch.ops.aten
@@ -58,7 +59,7 @@ def look_up(table: Any, indices: Any, padding: int | None) -> Tensor | None:
     """`embedding(indices, table, padding)`, or None where there is nothing to gain."""
     if type(table) is not torch.nn.Parameter or type(indices) is not Tensor or table.dim() != 2:
         return None
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = _torch.autograd.top_saved_tensors_hooks(True)
     if hooks is not None and pass_under(hooks[0]) is not None:
         return None  # a checkpoint's two passes must save the same tensors, but may meet different offers
     height = table.shape[0]
@@ -70,7 +71,7 @@ def look_up(table: Any, indices: Any, padding: int | None) -> Tensor | None:
     rows, stand_in = apply(table, indices, -1 if padding is None else padding % height)
     _offers.by_table[id(table)] = table, stand_in
     # A node of their own, or a backward pass from the head alone would call the rows' hooks with None.
-    return aten._unsafe_view.default(rows, rows.shape)  # type: ignore[no-any-return]
+    return _torch.aten.unsafe_view(rows, rows.shape)  # type: ignore[no-any-return]
 
 
 def receiver_for(weight: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mfuse import _sharding
+from mfuse import _sharding, _torch
 from mfuse.fusion import deferred, tied
 from mfuse.fusion.graph.evaluate import default_rms_eps
 from mfuse.fusion.graph.spellings import linear_einsum
@@ -42,7 +42,7 @@ def _a_head_has_said_why() -> bool:
 
 
 def _saved_tensor_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return _torch.autograd.top_saved_tensors_hooks(True)
 
 
 def _sharded_norm(kind: int, x: Any, shape: Any, weight: Any, bias: Any, eps: float) -> Tensor | None:
@@ -144,7 +144,8 @@ class Watcher(TorchFunctionMode):
 
     def matmul(self, input: Any, other: Any, out: Any = None) -> Tensor | None:
         is_matrix = out is None and type(other) in PLAIN_TYPES and other.dim() == 2
-        is_weight = is_matrix and isinstance(other if other._base is None else other._base, torch.nn.Parameter)
+        base = _torch.tensors.base(other) if is_matrix else None
+        is_weight = is_matrix and isinstance(other if base is None else base, torch.nn.Parameter)
         return self.linear(input, other.t()) if is_weight else None
 
     def einsum(self, equation: Any, *operands: Any) -> Tensor | None:
@@ -182,13 +183,13 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
 
 def suspend() -> Watcher | None:
     """Takes the caller's watcher, if it is the innermost mode, off the stack."""
-    count = torch._C._len_torch_function_stack()
-    if count and isinstance(torch._C._get_function_stack_at(count - 1), Watcher):
-        watcher: Watcher = torch._C._pop_torch_function_stack()
+    count = _torch.modes.function_depth()
+    if count and isinstance(_torch.modes.function_mode_at(count - 1), Watcher):
+        watcher: Watcher = _torch.modes.pop_function_mode()
         return watcher
     return None
 
 
 def resume(watcher: Watcher | None) -> None:
     if watcher is not None:
-        torch._C._push_on_torch_function_stack(watcher)
+        _torch.modes.push_function_mode(watcher)

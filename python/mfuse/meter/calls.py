@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.eval_frame import skip_code
 
+from mfuse import _torch
 from mfuse.meter.clock import Clock
 
 Extent = tuple[int, int]  # sequences and their length, or the reverse in a model that puts the sequence first
@@ -110,4 +110,4 @@ class Watcher:
 
 
 # Where the hook is a frame of its own under torch.compile, it runs as plain Python.
-skip_code(Watcher.__call__.__code__)
+_torch.dynamo.never_compile(Watcher.__call__.__code__)

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch._functorch.config
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from mfuse import _torch
 from mfuse.meter import wrappers
 from mfuse.meter.calls import Call, Extent
 from mfuse.meter.products import Product, ProductRecorder
@@ -123,6 +122,6 @@ def _make_believe() -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         # A Triton or C++ kernel must get an exception when it asks for a fake tensor's address, and not a null pointer.
-        stack.enter_context(torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False))
-        stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False))
+        stack.enter_context(_torch.fake.refusing_addresses())
+        stack.enter_context(_torch.fake.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False))
         yield

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from mfuse import _torch
 from mfuse.meter.values import Values, tensors_in
 
 # Where the left operand is among the arguments. The right one follows it.
 _LEFT_OPERAND = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot", "_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_grouped_mm"), 0),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", *_torch.aten.GEMM_NAMES), 0),
     **dict.fromkeys(("addmm", "addmm_", "baddbmm", "baddbmm_", "addmv"), 1),
 }
 _LOOKUPS = ("embedding", "index", "index_select", "gather")
@@ -36,7 +36,7 @@ class _Origin(enum.IntFlag):
     SCORES = enum.auto()  # its latest product was of queries and keys
 
 
-class ProductRecorder(TorchDispatchMode):
+class ProductRecorder(_torch.modes.DispatchModeBase):
     supports_higher_order_operators = True
 
     def __init__(self, tokens: int) -> None:
@@ -67,7 +67,7 @@ class ProductRecorder(TorchDispatchMode):
         outputs = tensors_in(result)
         origin = self._origin(args[0] if name in _LOOKUPS else (args, kwargs))
 
-        if name.startswith("_scaled_dot_product") or name == "flex_attention":
+        if name.startswith(_torch.aten.SDPA_PREFIX) or name == "flex_attention":
             origin = self._attention(*args[:3])
         elif name in _LEFT_OPERAND:
             left, right = args[_LEFT_OPERAND[name] :][:2]

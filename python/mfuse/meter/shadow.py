@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mfuse import _wrappers
+from mfuse import _torch
 from mfuse.meter import wrappers
 from mfuse.meter.calls import is_record
 from mfuse.meter.products import ProductRecorder
@@ -25,7 +25,7 @@ class Shadow:
     def __init__(self, model: nn.Module, device: torch.device, recorder: ProductRecorder) -> None:
         self._device = device
         self._recorder = recorder
-        self._flat_weights = _wrappers.flat_weights(model)
+        self._flat_weights = _torch.fsdp.flat_weights(model)
         self._gathered_dtype = wrappers.gathered_dtype(model)
         self._copies: dict[int, Any] = {}
         self._model = self._copy(model)
@@ -42,7 +42,7 @@ class Shadow:
     def _copy(self, value: Any, input_name: str | None = None) -> Any:
         """Containers are copied too, so that nothing that the forward stores can reach the real model."""
         if isinstance(value, nn.Module):
-            value = _wrappers.unwrapped(value)
+            value = _torch.modules.unwrapped(value)
         if id(value) in self._copies:
             return self._copies[id(value)]
         if isinstance(value, Tensor):
@@ -74,12 +74,12 @@ class Shadow:
             state[name] = collections.OrderedDict() if name in _HOOK_TABLES else self._copy(value)
         for name, weight in self._flat_weights.get(module, {}).items():
             state.pop(name, None)
-            shadow._parameters[name] = self._weight(*weight)
+            _torch.modules.parameters(shadow)[name] = self._weight(*weight)
         state.pop("forward", None)
         if (forward := wrappers.own_forward(module)) is not None:
             state["forward"] = types.MethodType(forward, shadow)
         # This takes the place of the whole of __call__, and so also of the hooks that apply to every module.
-        state["_compiled_call_impl"] = functools.partial(self._recorder.call, shadow)
+        state[_torch.modules.CALL_SLOT] = functools.partial(self._recorder.call, shadow)
         return shadow
 
     def _weight(self, shape: torch.Size, dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:

@@ -8,20 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensor,
-    unset_fake_temporarily,
-)
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
+
+from mfuse import _torch
 
 _MOST_ELEMENTS = 1 << 24
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in _torch.pytree.leaves(value) if isinstance(leaf, Tensor)]
 
 
 class Values:
@@ -33,7 +28,7 @@ class Values:
         """Ones are valid as tokens and as labels, and as a mask they hide nothing."""
         if fake.is_floating_point() or fake.numel() > _MOST_ELEMENTS:
             return
-        with unset_fake_temporarily():
+        with _torch.fake.unset_temporarily():
             ones = torch.ones(fake.shape, dtype=fake.dtype, device="cpu")
             self._known[fake] = ones.cumsum(-1, dtype=fake.dtype) - 1 if is_positions else ones
 
@@ -42,11 +37,13 @@ class Values:
         inputs = tensors_in((args, kwargs))
         try:
             result = op(*args, **kwargs)
-        except (DataDependentOutputException, DynamicOutputShapeException):
+        except (_torch.fake.DataDependentOutput, _torch.fake.DynamicOutputShape):
             if not all(map(self._can_have_values, inputs)):
                 raise
             real = self._run_on_values(op, args, kwargs)
-            result = tree_map_only(Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device=inputs[0].device), real)
+            result = _torch.pytree.map_only(
+                Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device=inputs[0].device), real
+            )
             self._remember(result, real)
             return result
 
@@ -66,7 +63,7 @@ class Values:
         return result
 
     def _has_values(self, tensor: Tensor) -> bool:
-        is_constant = not isinstance(tensor, FakeTensor) and tensor.is_cpu and not tensor.requires_grad
+        is_constant = not isinstance(tensor, _torch.fake.FakeTensor) and tensor.is_cpu and not tensor.requires_grad
         return is_constant or tensor in self._known
 
     def _can_have_values(self, tensor: Tensor) -> bool:
@@ -82,8 +79,8 @@ class Values:
         on_cpu = {
             name: value for name, value in (("device", torch.device("cpu")), ("pin_memory", False)) if name in kwargs
         }
-        with unset_fake_temporarily():
-            args, kwargs = tree_map_only(Tensor, self._values_of, (args, kwargs | on_cpu))
+        with _torch.fake.unset_temporarily():
+            args, kwargs = _torch.pytree.map_only(Tensor, self._values_of, (args, kwargs | on_cpu))
             return op(*args, **kwargs)
 
     def _remember(self, result: Any, real: Any) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mfuse._wrappers import unwrapped
-from mfuse.fusion.forward import FusedForward
+from mfuse import _fused, _torch
 
 
 def gpus_of(model: nn.Module) -> list[torch.device]:
@@ -21,9 +20,7 @@ def gpus_of(model: nn.Module) -> list[torch.device]:
 def gathered_dtype(model: nn.Module) -> torch.dtype | None:
     """What FSDP casts the weights to, if anything."""
     for module in model.modules():
-        policy = vars(module).get("mixed_precision")
-        if hasattr(type(module), "_get_fsdp_state"):
-            policy = module._get_fsdp_state()._mp_policy  # type: ignore[operator]
+        policy = _torch.fsdp.precision_policy(module)
         if isinstance(dtype := getattr(policy, "param_dtype", None), torch.dtype):
             return dtype
     return None
@@ -40,9 +37,9 @@ def _layers(forward: Any) -> Iterator[Any]:
 
 def own_autocast(model: nn.Module) -> torch.dtype | None:
     """The dtype of an autocast that decorates the model's forward, as Accelerate's does."""
-    for layer in _layers(unwrapped(model).forward):
+    for layer in _layers(_torch.modules.unwrapped(model).forward):
         for cell in getattr(layer, "__closure__", None) or ():
-            if isinstance(autocast := cell.cell_contents, torch.autocast) and autocast._enabled:
+            if isinstance(autocast := cell.cell_contents, torch.autocast) and _torch.modes.is_autocast_on(autocast):
                 return autocast.fast_dtype
     return None
 
@@ -56,7 +53,7 @@ def compute_dtype(model: nn.Module) -> torch.dtype | None:
 def own_forward(module: nn.Module) -> Callable[..., Any] | None:
     """The function that the instance has in place of its class's forward, if it can be bound to another instance."""
     layers = list(_layers(vars(module).get("forward")))
-    while any(isinstance(layer, FusedForward) for layer in layers):
+    while any(map(_fused.is_fused_forward, layers)):
         del layers[0]
     methods = (layer for layer in layers if isinstance(layer, types.MethodType) and layer.__self__ is module)
     return next((method.__func__ for method in methods), None)

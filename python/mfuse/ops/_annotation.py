@@ -6,32 +6,23 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.autograd import profiler
 
-# Unlike record_function these bypass the dispatcher, so no mode and no tape ever sees them.
-begin: Any = torch._C._autograd._record_function_with_args_enter
-end: Any = torch._C._autograd._record_function_with_args_exit
+from mfuse import _torch
 
 NOTHING = contextlib.nullcontext()
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _BREAKS_JSON = re.compile(r'["\\\x00-\x1f]')  # the profiler writes names as they are
 
 
-def is_profiling() -> bool:
-    return profiler._is_profiler_enabled
-
-
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _torch.autograd.graph_task_id() != -1
 
 
 @functools.lru_cache(maxsize=2**16)
 def module_path(*parts: str) -> str:
     """Joins paths, without the steps that wrappers add: a layer has one name however it is run."""
     names = (name for part in parts for name in part.split("."))
-    return _BREAKS_JSON.sub("_", ".".join(name for name in names if name and name not in _WRAPPED))
+    return _BREAKS_JSON.sub("_", ".".join(name for name in names if name and name not in _torch.modules.INNER_NAMES))
 
 
 def bytes_of(tensors: Iterable[Any]) -> int:
@@ -74,12 +65,12 @@ class Range:
     """A context in which one annotation is open, and can be followed by another."""
 
     def __init__(self, name: str | None = None) -> None:
-        self._handle = None if name is None else begin(name)
+        self._handle = None if name is None else _torch.profiler.begin_range(name)
 
     def switch(self, name: str | None) -> None:
         if self._handle is not None:
-            end(self._handle)
-        self._handle = None if name is None else begin(name)
+            _torch.profiler.end_range(self._handle)
+        self._handle = None if name is None else _torch.profiler.begin_range(name)
 
     def __enter__(self) -> "Range":
         return self
@@ -89,5 +80,5 @@ class Range:
 
 
 def around(label: Label) -> Range:
-    """For use in `with`, and only while `is_profiling()`."""
+    """For use in `with`, and only while the profiler is recording."""
     return Range(label.name(None, in_backward()))

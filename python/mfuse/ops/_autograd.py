@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from mfuse._sharding import is_in_flight
+from mfuse import _torch
 
 Backward = TypeVar("Backward", bound=Callable[..., Any])
 _BATCHED = "mfuse's kernels take one gradient at a time, so is_grads_batched and vectorize need mfuse.unfuse(model)"
@@ -22,13 +22,13 @@ def first_order(backward: Backward) -> Backward:
                 "mfuse's kernels have no second derivative, so create_graph=True needs mfuse.unfuse(model)"
             )
         # Tensor parallelism hands on gradients that are still being summed, and have no address yet.
-        ready = [arg.wait() if is_in_flight(arg) else arg for arg in args]
+        ready = [arg.wait() if _torch.dtensor.is_in_flight(arg) else arg for arg in args]
         if torch.compiler.is_compiling():
             return backward(*ready)
         try:
             return backward(*ready)
         except RuntimeError as error:
-            if any(isinstance(arg, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(arg) for arg in args):
+            if any(isinstance(arg, torch.Tensor) and _torch.autograd.is_batched_gradient(arg) for arg in args):
                 raise RuntimeError(_BATCHED) from error
             raise
 

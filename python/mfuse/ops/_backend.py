@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from mfuse import _library
+from mfuse import _library, _torch
 from mfuse.ops import _native
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -40,9 +39,9 @@ def fallbacks() -> dict[tuple[str, str], int]:
 
 def is_selectively_checkpointed() -> bool:
     """A policy can keep the results of PyTorch's products and of SDPA, and would have ours computed twice."""
-    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or not _torch.modes.dispatch_depth():
         return False
-    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
+    return any(map(_torch.checkpoint.is_selective_mode, _torch.modes.dispatch_stack()))
 
 
 def record(op: str, choice: Choice) -> None:
@@ -67,6 +66,7 @@ def _device_choice(device: torch.device) -> Choice:
     return KERNEL
 
 
+@_torch.dynamo.mark_constant
 def device_choice(device: torch.device) -> Choice:
     return _device_choice(device)
 
@@ -77,13 +77,9 @@ def _is_hopper(device: torch.device) -> bool:
         return not _library.load().mfuse_check_hopper()
 
 
+@_torch.dynamo.mark_constant
 def has_hopper_kernels(device: torch.device) -> bool:
     return _device_choice(device).backend == "cuda" and _is_hopper(device)
-
-
-# What torch.compiler.assume_constant_result sets, without the second or two that it spends importing Dynamo.
-device_choice._dynamo_marked_constant = True  # type: ignore[attr-defined]
-has_hopper_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def choose(first: Tensor, *others: Tensor | None) -> Choice:

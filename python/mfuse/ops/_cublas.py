@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mfuse import _torch
 from mfuse._library import loaded
 from mfuse.ops import _annotation, _native
 
@@ -171,7 +172,7 @@ class Plan:
         """Does nothing after the first time. Otherwise it waits for the GPU, and leaves the product in `result`."""
         if not self._untimed or not result.is_contiguous() or result.nbytes % 8:
             return
-        if torch.cuda.is_current_stream_capturing() or _annotation.is_profiling() or not _Budget.is_left():
+        if torch.cuda.is_current_stream_capturing() or _torch.profiler.is_recording() or not _Budget.is_left():
             return
         torch.cuda.current_stream().synchronize()
         started, operands = time.perf_counter(), (left, right, bias, result)
@@ -226,7 +227,7 @@ def plan_for_large(left: Tensor, right: Tensor, bias: Tensor | None, result: Ten
     operands = left, right, bias, result
     if 2 * result.numel() * left.shape[1] < LEAST_TIMED_FLOPS or not result.is_cuda:
         return None
-    if result.get_device() != torch._C._cuda_getDevice() or any(
+    if result.get_device() != _torch.cuda.current_device() or any(
         t.data_ptr() % ALIGNMENT for t in operands if t is not None
     ):
         return None
@@ -238,7 +239,7 @@ def plan_for_large(left: Tensor, right: Tensor, bias: Tensor | None, result: Ten
 def multiply(left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor, *, accumulates: bool = False) -> None:
     """`result = left @ right + bias`, or `result += left @ right`. The result may be fp32 where the rest is not."""
     # A dispatch mode, such as a FLOP counter, is owed the op.
-    plan = None if torch._C._len_torch_dispatch_stack() else plan_for_large(left, right, bias, result)
+    plan = None if _torch.modes.dispatch_depth() else plan_for_large(left, right, bias, result)
     if plan is None:
         widen: dict[str, Any] = {} if left.dtype == result.dtype else {"out_dtype": result.dtype}
         if (addend := result if accumulates else bias) is None:

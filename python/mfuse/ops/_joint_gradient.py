@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mfuse import _torch
+
 _ATTRIBUTE = "_mfuse_joint_gradient"
 
 
@@ -30,13 +32,13 @@ class JointGradient:
 
     def _current_buffer(self) -> Tensor | None:
         """A backward pass that stopped short of the projection leaves a buffer that is its caller's now."""
-        return self._buffer if self._task == torch._C._current_graph_task_id() else None
+        return self._buffer if self._task == _torch.autograd.graph_task_id() else None
 
     def claim(self, part: int, size: Sequence[int], stride: Sequence[int]) -> Tensor | None:
         buffer = self._current_buffer()
         if buffer is None:
             buffer = self._buffer = torch.empty(self.shape, dtype=self._dtype, device=self._device)
-            self._claimed, self._task = set(), torch._C._current_graph_task_id()
+            self._claimed, self._task = set(), _torch.autograd.graph_task_id()
         if part in self._claimed:
             return None
         self._claimed.add(part)
@@ -82,7 +84,7 @@ def _covers(size: Sequence[int], stride: Sequence[int], rows: int, width: int, r
 
 def place_of(x: Tensor) -> Place | None:
     """For an op's forward pass: where the gradient of `x` belongs, if `x` is a view of one whole part."""
-    joint = None if torch.compiler.is_compiling() else getattr(x._base, _ATTRIBUTE, None)
+    joint = None if torch.compiler.is_compiling() else getattr(_torch.tensors.base(x), _ATTRIBUTE, None)
     if joint is None or x.stride(-1) != 1 or x.dim() > 4 or x.storage_offset() not in joint.starts:
         return None
     part, size, stride = joint.starts.index(x.storage_offset()), x.shape, x.stride()

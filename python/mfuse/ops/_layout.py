@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 
+from mfuse import _torch
+
 
 @overload
 def strided_rows(tensor: Tensor) -> Tensor: ...
@@ -73,4 +75,4 @@ def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
     """The guard takes less host time than `torch.autocast`, but Dynamo cannot trace it."""
     if torch.compiler.is_compiling():
         return torch.autocast(like.device.type, enabled=False)
-    return torch._C._DisableAutocast()
+    return _torch.modes.without_autocast()

@@ -11,9 +11,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
-from mfuse import _library
+from mfuse import _library, _torch
 from mfuse.ops import _annotation
 from mfuse.ops._annotation import Label
 
@@ -39,7 +38,7 @@ def last_error() -> str:
 
 
 def current_stream(device: int) -> ctypes.c_void_p:
-    return ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(device))
+    return ctypes.c_void_p(_torch.cuda.current_raw_stream(device))
 
 
 class _Observer(threading.local):
@@ -84,7 +83,7 @@ class Kernel:
         """
         if like is None:
             like = next(tensor for tensor in tensors if tensor is not None)
-        if isinstance(like, FakeTensor):
+        if isinstance(like, _torch.fake.FakeTensor):
             return
         recorder = observer.current
         address: Any = Tensor.data_ptr if recorder is None else lambda tensor: tensor
@@ -99,7 +98,7 @@ class Kernel:
         fields += [address(pointer) if isinstance(pointer, Tensor) else pointer or 0 for pointer in pointers]
         fields += scalars
         label = None
-        if recorder is not None or _annotation.is_profiling():
+        if recorder is not None or _torch.profiler.is_recording():
             label = self.label._replace(bytes=moved_bytes or _annotation.bytes_of(tensors) or None)
             if flops is not None:
                 label = label._replace(flops=flops[0], model_flops=flops[1])
@@ -108,7 +107,7 @@ class Kernel:
             fields = [field.data_ptr() if isinstance(field, Tensor) else field for field in fields]
 
         device = like.get_device()
-        with _HERE if device < 0 or device == torch._C._cuda_getDevice() else torch.cuda.device(device):
+        with _HERE if device < 0 or device == _torch.cuda.current_device() else torch.cuda.device(device):
             launch, arguments = self.function(), (self.layout.pack(*fields), current_stream(device))
             if label is None:
                 status = launch(*arguments)
@@ -155,7 +154,7 @@ def _workspace_floats(device: torch.device, width: int) -> int:
 
 def workspace_for(rows: Tensor) -> Tensor | None:
     """Room for the partial sums of the columns of `rows`."""
-    if isinstance(rows, FakeTensor):
+    if isinstance(rows, _torch.fake.FakeTensor):
         return None
     return rows.new_empty(_workspace_floats(rows.device, rows.shape[-1]), dtype=torch.float32)
 

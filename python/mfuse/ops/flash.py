@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from mfuse import _torch
 from mfuse.ops import _annotation, _backend, _checks, _draws, flash_choice, flash_kernel, flash_masks
 from mfuse.ops._backend import Choice
 from mfuse.ops._layout import product_dtype, without_autocast, working_dtype
@@ -59,7 +60,7 @@ def through_sdpa(
         mask = mask if mask is None or mask.stride(-1) == 1 else mask.contiguous()
 
         def pick() -> Choice:
-            code = torch._fused_sdp_choice(query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)
+            code = _torch.aten.sdpa_choice(query, key, value, mask, dropout_p, causal, scale=scale, enable_gqa=grouped)
             return _CHOICES.get(code, _NO_FUSED_KERNEL)
 
         choice = pick()
@@ -70,7 +71,7 @@ def through_sdpa(
     if dropout_p and choice.backend != "reference":
         _draws.note([choice.note or "cuDNN's attention"])
     arguments = query, key, value, mask, dropout_p, causal
-    if torch.compiler.is_compiling() or not _annotation.is_profiling():
+    if torch.compiler.is_compiling() or not _torch.profiler.is_recording():
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=grouped)
     with _annotation.around(flash_kernel.LABEL):
         return F.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=grouped)

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes
 
-from mfuse.ops import _annotation, _backend, _native, flash_kernel
+from mfuse import _torch
+from mfuse.ops import _backend, _native, flash_kernel
 from mfuse.ops._backend import Choice
 from mfuse.ops.flash_kernel import Settings
 
@@ -33,6 +33,7 @@ _DELAY_CYCLES = 2_000_000  # about 1 ms, in which the host queues both passes
 _choices: dict[tuple[Any, ...], dict[tuple[int, ...], Choice]] = collections.defaultdict(dict)
 
 
+@_torch.dynamo.mark_constant
 def preference() -> str:
     setting = os.environ.get(VARIABLE) or "auto"
     if setting not in ("auto", "mfuse", "sdpa"):
@@ -40,12 +41,10 @@ def preference() -> str:
     return setting
 
 
+@_torch.dynamo.mark_constant
 def is_turned_off() -> bool:
     """By the variable, or by an `sdpa_kernel` context that allows no flash attention."""
-    return preference() == "sdpa" or not (torch._C._get_flash_sdp_enabled() or torch._C._get_cudnn_sdp_enabled())
-
-
-preference._dynamo_marked_constant = is_turned_off._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return preference() == "sdpa" or not (_torch.cuda.is_flash_sdpa_enabled() or _torch.cuda.is_cudnn_sdpa_enabled())
 
 
 def _our_passes(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> None:
@@ -55,17 +54,17 @@ def _our_passes(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> Non
 
 def _cudnn_passes(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> None:
     """Below autograd, so that no checkpoint and no hook sees what is saved."""
-    out, log_sum, *lengths, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+    out, log_sum, *lengths, seed, offset, _ = _torch.aten.cudnn_attention(
         query, key, value, None, True, 0.0, how.causal, False, scale=how.scale
     )
-    torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+    _torch.aten.cudnn_attention_backward(
         out, query, key, value, out, log_sum, seed, offset, None, *lengths, 0.0, how.causal, scale=how.scale
     )
 
 
 def _gpu_microseconds(passes: Callable[..., None], *arguments: Any) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(_DELAY_CYCLES)
+    _torch.cuda.sleep(_DELAY_CYCLES)
     start.record()
     passes(*arguments)
     end.record()
@@ -88,13 +87,18 @@ def _in_turns(*arguments: Any) -> list[list[float]]:
 
 def _times(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> tuple[float, float] | None:
     """Ours and cuDNN's, forward + backward. None where cuDNN does not run, or timing would be seen."""
-    if not query.is_cuda or _annotation.is_profiling() or torch.cuda.is_current_stream_capturing():
+    if not query.is_cuda or _torch.profiler.is_recording() or torch.cuda.is_current_stream_capturing():
         return None
     recorder, launches = _native.observer.current, _native.launches.copy()
     _native.observer.current = None
     try:
-        with _disable_current_modes(), torch.no_grad(), torch._C._DisableAutocast(), torch.cuda.device(query.device):
-            code = torch._fused_sdp_choice(query, key, value, None, 0.0, how.causal, scale=how.scale, enable_gqa=True)
+        with (
+            _torch.modes.without_dispatch_modes(),
+            torch.no_grad(),
+            _torch.modes.without_autocast(),
+            torch.cuda.device(query.device),
+        ):
+            code = _torch.aten.sdpa_choice(query, key, value, None, 0.0, how.causal, scale=how.scale, enable_gqa=True)
             if code != SDPBackend.CUDNN_ATTENTION.value:
                 return None
             turns = _in_turns(query, key, value, how)
@@ -139,7 +143,7 @@ def choose(query: Tensor, key: Tensor, value: Tensor, has_spans: bool, how: Sett
         return OURS
     if _backend.is_selectively_checkpointed():
         return None
-    if not torch._C._get_cudnn_sdp_enabled():
+    if not _torch.cuda.is_cudnn_sdpa_enabled():
         return OURS
     known = _choices[query.device, query.dtype, heads, key.shape[1], width, how.causal]
     sizes = batch, queries, key.shape[2]

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
-from mfuse import _library
+from mfuse import _library, _torch
 from mfuse.ops import _annotation, _backend, _native
 from mfuse.ops._autograd import first_order
 from mfuse.ops._draws import new_seed
@@ -90,7 +89,7 @@ def _launch(
     scalars = how.dropout_p, key_heads, keys, how.causal, how.window, spans_stride, deterministic, how.scale, how.cap
     size = _workspace_bytes(query.device, backward, query.shape, scalars)
     workspace = query.new_empty(size, dtype=torch.uint8) if size else None
-    is_watched = _native.observer.current is not None or _annotation.is_profiling()
+    is_watched = _native.observer.current is not None or _torch.profiler.is_recording()
     flops = _flops(query, keys, how, backward) if is_watched else None
     if spans is not None and (not spans.is_contiguous() or spans.storage_offset() % 2):
         spans = spans.clone(memory_format=torch.contiguous_format)
@@ -102,7 +101,7 @@ def attention_forward(
     query: Tensor, key: Tensor, value: Tensor, spans: Tensor | None, seed: Tensor | None, *settings: Any
 ) -> tuple[Tensor, Tensor]:
     out, log_sum = empty_heads(query), query.new_empty(query.shape[:3], dtype=torch.float32)
-    if not isinstance(query, FakeTensor):
+    if not isinstance(query, _torch.fake.FakeTensor):
         tensors = _readable(query), _readable(key), _readable(value), out, None, None, None, None
         _launch(_FORWARD, tensors, log_sum, spans, seed, Settings(*settings))
     return out, log_sum
@@ -126,7 +125,7 @@ def attention_backward(
 ) -> tuple[Tensor, ...]:
     pairs = zip((query, key, value), into, strict=True)
     grads = tuple([empty_heads(like) if place is None else place for like, place in pairs])
-    if not isinstance(query, FakeTensor):
+    if not isinstance(query, _torch.fake.FakeTensor):
         inputs = map(_readable, (query, key, value, out, out_grad))
         _launch(_BACKWARD, (*inputs, *grads), log_sum.contiguous(), spans, seed, Settings(*settings))
     return grads

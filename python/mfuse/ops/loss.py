@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
+from mfuse import _torch
 from mfuse.ops import _annotation, _backend, _checks, _cublas, head_odds
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
@@ -70,7 +70,7 @@ class Spec(NamedTuple):
 
 def start_label_check(labels: Tensor, classes: int, ignore_index: int) -> Callable[[], None]:
     """Returns the function that raises. Calling it after the products are queued keeps the GPU busy while it waits."""
-    if isinstance(labels, FakeTensor) or labels.numel() == 0:
+    if isinstance(labels, _torch.fake.FakeTensor) or labels.numel() == 0:
         return lambda: None
     if labels.is_cuda and torch.cuda.is_current_stream_capturing():
         return lambda: None  # nothing can be read here; the kernel makes the loss NaN
@@ -113,7 +113,7 @@ def _shown_product(
     rows: Tensor, weight: Tensor, classes: int, *operands: Tensor | None
 ) -> AbstractContextManager[object]:
     """Annotates one of the head's three products. Only `classes` of the weight's rows count as the model's work."""
-    if not _annotation.is_profiling():
+    if not _torch.profiler.is_recording():
         return _annotation.NOTHING
     flops = 2 * rows.numel()
     return _annotation.around(Label("mm", "loss", flops * len(weight), flops * classes, _annotation.bytes_of(operands)))
@@ -144,7 +144,7 @@ def _sweep_head(
     hidden_grad = hidden.new_empty(hidden.shape, dtype=torch.float32) if wanted[0] else None
     weight_grad = weight.new_empty(weight.shape, dtype=torch.float32) if wanted[1] else None
     bias_grad = weight.new_zeros(weight.shape[0], dtype=torch.float32) if wanted[2] else None
-    if isinstance(hidden, FakeTensor):
+    if isinstance(hidden, _torch.fake.FakeTensor):
         return loss, log_sum, hidden_grad, weight_grad, bias_grad
 
     per_token = [None if t is None else t.contiguous() for t in (labels, loss, log_sum, loss_grad, log_sum_grad)]

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mfuse import _torch
 from mfuse.ops import _backend, _native, norm
 from mfuse.ops._autograd import first_order
 from mfuse.ops._draws import new_seed
@@ -49,7 +50,7 @@ def _dropped(rows: Tensor, seed: Tensor, p: float, plus: Tensor | None = None) -
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     # Selective checkpointing may be keeping `total`, as the result of a product.
-    is_observed = torch._C._len_torch_dispatch_stack() and _native.observer.current is None
+    is_observed = _torch.modes.dispatch_depth() and _native.observer.current is None
     return torch.addmm(total, left, right) if is_observed else torch.addmm(total, left, right, out=total)
 
 
@@ -77,7 +78,7 @@ class _Adapted(torch.autograd.Function):
             for weight, bias, up, part in zip(weights, biases, ups, narrow.split_with_sizes(ranks, 1), strict=True):
                 out = torch.mm(part, up.t()) if bias is None else torch.addmm(bias.to(dtype), part, up.t())
                 out = _add_product(out, rows, weight.t())
-                outs.append(torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], len(weight))))
+                outs.append(_torch.aten.unsafe_view(out, (*x.shape[:-1], len(weight))))
 
         ctx.save_for_backward(narrow, down, *ups, *inputs, *seeds, *(weights if ctx.needs_input_grad[0] else ()))
         ctx.spec, ctx.ranks, ctx.x_shape, ctx.dtypes = spec, ranks, x.shape, dtypes_of(*parameters)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
+from mfuse import _torch
 from mfuse.ops import _annotation, _backend, _checks, _native
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
@@ -50,12 +50,10 @@ def can_run(device: torch.device, dtype: torch.dtype, widths: Sequence[int]) -> 
     return fits and _backend.has_hopper_kernels(device)
 
 
+@_torch.dynamo.mark_constant
 def _tiles_at_once() -> int:
     """Two multiprocessors share a tile."""
     return (torch.cuda.get_device_properties().multi_processor_count if torch.cuda.is_available() else 132) // 2
-
-
-_tiles_at_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_faster(rows: int, depth: int, width: int) -> bool:
@@ -70,8 +68,8 @@ def is_faster(rows: int, depth: int, width: int) -> bool:
 
 def _aligned(matrix: Tensor) -> Tensor:
     """As the copy engine can read it. A view of FSDP's flat parameter, for one, may start anywhere."""
-    if isinstance(matrix, FakeTensor):
-        return matrix
+    if isinstance(matrix, _torch.fake.FakeTensor):
+        return matrix  # type: ignore[no-any-return]
     fits = matrix.stride(1) == 1 and matrix.stride(0) % ALIGNMENT == 0 and matrix.stride(0) >= matrix.shape[1]
     return matrix if fits and matrix.data_ptr() % 16 == 0 else matrix.clone(memory_format=torch.contiguous_format)
 
@@ -85,7 +83,7 @@ def _stored(weight: Tensor | None, transposed: bool) -> Tensor | None:
 
 
 def _workspace(hidden: Tensor, sums_biases: bool) -> Tensor | None:
-    if isinstance(hidden, FakeTensor):
+    if isinstance(hidden, _torch.fake.FakeTensor):
         return None
     return hidden.new_empty(_native.workspace_bytes("mlp", *hidden.shape, sums_biases), dtype=torch.uint8)
 
@@ -195,7 +193,7 @@ class _Narrow(torch.autograd.Function):
         ctx.save_for_backward(slopes, cast, rows if ctx.needs_input_grad[3] else None)
         ctx.packing, ctx.dtypes = packing, dtypes_of(slopes, bias, up_bias, weight, down_bias)
         # Not marked as a view, so that the caller may modify it in place, as with any linear layer's output.
-        result: Tensor = torch.ops.aten._unsafe_view.default(out, (*hidden.shape[:-1], weight.shape[0]))
+        result: Tensor = _torch.aten.unsafe_view(out, (*hidden.shape[:-1], weight.shape[0]))
         return result
 
     @staticmethod

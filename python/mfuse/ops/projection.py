@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mfuse import _torch
 from mfuse.ops import _backend
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
@@ -93,7 +94,7 @@ class _Projection(torch.autograd.Function):
         ctx.bias_dtype = biases[0].dtype if any(ctx.needs_input_grad[4 + count :]) else None
         ctx.bias_count = len(biases)
         # Not marked as a view, so that the caller may modify it in place, as with any linear layer's output.
-        out = torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], weight.shape[0]))
+        out = _torch.aten.unsafe_view(out, (*x.shape[:-1], weight.shape[0]))
         ctx.joint = None if len(widths) == 1 or torch.compiler.is_compiling() else JointGradient(out, widths)
         return (out,) if len(widths) == 1 else tuple(out.split_with_sizes(widths, -1))
 

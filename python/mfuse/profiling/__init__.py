@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from mfuse import _torch
 from mfuse.profiling import counters as sampling
 from mfuse.profiling import cupti, files
 from mfuse.profiling.modules import ModuleAnnotations
@@ -175,7 +176,7 @@ class profile:
                 if scratch is not None and self._best is not None:
                     self.trace_path = files.publish(self._best, self._folder, self._rank, self._step_s)
                     self._report(self._best, self.trace_path)
-        if not torch._C._autograd._profiler_enabled():
+        if not _torch.profiler.is_attached():
             cupti.detach()
 
     def _report(self, recorded: Recorded, path: Path) -> None:

@@ -9,6 +9,7 @@ import os
 
 import torch
 
+from mfuse import _torch
 from mfuse._library import loaded
 
 _FLUSH_FORCED = 1
@@ -30,7 +31,7 @@ def detach() -> None:
     if not was_attached or any(name in os.environ for name in _HANDS_OFF) or len(paths := loaded("libcupti")) != 1:
         return
     for gpu in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(gpu):  # type: ignore[attr-defined]
+        if _torch.cuda.has_primary_context(gpu):
             torch.cuda.synchronize(gpu)
     # No other thread should be inside CUDA meanwhile. A PyDLL keeps the interpreter's lock, so none starts a call.
     library = ctypes.PyDLL(paths[0])

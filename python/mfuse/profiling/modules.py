@@ -12,32 +12,27 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch._dynamo import convert_frame
-from torch._dynamo.callback import callback_handler
-from torch._dynamo.eval_frame import OptimizedModule, skip_code
-from torch.nn.modules import module as torch_module
 
-from mfuse.fusion import forward
-from mfuse.fusion.capture import CAPTURE_FILE
-from mfuse.ops._annotation import begin, end, module_path
+from mfuse import _fused, _torch
+from mfuse.ops._annotation import module_path
 
-_SLOT = "_compiled_call_impl"
+_SLOT = _torch.modules.CALL_SLOT
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 OnCall = Callable[[str, Sequence[Any], Mapping[str, Any]], None]
 
 
 def _compiled_files() -> set[str]:
     """Of the functions that Dynamo has seen in this process, for `torch.compile` or for `fuse`."""
-    return {code.co_filename for reference in convert_frame.input_codes.seen if (code := reference()) is not None}
+    seen = _torch.dynamo.input_codes.seen
+    return {code.co_filename for reference in seen if (code := reference()) is not None}
 
 
 def _is_compiled(module: nn.Module) -> bool:
     attributes = vars(module)
     return (
-        isinstance(module, OptimizedModule)
+        isinstance(module, _torch.dynamo.OptimizedModule)
         or attributes.get(_SLOT) is not None
-        or hasattr(attributes.get("forward"), "_torchdynamo_orig_callable")
+        or _torch.dynamo.is_compiled_function(attributes.get("forward"))
     )
 
 
@@ -46,11 +41,8 @@ def _may_be_guarded(module: nn.Module) -> bool:
     return bool(
         type(module).__call__ is not nn.Module.__call__
         or "forward" in vars(module)
-        or module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._has_any_global_hook()
+        or _torch.modules.hook_tables(module)
+        or _torch.modules.global_hooks()
     )
 
 
@@ -73,7 +65,7 @@ def _places(module: nn.Module, path: str, seen: set[int], *, is_traced: bool, is
     if id(module) in seen:
         return
     seen.add(id(module))
-    fused = forward.find(module)
+    fused = _fused.forward_of(module)
     is_entry = fused is not None or _is_compiled(module)
     is_called = not is_inner and not (is_traced if fused is None else fused.is_traced)
     yield _Place(module, path, is_called, is_entry or not _may_be_guarded(module))
@@ -88,23 +80,23 @@ def _places(module: nn.Module, path: str, seen: set[int], *, is_traced: bool, is
 class _AnnotatedCall:
     def __init__(self, module: nn.Module, name: str, notify: Callable[..., None]) -> None:
         self.previous = vars(module).get(_SLOT)
-        self._call, self._name, self._notify = self.previous or module._call_impl, name, notify
+        self._call, self._name, self._notify = self.previous or _torch.modules.call_with_hooks(module), name, notify
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not get_eval_frame_callback():
+        if not _torch.dynamo.frame_callback():
             self._notify(args, kwargs)
-        handle = begin(self._name)
+        handle = _torch.profiler.begin_range(self._name)
         try:
             return self._call(*args, **kwargs)
         finally:
-            end(handle)
+            _torch.profiler.end_range(handle)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the module is not annotated
 
 
 # After a graph break, compiled code calls modules in Python. This frame is then no new function to compile.
-skip_code(_AnnotatedCall.__call__.__code__)
+_torch.dynamo.never_compile(_AnnotatedCall.__call__.__code__)
 
 
 class ModuleAnnotations:
@@ -122,14 +114,14 @@ class ModuleAnnotations:
     def install(self) -> None:
         self._thread = threading.get_ident()
         # Dynamo must never trace the annotations: their removal would make it compile again.
-        callback_handler.register_start_callback(self._take_off)
-        callback_handler.register_end_callback(self._after_compiling)
+        _torch.dynamo.callbacks.register_start_callback(self._take_off)
+        _torch.dynamo.callbacks.register_end_callback(self._after_compiling)
         self._survey()
 
     def remove(self) -> None:
         with contextlib.suppress(ValueError):  # torch.compiler.reset() has removed them
-            callback_handler.remove_start_callback(self._take_off)
-            callback_handler.remove_end_callback(self._after_compiling)
+            _torch.dynamo.callbacks.remove_start_callback(self._take_off)
+            _torch.dynamo.callbacks.remove_end_callback(self._after_compiling)
         self._take_off()
 
     def _after_compiling(self, *_arguments: object) -> None:
@@ -139,9 +131,9 @@ class ModuleAnnotations:
     def _survey(self) -> None:
         self._places = list(_places(self._model, "", set(), is_traced=False, is_inner=False))
         for place in self._places:
-            if (fused := forward.find(place.module)) is not None:
+            if (fused := _fused.forward_of(place.module)) is not None:
                 fused.scope.outer_path = place.path
-        self._put_on(is_all_eager=_compiled_files() <= {CAPTURE_FILE})
+        self._put_on(is_all_eager=_compiled_files() <= {_fused.CAPTURE_FILE})
 
     def _put_on(self, *, is_all_eager: bool) -> None:
         for module, path, is_called, is_safe in self._places:
@@ -159,7 +151,7 @@ class ModuleAnnotations:
                 if call.previous is not None:
                     vars(module)[_SLOT] = call.previous
         for place in self._places:
-            if (fused := forward.find(place.module)) is not None:
+            if (fused := _fused.forward_of(place.module)) is not None:
                 fused.scope.outer_path = None
         self._installed, self._places = {}, []
 

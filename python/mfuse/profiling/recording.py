@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch._dynamo.callback import callback_handler
 from torch.profiler import ProfilerActivity, record_function
 
+from mfuse import _torch
 from mfuse.ops import _annotation
 from mfuse.profiling import counters, cupti, host_memory
 from mfuse.profiling.modules import ModuleAnnotations
@@ -27,7 +27,7 @@ before_each: list[Callable[[], None]] = []
 def _silence_forked_child() -> None:
     """A DataLoader's worker inherits the running profiler, and would collect events for as long as it lives."""
     if _running:
-        torch._C._autograd._enable_record_function(False)
+        _torch.profiler.enable_ranges(False)
         sys.setprofile(None)
 
 
@@ -37,7 +37,7 @@ os.register_at_fork(after_in_child=_silence_forked_child)
 def is_profiler_free() -> bool:
     for make_way in list(before_each):
         make_way()
-    return not torch._C._autograd._profiler_enabled()
+    return not _torch.profiler.is_attached()
 
 
 def _end_open_ranges() -> None:
@@ -45,10 +45,10 @@ def _end_open_ranges() -> None:
 
     The optimizer's step is such a range, as is any of the script's around it. Ending one a second time does nothing.
     """
-    with torch._C.DisableTorchFunction():
+    with _torch.modes.without_torch_function():
         for each in gc.get_referrers(record_function, *record_function.__subclasses__()):
             if issubclass(type(each), record_function) and getattr(each, "record", None) is not None:
-                torch.ops.profiler._record_function_exit._RecordFunction(each.record)
+                _torch.profiler.end_record_function(each.record)
 
 
 def gpu_of(model: nn.Module) -> int | None:
@@ -114,7 +114,7 @@ class Recording:
             self._profiler.start_trace()
             self.is_running = True
             _running.append(self)
-            callback_handler.register_start_callback(self._cut_stacks)
+            _torch.dynamo.callbacks.register_start_callback(self._cut_stacks)
             self.sampler.start()
             self._started = time.perf_counter()
         self._open_step = number
@@ -149,16 +149,16 @@ class Recording:
         if self.is_running:
             _running.remove(self)
             with contextlib.suppress(ValueError):  # torch.compiler.reset() has removed it
-                callback_handler.remove_start_callback(self._cut_stacks)
+                _torch.dynamo.callbacks.remove_start_callback(self._cut_stacks)
         else:
             self._profiler.start_trace()  # the only way out of a prepared profiler
         try:
             self._profiler.stop_trace()
         finally:
             # After a device-side assertion PyTorch fails before it stops, and a running profiler aborts Python's exit.
-            if torch._C._autograd._profiler_enabled():
-                torch._C._autograd._disable_profiler()
-                torch.autograd.profiler._run_on_profiler_stop()
+            if _torch.profiler.is_attached():
+                _torch.profiler.detach()
+                _torch.profiler.announce_stop()
             _end_open_ranges()
 
     def _free_events(self) -> None:

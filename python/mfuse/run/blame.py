@@ -32,7 +32,9 @@ def is_from_the_fusion(error: Exception) -> bool:
     """For an exception out of a fused module, which also runs the script's own code."""
     if is_from_a_signal(error):
         return False
-    if isinstance(error, torch._dynamo.exc.TorchDynamoException):
+    from mfuse import _torch  # only now: this file is also run by its path, where mfuse could not be imported
+
+    if isinstance(error, _torch.dynamo.Error):
         return True
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     last = next(file for file in reversed(files) if not file.startswith(_TORCH))

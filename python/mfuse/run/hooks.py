@@ -12,50 +12,41 @@ import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.autograd import profiler
 
 if TYPE_CHECKING:
     from mfuse.run.session import Session
 
+_PACKAGE = Path(__file__).resolve().parents[1]
 _optimizers = sys.modules[torch.optim.Optimizer.__module__]
 _TORCH_MARK = ".torch"  # src/run/folder.h
 
 
-def _import_mfuse() -> None:
-    """The script's environment need not have it: the package that this file belongs to serves any Python."""
-    if "mfuse" not in sys.modules:
-        spec: Any = importlib.util.spec_from_file_location("mfuse", Path(__file__).resolve().parents[1] / "__init__.py")
-        sys.modules["mfuse"] = importlib.util.module_from_spec(spec)
+def _import_package(name: str, folder: Path) -> Any:
+    """The script's environment need not have mfuse: the package that this file belongs to serves any Python."""
+    if name not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(sys.modules["mfuse"])
+            spec.loader.exec_module(sys.modules[name])
         except BaseException:
-            del sys.modules["mfuse"]
+            del sys.modules[name]
             raise
+    return sys.modules[name]
 
 
+if TYPE_CHECKING:
+    from mfuse import _torch
+else:  # under a name of its own, which leaves the script free to import another mfuse
+    _torch = _import_package("_mfuse_run_torch", _PACKAGE / "_torch")
+
+
+@_torch.dynamo.mark_constant
 def _forbids_graph_breaks() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return bool(InstructionTranslator.current_tx().one_graph)
-
-
-# Dynamo calls a function with this mark while it traces, and keeps the result.
-_forbids_graph_breaks._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _is_inner_step() -> bool:
-    """Whether another optimizer's step has called this one, as a wrapper's or a subclass's does."""
-    frame: FrameType | None = sys._getframe()
-    steps = 0
-    while frame is not None:
-        steps += (frame.f_code.co_name, frame.f_code.co_filename) == ("wrapper", _optimizers.__file__)
-        frame = frame.f_back
-    return steps > 1
+    return _torch.dynamo.forbids_graph_breaks()
 
 
 def _retire(handle: Any, register: Callable[..., Any], register_other: Callable[..., Any]) -> None:
@@ -64,7 +55,7 @@ def _retire(handle: Any, register: Callable[..., Any], register_other: Callable[
         handle.remove()
         return
 
-    @_disable_dynamo
+    @_torch.dynamo.disable_lazily  # type: ignore[untyped-decorator]
     def retire_both(*_: object) -> None:
         handle.remove()
         _retire(other, register_other, register)
@@ -86,15 +77,15 @@ class Hooks:
         with contextlib.suppress(OSError):  # the run is over, or this is another machine
             (self.folder / _TORCH_MARK).touch()
         # There is one profiler to a process. The script's own is prepared, or for NVTX only started.
-        self._precede(profiler, "_prepare_profiler", self._on_profiler_start)
-        self._precede(profiler, "_run_on_profiler_start", self._on_profiler_start)
-        self._precede(profiler, "_run_on_profiler_stop", self._on_profiler_stop)
+        self._precede(profiler, _torch.profiler.PREPARE, self._on_profiler_start)
+        self._precede(profiler, _torch.profiler.ON_START, self._on_profiler_start)
+        self._precede(profiler, _torch.profiler.ON_STOP, self._on_profiler_stop)
         # Replays of a CUDA graph call no Python that could end a recording.
         self._precede(torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: self.make_way("a CUDA graph's capture"))
         if self.settings["fuse"]:
-            self._precede(torch.autograd, "_engine_run_backward", self._on_backward)
+            self._precede(torch.autograd, _torch.autograd.RUN_BACKWARD, self._on_backward)
 
-        on_step = _disable_dynamo(lambda optimizer: self._on_step(optimizer))  # it takes no method
+        on_step = _torch.dynamo.disable_lazily(lambda optimizer: self._on_step(optimizer))  # it takes no method
 
         def after_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
             if not (torch.compiler.is_dynamo_compiling() and _forbids_graph_breaks()):
@@ -147,17 +138,17 @@ class Hooks:
         self.script_is_profiling = False
 
     def _on_backward(self, *args: object, **_kwargs: object) -> None:
-        if args[3:4] == (True,):  # create_graph
+        if _torch.autograd.creates_graph(args):
             self.saw_second_derivative = True
 
     def _on_step(self, optimizer: torch.optim.Optimizer) -> None:
         try:
             is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-            is_in_backward = torch._C._current_graph_task_id() != -1  # an optimizer for each parameter
-            if not self._undo or is_capturing or is_in_backward or _is_inner_step():
+            is_in_backward = _torch.autograd.graph_task_id() != -1  # an optimizer for each parameter
+            if not self._undo or is_capturing or is_in_backward or _torch.optim.is_inner_step():
                 return
             if self._session is None:
-                _import_mfuse()
+                _import_package("mfuse", _PACKAGE)
                 from mfuse.run.session import Session
 
                 self._session = Session(self)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from mfuse._wrappers import unwrapped
+from mfuse import _torch
+from mfuse._torch.modules import unwrapped
 from mfuse.profiling.modules import class_name
 
 _MOST_NAMED = 3
@@ -56,7 +57,7 @@ def variable_for(*spellings: object) -> str | None:
 
 def _modules_among(objects: Iterable[object]) -> list[nn.Module]:
     # `isinstance` would ask each object for its class, which wakes lazy modules and proxies.
-    return [each for each in objects if issubclass(type(each), nn.Module) and "_modules" in vars(each)]  # type: ignore[misc]
+    return [each for each in objects if issubclass(type(each), nn.Module) and _torch.modules.is_initialised(each)]  # type: ignore[misc]
 
 
 def _outermost_modules() -> list[nn.Module]:
@@ -66,7 +67,7 @@ def _outermost_modules() -> list[nn.Module]:
     modules = _modules_among(gc.get_objects())
     if is_frozen:
         gc.freeze()
-    inner = {id(child) for module in modules for child in module._modules.values()}
+    inner = {id(child) for module in modules for child in _torch.modules.children(module).values()}
     return [module for module in modules if id(module) not in inner]
 
 

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from mfuse import _torch
+
 _FOLDER_WAIT_S = 10.0
 
 
@@ -30,7 +32,7 @@ class Peers:
         prefix = f"mfuse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._store = None
         if is_job:
-            self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
+            self._store = dist.PrefixStore(prefix, _torch.dtensor.default_store())  # type: ignore[attr-defined]
         self._sums: collections.Counter[str] = collections.Counter()
         self._verdict: Verdict | None = None
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from mfuse import _torch
 from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.editor import Editor
 from mfuse.fusion.graph.nodes import op
@@ -19,7 +20,9 @@ _STEP = 1e-6
 def _run_body(body: fx.Graph, result: Any, inputs: dict[Node, Tensor]) -> Tensor | None:
     """None unless the body works an element at a time, on these inputs and constants alone."""
     steps = [
-        n for n in body.nodes if n.op not in ("placeholder", "output") and n.target is not torch._C._set_grad_enabled
+        n
+        for n in body.nodes
+        if n.op not in ("placeholder", "output") and n.target is not _torch.autograd.set_grad_enabled
     ]
     if result not in steps or not all(op(n).name in evaluate.ELEMENTWISE and nodes.is_float(n) for n in steps):
         return None

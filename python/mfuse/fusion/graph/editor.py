@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from mfuse import _torch
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.evaluate import ELEMENTWISE
 from mfuse.fusion.graph.nodes import op, value
@@ -66,13 +64,15 @@ class Editor:
             for node in graph.find_nodes(op="placeholder")
             if isinstance(value(node), torch.SymInt)
         }
-        modes = (example.fake_mode for example in map(value, graph.nodes) if isinstance(example, FakeTensor))
+        modes = (
+            example.fake_mode for example in map(value, graph.nodes) if isinstance(example, _torch.fake.FakeTensor)
+        )
         self._fake_mode: contextlib.AbstractContextManager[Any] = next(modes, contextlib.nullcontext())
 
     def each(self, *names: str) -> Iterator[Node]:
         """The nodes with these ops, or all, in order. Edits on the way are allowed."""
         for node in list(self.graph.nodes):
-            if not node._erased and (not names or op(node).name in names):
+            if not _torch.fx.is_erased(node) and (not names or op(node).name in names):
                 yield node
 
     def size(self, size: Any) -> Any:
@@ -83,7 +83,7 @@ class Editor:
         if expression.is_number:
             return int(expression)
         proxies = {symbol: fx.Proxy(self._symbols[symbol], self._tracer) for symbol in expression.free_symbols}
-        return sympy_interp(PythonReferenceAnalysis, proxies, expression)
+        return _torch.fake.sympy_interp(_torch.fake.PythonReferenceAnalysis, proxies, expression)
 
     def can_compute(self, sizes: Iterable[Any]) -> bool:
         return all(not isinstance(s, torch.SymInt) or s.node.expr.free_symbols <= self._symbols.keys() for s in sizes)
@@ -151,7 +151,7 @@ class Editor:
     def replace_fused(self, old: Node, new: Node) -> None:
         """Like `replace`, for a result whose strides may differ from the original's."""
         example = value(old)
-        if escapes(old, reordered=True) and torch._prims_common.is_non_overlapping_and_dense_or_false(example):
+        if escapes(old, reordered=True) and _torch.fake.is_dense(example):
             order = tuple(example.dim_order())
             in_order = order == tuple(range(len(order)))
             restore, args = (Tensor.contiguous, (new,)) if in_order else (with_axis_order, (new, order))
@@ -162,7 +162,7 @@ class Editor:
         pending = [start]
         while pending:
             node = pending.pop()
-            if node._erased or node.users or not (node is start or op(node).name):
+            if _torch.fx.is_erased(node) or node.users or not (node is start or op(node).name):
                 continue
             pending += node.all_input_nodes
             self.graph.erase_node(node)

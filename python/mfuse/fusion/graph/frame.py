@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from torch._dynamo.source import LocalSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from mfuse import _torch
 
 
 def value_of(source: Any) -> Any:
     """The real object behind one of Dynamo's sources, or None."""
     try:
-        traced = InstructionTranslator.current_tx().output
+        traced = _torch.dynamo.current_translator().output
         return source.get_value({"G": traced.global_scope, "L": traced.local_scope}, {}, {})
     except Exception:
         return None
@@ -17,4 +16,4 @@ def value_of(source: Any) -> Any:
 
 def owner() -> Any:
     """After a graph break, a submodule's `forward` is a frame of its own. This is then that submodule."""
-    return value_of(LocalSource("self"))
+    return value_of(_torch.dynamo.LocalSource("self"))

@@ -5,15 +5,15 @@ import itertools
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from mfuse import _torch
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import Editor
 from mfuse.fusion.graph.nodes import op, value
 
 
 def _requires_grad(node: Node) -> bool:
-    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(value(node)))
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in _torch.pytree.leaves(value(node)))
 
 
 def _detach_inputs(editor: Editor, start: Node, stretch: list[Node]) -> bool:
@@ -27,7 +27,7 @@ def _detach_inputs(editor: Editor, start: Node, stretch: list[Node]) -> bool:
     if any(not op(user).name for node in (*inputs, *aliases) for user in node.users if user in inside):
         return False
     if any(
-        isinstance(node.target, torch._ops.HigherOrderOperator) or "requires_grad" in node.kwargs for node in stretch
+        isinstance(node.target, _torch.aten.HigherOrderOperator) or "requires_grad" in node.kwargs for node in stretch
     ):
         return False
     if not all(map(nodes.is_tensor, inputs)):
@@ -41,7 +41,7 @@ def _detach_inputs(editor: Editor, start: Node, stretch: list[Node]) -> bool:
 def settle_grad_modes(editor: Editor) -> None:
     """`no_grad` becomes `detach` where it can. What still runs in another mode than the graph is frozen."""
     ambient = enabled = torch.is_grad_enabled()
-    switches = [node for node in editor.each() if node.target is torch._C._set_grad_enabled]
+    switches = [node for node in editor.each() if node.target is _torch.autograd.set_grad_enabled]
     modes = [ambient, *(bool(switch.args[0]) for switch in switches)]
     for before, (start, end) in zip(modes, itertools.pairwise(switches), strict=False):
         if ambient and before and not start.args[0] and end.args[0]:
@@ -50,7 +50,7 @@ def settle_grad_modes(editor: Editor) -> None:
                 editor.graph.erase_node(start)
                 editor.graph.erase_node(end)
     for node in editor.each():
-        if node.target is torch._C._set_grad_enabled:
+        if node.target is _torch.autograd.set_grad_enabled:
             enabled = bool(node.args[0])
         elif enabled != ambient:
             node.meta[nodes.FROZEN] = "it runs with gradients switched " + ("on" if enabled else "off")

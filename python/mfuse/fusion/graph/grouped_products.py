@@ -7,6 +7,7 @@ own, whose backward pass first fills a gradient of all the experts' size with ze
 import torch
 from torch import fx
 
+from mfuse import _torch
 from mfuse.fusion.graph import nodes
 
 _STAND_IN = "transformers.grouped_mm_fallback"
@@ -23,4 +24,4 @@ def restore_grouped_products(graph: fx.Graph) -> None:
     for node in graph.nodes:
         is_stand_in = node.op == "call_function" and str(node.target) == _STAND_IN and len(node.args) >= 2
         if is_stand_in and nodes.is_tensor(node.args[1]) and _is_native(nodes.value(node.args[1])):
-            node.target = torch._grouped_mm
+            node.target = _torch.aten.grouped_mm

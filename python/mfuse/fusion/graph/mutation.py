@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from mfuse import _torch
 from mfuse.fusion.graph import nodes, spellings
 from mfuse.fusion.graph.editor import Editor
 from mfuse.fusion.graph.nodes import value
@@ -26,8 +26,10 @@ def _name(node: Node) -> str:
 
 
 def _storages(node: Node) -> set[int]:
-    tensors = [leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
-    return {tensor.untyped_storage()._cdata for tensor in tensors}
+    tensors = [
+        leaf for leaf in _torch.pytree.leaves(value(node)) if isinstance(leaf, Tensor) and leaf.layout == torch.strided
+    ]
+    return {_torch.tensors.storage_id(tensor.untyped_storage()) for tensor in tensors}
 
 
 def _asks_for_inplace(node: Node) -> bool:
@@ -58,7 +60,7 @@ def _functional_form(node: Node) -> tuple[str, Any, tuple[Any, ...], dict[str, A
 def _make_functional(editor: Editor, node: Node, aliases: list[Node]) -> bool:
     target = node.args[0]
     assert isinstance(target, Node)
-    earlier = [alias for alias in aliases if alias < node and not alias._erased]
+    earlier = [alias for alias in aliases if alias < node and not _torch.fx.is_erased(alias)]
     # A result of the same op is the same tensor; any other alias must not be looked at again.
     same = [alias for alias in earlier if value(alias) is value(target)]
     others_live = any(user > node for alias in earlier if alias not in same for user in alias.users)
@@ -103,7 +105,10 @@ def settle_mutations(editor: Editor) -> None:
         elif not nodes.op(node).name:
             # An op that we cannot read may be what changed a tensor's version.
             for source in node.all_input_nodes:
-                if any(isinstance(leaf, Tensor) and leaf._version for leaf in tree_leaves(value(source))):
+                if any(
+                    isinstance(leaf, Tensor) and _torch.tensors.version(leaf)
+                    for leaf in _torch.pytree.leaves(value(source))
+                ):
                     last_write.update(dict.fromkeys(_storages(source), node))
 
     for node in editor.each():

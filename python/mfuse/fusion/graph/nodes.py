@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_flatten, tree_leaves
 
+from mfuse import _torch
 from mfuse.fusion.graph import spellings
 from mfuse.fusion.graph.spellings import PERMUTATIONS, UNKNOWN, Op
 
@@ -39,7 +39,7 @@ def carries_gradient(node: Node) -> bool:
     name = "" if node.op == "placeholder" else str(getattr(node.target, "__name__", node.target))
     if name == "detach" or name.startswith("new_") or name.endswith("_like"):
         return False
-    leaves = (leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, Tensor))
+    leaves = (leaf for leaf in _torch.pytree.leaves(value(node)) if isinstance(leaf, Tensor))
     return any(leaf.is_floating_point() or leaf.is_complex() for leaf in leaves)
 
 
@@ -105,7 +105,7 @@ def same_value(first: Any, second: Any) -> bool:
         return type(first) is type(second) and bool(first == second)
     if op(first).name in ("", "dropout", "empty_like", "new_empty") or op(first).name != op(second).name:
         return False
-    (ours, layout), (theirs, other_layout) = (tree_flatten((n.args, n.kwargs)) for n in (first, second))
+    (ours, layout), (theirs, other_layout) = (_torch.pytree.flatten((n.args, n.kwargs)) for n in (first, second))
     return first.target == second.target and layout == other_layout and all(map(same_value, ours, theirs))
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from mfuse import _torch
 from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.editor import Editor
 from mfuse.fusion.graph.einops_calls import expand_einops
@@ -73,7 +74,7 @@ def _drop_no_ops(editor: Editor) -> None:
         if keeps_dtype and not copies:
             editor.replace(node, source)
     for node in reversed(list(editor.each())):
-        if not node._erased and op(node).name and not node.users:
+        if not _torch.fx.is_erased(node) and op(node).name and not node.users:
             editor.prune(node)
 
 

@@ -3,11 +3,9 @@
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, NumpyTensorSource
-from torch._dynamo.utils import numpy_operator_wrapper, numpy_to_tensor_wrapper
 from torch.fx import Node
 
+from mfuse import _torch
 from mfuse.fusion.graph import evaluate, frame, nodes
 from mfuse.fusion.graph.editor import Editor
 from mfuse.fusion.graph.nodes import value
@@ -16,18 +14,18 @@ from mfuse.fusion.graph.nodes import value
 def _pin(placeholder: Node) -> float | None:
     """The value of an input that is an attribute of type `np.float64`. Another value will cause another capture."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    if not isinstance(source, NumpyTensorSource) or not isinstance(source.base, AttrSource):
+    if not isinstance(source, _torch.dynamo.NumpyTensorSource) or not isinstance(source.base, _torch.dynamo.AttrSource):
         return None
     number = frame.value_of(source.base)
     if not isinstance(number, float) or not type(number).__module__.startswith("numpy"):
         return None
-    install_guard(source.base.make_guard(GuardBuilder.EQUALS_MATCH))
+    _torch.dynamo.install_guard(source.base.make_guard(_torch.dynamo.EQUALS_MATCH))
     return float(number)
 
 
 def _result(node: Node) -> Any:
     """`np.sqrt(2 / np.pi)` is traced as an op, whose fake result carries the number unless it is random."""
-    if isinstance(node.target, numpy_operator_wrapper) and nodes.is_float(node) and not nodes.rank(node):
+    if isinstance(node.target, _torch.dynamo.NumpyOperator) and nodes.is_float(node) and not nodes.rank(node):
         args = torch.fx.node.map_arg(node.args, lambda n: evaluate.probe(evaluate.scalar(n)).to(nodes.dtype(n)))
         return node.target(*args)
     return getattr(value(node), "constant", None)
@@ -44,7 +42,7 @@ def fold_numpy_scalars(editor: Editor) -> None:
                 )
             constant.meta["example_value"] = value(node)
             editor.redirect(node, constant, node.users)
-        if not isinstance(node.target, numpy_to_tensor_wrapper | numpy_operator_wrapper):
+        if not isinstance(node.target, _torch.dynamo.NumpyFunction | _torch.dynamo.NumpyOperator):
             continue
         sources = node.all_input_nodes
         known = _result(node) if all(evaluate.scalar(source) is not None for source in sources) else None

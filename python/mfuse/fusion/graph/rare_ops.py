@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from mfuse import _torch
 from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.editor import Editor
 from mfuse.fusion.graph.nodes import op, shape, value
@@ -77,7 +78,7 @@ def _reshape_before_dropout(editor: Editor) -> None:
         source, reshaped = op(dropout).x, nodes.only_user(dropout)
         if reshaped is None or op(reshaped).name not in RESHAPES or op(nodes.only_user(reshaped)).name != "add":
             continue
-        if not editor.can_compute(shape(reshaped)) or not torch._prims_common.is_contiguous_or_false(value(source)):
+        if not editor.can_compute(shape(reshaped)) or not _torch.fake.is_contiguous(value(source)):
             continue
 
         def reshape(x: Any, like: Node = reshaped) -> Any:

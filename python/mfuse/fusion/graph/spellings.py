@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from mfuse import _torch
+
 _FACTORY = {"dtype": None, "device": None, "layout": None, "requires_grad": False, "memory_format": None}
 _REDUCTION = {"dim": None, "keepdim": False, "dtype": None}
 _REQUIRED = object()
@@ -199,7 +201,7 @@ def read(node: Node) -> Op:
     if name == "where" and node.target in ("where", Tensor.where):
         names = ["x", "condition", "other"]
     elif node.target in (F.softmax, F.log_softmax):
-        names = ["x", "dim", "_stacklevel", "dtype"]
+        names = ["x", *_torch.aten.SOFTMAX_PARAMETERS]
     arguments = {**_PARAMETERS[name], **dict(zip(names, args, strict=False))}
     for keyword, value in node.kwargs.items():
         known = keyword if keyword in arguments else _KEYWORDS.get(keyword)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mfuse import _torch
 from mfuse.fusion import lazy, reentrant
 from mfuse.fusion.ledger import Site
 from mfuse.fusion.patterns import masks, sinks
@@ -205,7 +206,7 @@ class AttentionCall:
         """The result, then the returned probabilities."""
         later_p = 0.0 if all(form.is_dropped for form in self.returned) else self.dropout_p
         returned = []
-        with torch._C._DisableAutocast():
+        with _torch.modes.without_autocast():
             products, scale = self._scores(q, k)
             weights = masked_softmax.softmax(
                 products,

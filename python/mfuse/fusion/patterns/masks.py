@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._python_dispatch import _disable_current_modes
 
+from mfuse import _torch
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import as_function
 from mfuse.fusion.graph.nodes import op, value
@@ -114,7 +114,7 @@ class MaskRecipe:
         self.operands = as_function(self.sources, filter(is_inside, members), operands)
         self._learned = any(map(nodes.may_learn, operands))
         self._blind_is_zero = blind_is_zero
-        self._from_buffers = all(not nodes.is_tensor(n) or "_buffers_" in str(n.target) for n in self.sources)
+        self._from_buffers = all(not nodes.is_tensor(n) or _torch.dynamo.is_buffer(n) for n in self.sources)
         # Both go with a source of their mask, so what is known of a batch does not outlive it.
         self._known: _ByOwner[Reading] = weakref.WeakKeyDictionary()
         self._spans: _ByOwner[Tensor] = weakref.WeakKeyDictionary()
@@ -144,7 +144,7 @@ class MaskRecipe:
         key = scores.key(sources)
         spans = None if key is None else self._spans.get(self._owner(sources), _NOTHING).get(key)
         if spans is None:
-            with _disable_current_modes():
+            with _torch.modes.without_dispatch_modes():
                 spans = mask_shapes.spans_of(build(sources), scores.queries, scores.keys)
             if key is not None:
                 self._keep_spans(key, sources, spans)
@@ -159,7 +159,7 @@ class MaskRecipe:
             # The graph would outlive the spans, so it reads the mask itself.
             return reading_of(Verdict.BOOLEAN) if known.verdict is Verdict.SPANS else known
         if known is None:
-            with _disable_current_modes():
+            with _torch.modes.without_dispatch_modes():
                 mask = build(sources)
                 known, spans = mask_shapes.read(
                     mask, scores.queries, scores.keys, learned=self._learned, blind_is_zero=self._blind_is_zero

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from mfuse import _torch
 from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.patterns import head_norm, norm_formula
@@ -144,7 +145,7 @@ def fuse_norms(context: Context) -> None:
     pending = list(context.each())
     while pending:
         x = pending.pop(0)
-        if x._erased or not nodes.is_float(x) or nodes.rank(x) < 2:
+        if _torch.fx.is_erased(x) or not nodes.is_float(x) or nodes.rank(x) < 2:
             continue
         before = set(context.graph.nodes) if any(op(user).name in _ROW_OPS for user in x.users) else None
         if before and _fuse_from(context, x):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from mfuse import _torch
 from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.editor import as_function
 from mfuse.fusion.graph.nodes import op, shape, value
@@ -162,7 +163,7 @@ def _fuse_from(context: Context, x: Node) -> None:
             and not evaluate.adds_rounding(x, list(filter(nodes.is_float, region)))
         ):
             _replace(context, x, region, rotation)
-            if not result._erased:
+            if not _torch.fx.is_erased(result):
                 for node in region:
                     node.meta[nodes.FROZEN] = ""  # already reported
             return

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from mfuse import _torch
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.nodes import op
 from mfuse.fusion.stamps import stamp
@@ -25,7 +26,7 @@ def column_index(node: Node) -> Node | None:
     if not nodes.is_tensor(index) or not isinstance(index, Node) or "grapharg" not in index.meta:
         return None
     is_list = nodes.rank(index) == 1 and nodes.dtype(index) in (torch.int32, torch.int64)
-    return index if is_list and "_buffers_" in str(index.target) else None
+    return index if is_list and _torch.dynamo.is_buffer(index) else None
 
 
 def captured_entries(index: Node) -> list[int]:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from mfuse import _torch
+from mfuse._torch.checkpoint import Pass, pass_under
 from mfuse.fusion import reentrant
-from mfuse.fusion.checkpoint_passes import Pass, pass_under
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.ledger import running
 from mfuse.fusion.replay.program import Program, record
@@ -32,11 +33,11 @@ def _is_transparent(node: fx.Node) -> bool:
     if (
         nodes.FROZEN in node.meta
         or nodes.value(node) is None
-        or isinstance(node.target, torch._ops.HigherOrderOperator)
+        or isinstance(node.target, _torch.aten.HigherOrderOperator)
     ):
         return False
     # Another library's op may have a backward formula in Python, which can read values without the tape's knowing.
-    if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(node.target, _torch.aten.OpOverload | _torch.aten.OpOverloadPacket):
         return str(node.target).partition(".")[0] in _TRANSPARENT_NAMESPACES
     home = getattr(node.target, "__module__", None) or "torch"
     return node.op == "call_method" or (node.op == "call_function" and home.partition(".")[0] in _TRANSPARENT_MODULES)
@@ -44,8 +45,11 @@ def _is_transparent(node: fx.Node) -> bool:
 
 def _ambient_settings() -> tuple[Any, ...]:
     """What steers PyTorch's choice of ops and is not among Dynamo's guards."""
-    c = torch._C
-    return c._get_cudnn_sdp_enabled(), c._get_flash_sdp_enabled(), c._get_mem_efficient_sdp_enabled()
+    return (
+        _torch.cuda.is_cudnn_sdpa_enabled(),
+        _torch.cuda.is_flash_sdpa_enabled(),
+        _torch.cuda.is_efficient_sdpa_enabled(),
+    )
 
 
 class _Replayer:
@@ -82,11 +86,11 @@ class _Replayer:
         return recorded
 
     def __call__(self, *inputs: Any) -> Any:
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        hooks = _torch.autograd.top_saved_tensors_hooks(True)
         current = Pass.PLAIN if hooks is None else pass_under(hooks[0])
-        on_device = self._device.type == "cpu" or torch._C._cuda_getDevice() == self._device.index
+        on_device = self._device.type == "cpu" or _torch.cuda.current_device() == self._device.index
         # Offloading and dispatch modes, selective checkpointing among them, are owed each op and each saved tensor.
-        if current is None or not on_device or torch._C._len_torch_dispatch_stack():
+        if current is None or not on_device or _torch.modes.dispatch_depth():
             return self._graph(*inputs)
         program = self._program_for(inputs, current, hooks)
         if program is None:

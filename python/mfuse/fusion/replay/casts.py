@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from mfuse import _torch
 from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, View, buffers_in
 from mfuse.ops._annotation import Label
 from mfuse.ops._native import DTYPE_CODES, Kernel
@@ -27,7 +28,7 @@ def _as_cast(entry: Entry, inputs: Collection[int]) -> tuple[View, View] | None:
     """(source, target), if the entry only rounds an input."""
     if not isinstance(entry, Call):
         return None
-    if entry.function is torch.ops.aten._to_copy.default and entry.kwargs.keys() == {"dtype"}:
+    if entry.function is _torch.aten.to_copy and entry.kwargs.keys() == {"dtype"}:
         source, target = entry.args[0], entry.results[0]
     elif entry.function is torch.ops.aten.copy_.default:
         target, source = entry.args[:2]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mfuse import _torch
 from mfuse.fusion.replay import products, runs
 from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Lookup, Memory, View, buffers_in
 from mfuse.ops import _cublas, _native
@@ -16,7 +17,6 @@ from mfuse.ops._annotation import Label
 Replay = Callable[[list[Any], Callable[[Label], None] | None], tuple[Any, ...]]
 
 aten = torch.ops.aten
-_guards: Any = torch._C._dynamo.guards  # allocates and views without the dispatcher, as Inductor's code does
 # torch's own bindings parse arguments faster than the generic operator call does.
 _BINDINGS = {
     aten.mm.default: torch.mm,
@@ -65,8 +65,8 @@ def _pieces(entries: Sequence[Entry]) -> Iterator[Call | Lookup | list[Launch]]:
 class _Writer:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        empty = _guards._empty_strided_cuda if memory.device.type == "cuda" else _guards._empty_strided_cpu
-        self.names: dict[str, Any] = {"empty": empty, "view": _guards._reinterpret_tensor}
+        empty = _torch.tensors.empty_strided_cuda if memory.device.type == "cuda" else _torch.tensors.empty_strided_cpu
+        self.names: dict[str, Any] = {"empty": empty, "view": _torch.tensors.reinterpret}
 
     def name(self, item: Any) -> str:
         self.names[name := f"c{len(self.names)}"] = item
@@ -115,7 +115,8 @@ class _Writer:
 
     def _call(self, entry: Call) -> str:
         arguments = [*map(self.expression, entry.args), *(f"{k}={self.expression(v)}" for k, v in entry.kwargs.items())]
-        call = f"{self.name(_BINDINGS.get(entry.function, entry.function._op))}({', '.join(arguments)})"
+        function = _BINDINGS.get(entry.function, _torch.aten.cpp_function(entry.function))
+        call = f"{self.name(function)}({', '.join(arguments)})"
         if not any(entry.results):
             return call
         targets = ", ".join("_" if result is None else f"b{result.buffer}" for result in entry.results)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 
-from mfuse.fusion.checkpoint_passes import Pass, hooks_put_aside
+from mfuse import _torch
+from mfuse._torch.checkpoint import Pass
+from mfuse.fusion.checkpoint_passes import hooks_put_aside
 from mfuse.fusion.ledger import Notes, running
 from mfuse.fusion.replay.casts import merge_casts
 from mfuse.fusion.replay.codegen import Replay, copy_of, write_function
@@ -96,7 +97,7 @@ class Program:
             return *blanks, *results[: len(self.saved)]
 
         outs: tuple[Tensor, ...] = _apply((self, until_saved, True), *inputs)
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), _torch.modes.without_autocast():
             for out, values in zip(outs, tail(carried, None), strict=True):
                 out.copy_(values)
         return outs
@@ -122,8 +123,8 @@ def _as_recorded(tensor: Tensor, view: View) -> Tensor:
 
 
 def _run_backward(ctx: Any, replay: Replay, given: list[Tensor]) -> tuple[Tensor | None, ...]:
-    with torch._C._DisableAutocast():
-        if _annotation.is_profiling():
+    with _torch.modes.without_autocast():
+        if _torch.profiler.is_recording():
             return _run_annotated(replay, given, getattr(ctx, "block", None), is_forward=False)
         return replay(given, None)
 
@@ -137,8 +138,8 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Program, Replay, bool], *inputs: Any) -> tuple[Tensor, ...]:
         program, replay, ctx.is_checkpointed = call
-        with torch._C._DisableAutocast():
-            if _annotation.is_profiling():
+        with _torch.modes.without_autocast():
+            if _torch.profiler.is_recording():
                 ctx.block = None if running.scope is None else running.scope.profiled_path
                 results = _run_annotated(replay, list(inputs), ctx.block, is_forward=True)
             else:
@@ -182,9 +183,9 @@ def _stand_ins(inputs: Sequence[Any]) -> list[Any]:
             result.append(item)
             continue
         storage, stand_in = item.untyped_storage(), item.detach()
-        if storage._cdata in seen:
+        if _torch.tensors.storage_id(storage) in seen:
             stand_in = copy_of(stand_in)
-        seen.add(storage._cdata)
+        seen.add(_torch.tensors.storage_id(storage))
         result.append(stand_in.requires_grad_(item.requires_grad))
     return result
 
@@ -211,7 +212,7 @@ def _trial(device: torch.device) -> Iterator[Notes]:
 
 def _gradients(outs: list[Tensor], inputs: Sequence[Any], out_grads: list[Tensor], retain: bool) -> list[Tensor | None]:
     learning = [item for item in inputs if isinstance(item, Tensor) and item.requires_grad]
-    with torch._C._DisableAutocast():
+    with _torch.modes.without_autocast():
         grads = torch.autograd.grad(outs, learning, out_grads, retain_graph=retain, allow_unused=True)
     by_input = dict(zip(map(id, learning), grads, strict=True))
     return [by_input.get(id(item)) for item in inputs]
@@ -226,7 +227,7 @@ def _apart(recorder: Recorder, grads: list[Tensor | None]) -> list[Tensor | None
     """Autograd keeps a dense gradient as a parameter's `.grad`, so two different ones must not share memory."""
     result, dense = [], set[View]()
     for grad in grads:
-        if grad is not None and is_non_overlapping_and_dense_or_false(grad):
+        if grad is not None and _torch.fake.is_dense(grad):
             view = recorder.view_of(grad)
             if any(view != other and _overlap(view, other) for other in dense):
                 grad = grad.clone()

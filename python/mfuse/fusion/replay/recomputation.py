@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from mfuse import _torch
 from mfuse.fusion.replay.casts import CAST
 from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, buffers_in
 
@@ -15,7 +16,7 @@ def _writes(entries: Sequence[Entry], given: Collection[int]) -> list[set[int]]:
         mentioned = buffers_in(entry)
         # Two launches of the merged casts may each fill a part of one buffer.
         is_cast = isinstance(entry, Launch) and entry.kernel is CAST
-        is_mutable = is_cast or (isinstance(entry, Call) and entry.function._schema.is_mutable)
+        is_mutable = is_cast or (isinstance(entry, Call) and _torch.aten.schema(entry.function).is_mutable)
         if isinstance(entry, Call) and "out" in entry.kwargs:
             result.append(buffers_in(entry.kwargs["out"]))
         else:

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from mfuse import _torch
 from mfuse.ops import _cublas, _native
 from mfuse.ops._annotation import Label, bytes_of
 from mfuse.ops._backend import PLAIN_TYPES
@@ -110,7 +109,7 @@ def _label_of(func: Any, args: Any, result: Any) -> Label:
     return Label("attention", "attention") if "attention" in name else Label(name)
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(_torch.modes.DispatchModeBase):
     """`stand_ins` are what the code is run on, and `inputs` the tensors that they stand for."""
 
     def __init__(self, inputs: Sequence[Any], stand_ins: Sequence[Any], device: torch.device) -> None:
@@ -126,13 +125,15 @@ class Recorder(TorchDispatchMode):
         self._modules = [(0, "")]  # each with the number of its first autograd node
 
     def entered(self, module: str) -> None:
-        self._modules.append((torch._C._autograd._get_sequence_nr(), module))
+        self._modules.append((_torch.autograd.next_sequence_number(), module))
 
     def _placed(self, label: Label) -> Label:
         """Backward work belongs to the module that made its autograd node."""
         count = len(self._modules)
-        if self.in_backward and (node := torch._C._current_autograd_node()) is not None:
-            count = bisect.bisect(self._modules, node._sequence_nr(), key=lambda each: each[0])
+        if self.in_backward and (node := _torch.autograd.current_node()) is not None:
+            count = bisect.bisect(
+                self._modules, _torch.autograd.sequence_number_method(node)(), key=lambda each: each[0]
+            )
         return label._replace(module=self._modules[count - 1][1])
 
     def __enter__(self) -> "Recorder":
@@ -170,7 +171,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         returned = list(result) if isinstance(result, list | tuple) else [result]
-        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in _torch.pytree.leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
         moves_memory = func.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_)
         is_plain = all(type(t) in PLAIN_TYPES and t.layout == torch.strided for t in tensors)
         if _DEPENDS_ON_VALUES.intersection(func.tags) or moves_memory or not is_plain:
@@ -188,7 +189,7 @@ class Recorder(TorchDispatchMode):
         self.is_faithful &= not any(isinstance(item, list | tuple) for item in returned)
         if func.overloadpacket in _ALLOCATIONS and fresh[0] is not None and result.device == self.device:
             self.entries.append(Allocation(fresh[0]))
-        elif any(fresh) or func._schema.is_mutable or result is None:
+        elif any(fresh) or _torch.aten.schema(func).is_mutable or result is None:
             label = self._placed(_label_of(func, args, result))
             self.entries.append(Call(func, *described, fresh, not isinstance(result, list | tuple), label))
         return result
@@ -203,7 +204,7 @@ class Recorder(TorchDispatchMode):
 
     def looked_up(self, sources: Sequence[Any], fetch: Callable[[Sequence[Any]], Tensor]) -> Tensor:
         """Runs `fetch(sources)` off the record, and again in each replay, where it must give the same shape."""
-        with _disable_current_modes():
+        with _torch.modes.without_dispatch_modes():
             result = fetch(sources)
         label = self._placed(Label("lookup"))
         self.entries.append(Lookup(fetch, self._described(sources), self.new_buffer(result), label))
@@ -220,7 +221,7 @@ class Recorder(TorchDispatchMode):
         def decide_from(inputs: Sequence[Any]) -> Any:
             return decide([fixed if place is None else inputs[place] for place, fixed in pairs])
 
-        with _disable_current_modes():
+        with _torch.modes.without_dispatch_modes():
             outcome = decide_from(self._inputs)
         self.decisions.append(Decision(decide_from, outcome))
         return outcome

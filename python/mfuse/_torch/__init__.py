@@ -1,0 +1,43 @@
+"""The only package that names anything private in PyTorch.
+
+Write `from mfuse import _torch`, and `_torch.modes.dispatch_depth()` inside a function. A module's `NAMES` are looked
+up at their first use (`names.py`), so one that PyTorch has renamed breaks only the code that needs it.
+
+Imports in here are relative, as `mfuse run` loads this package by its path.
+"""
+
+from . import (
+    aten,
+    autograd,
+    checkpoint,
+    cuda,
+    dtensor,
+    dynamo,
+    fake,
+    fsdp,
+    fx,
+    modes,
+    modules,
+    optim,
+    profiler,
+    pytree,
+    tensors,
+)
+
+__all__ = [
+    "aten",
+    "autograd",
+    "checkpoint",
+    "cuda",
+    "dtensor",
+    "dynamo",
+    "fake",
+    "fsdp",
+    "fx",
+    "modes",
+    "modules",
+    "optim",
+    "profiler",
+    "pytree",
+    "tensors",
+]

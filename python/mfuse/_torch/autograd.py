@@ -1,0 +1,39 @@
+"""The state of the autograd engine, its saved-tensor hooks, and the names of its nodes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .names import Attribute, Table, on_first_use
+
+NAMES: Table = {
+    "graph_task_id": "torch._C:_current_graph_task_id",  # -1 outside a backward pass
+    "current_node": "torch._C:_current_autograd_node",
+    "next_sequence_number": "torch._C:_autograd._get_sequence_nr",
+    "sequence_number_method": Attribute("_sequence_nr", lambda: torch.autograd.graph.Node),
+    "top_saved_tensors_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
+    "pop_saved_tensors_hooks": "torch._C:_autograd._pop_saved_tensors_default_hooks",
+    "push_saved_tensors_hooks": "torch._C:_autograd._push_saved_tensors_default_hooks",
+    "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
+    "set_grad_enabled": "torch._C:_set_grad_enabled",
+    "is_batched_gradient": "torch._C:_functorch.is_legacy_batchedtensor",
+}
+__getattr__ = on_first_use(globals(), NAMES)
+graph_task_id: Callable[[], int]
+
+RUN_BACKWARD = "_engine_run_backward"  # the function of torch.autograd that both `backward` and `grad` call
+
+
+def creates_graph(arguments: tuple[object, ...]) -> bool:
+    """For the positional arguments of `RUN_BACKWARD`."""
+    return arguments[3:4] == (True,)
+
+
+def is_ddp_sink(node: Any) -> bool:
+    """All of a model's outputs pass through this node of DDP's, unchanged."""
+    return bool(node.name() == "_DDPSinkBackward")
+
+
+def is_of_an_aten_op(node: Any) -> bool:
+    return bool(node.name().endswith(("Backward0", "Backward1")))

@@ -1,0 +1,70 @@
+"""Dynamo. It takes a second or two to import, which happens at the first use of one of `NAMES`."""
+
+import contextlib
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, TypeVar
+
+from torch import fx
+
+from .names import MissingName, Table, on_first_use
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+NAMES: Table = {
+    "optimize": "torch._dynamo:optimize",
+    "config": "torch._dynamo:config",
+    "settings_patcher": "torch._dynamo:config._make_closure_patcher",
+    "Error": "torch._dynamo.exc:TorchDynamoException",
+    "comptime": "torch._dynamo.comptime:comptime",
+    "skip_code": "torch._dynamo.eval_frame:skip_code",
+    "OptimizedModule": "torch._dynamo.eval_frame:OptimizedModule",
+    "disable_lazily": "torch._compile:_disable_dynamo",  # imports Dynamo only when the function is called
+    "frame_callback": "torch._C._dynamo.eval_frame:get_eval_frame_callback",
+    "callbacks": "torch._dynamo.callback:callback_handler",
+    "input_codes": "torch._dynamo.convert_frame:input_codes",
+    "current_translator": "torch._dynamo.symbolic_convert:InstructionTranslator.current_tx",
+    "LocalSource": "torch._dynamo.source:LocalSource",
+    "AttrSource": "torch._dynamo.source:AttrSource",
+    "NumpyTensorSource": "torch._dynamo.source:NumpyTensorSource",
+    "install_guard": "torch._dynamo.guards:install_guard",
+    "EQUALS_MATCH": "torch._dynamo.guards:GuardBuilder.EQUALS_MATCH",
+    "NumpyOperator": "torch._dynamo.utils:numpy_operator_wrapper",
+    "NumpyFunction": "torch._dynamo.utils:numpy_to_tensor_wrapper",
+}
+__getattr__ = on_first_use(globals(), NAMES)
+
+
+def mark_constant(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compile(code: CodeType) -> None:
+    """Where this code is a frame of its own, it runs as plain Python. For use at import, so it cannot fail."""
+    with contextlib.suppress(MissingName):
+        __getattr__("skip_code")(code)
+
+
+def is_compiled_function(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def forbids_graph_breaks() -> bool:
+    """Whether the trace that is running has `fullgraph=True`."""
+    return bool(__getattr__("current_translator")().one_graph)
+
+
+def output_of(trace: Any) -> Any:
+    """The graph under construction, with its backend. `trace` is what `comptime` passes to its function."""
+    return trace._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+
+
+def local_value(trace: Any, name: str) -> Any:
+    return trace.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().value
+
+
+def is_buffer(placeholder: fx.Node) -> bool:
+    """Whether this input of a captured graph is a module's buffer. Dynamo names it after the way that it took there."""
+    return "_buffers_" in str(placeholder.target)

@@ -1,0 +1,83 @@
+"""FSDP1's flat parameters and its marks on modules, and the state of FSDP2."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .names import find
+
+MODULE_MARK = "_is_fsdp_managed_module"  # FSDP1's
+
+
+class FlatWeight(NamedTuple):
+    """A weight that FSDP1 holds as a piece of a flat, sharded one."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+def is_flattened(parameter: Tensor) -> bool:
+    """Whether FSDP1 holds it as a flat vector."""
+    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
+
+
+def flat_weights(model: nn.Module) -> dict[nn.Module, dict[str, FlatWeight]]:
+    """By the module that owns them, and their name there."""
+    weights: dict[nn.Module, dict[str, FlatWeight]] = {}
+    for module in model.modules():
+        flat = getattr(vars(module).get("_handle"), "flat_param", None)
+        if flat is None:
+            continue
+        for index, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes, strict=True)):
+            original = flat._params[index] if flat._params else flat
+            weights.setdefault(info.module, {})[info.param_name] = FlatWeight(shape, flat.dtype, original.requires_grad)
+        for tied in flat._shared_param_infos:
+            weights.setdefault(tied.module, {})[tied.param_name] = weights[tied.prim_module][tied.prim_param_name]
+    return weights
+
+
+def flat_handles() -> Iterator[tuple[Any, tuple[Tensor, ...]]]:
+    """Each of FSDP1's handles in this process, with the parameters that it holds."""
+    kind = find("torch.distributed.fsdp._flat_param:FlatParamHandle")
+    for handle in gc.get_objects():
+        if type(handle) is kind and hasattr(handle, "flat_param"):
+            yield handle, (handle.flat_param, *(handle.flat_param._params or ()))
+
+
+def precision_policy(module: Any) -> Any:
+    """That of either FSDP, or None."""
+    if hasattr(type(module), "_get_fsdp_state"):
+        return module._get_fsdp_state()._mp_policy
+    return vars(module).get("mixed_precision")
+
+
+def is_home_of_hooks(module_name: str) -> bool:
+    return module_name.startswith("torch.distributed.fsdp.")
+
+
+@contextlib.contextmanager
+def as_unsharded(module: nn.Module) -> Iterator[None]:
+    """FSDP1 marks its modules so that Dynamo refuses them. In here their weights are gathered, and plain tensors."""
+    meta_utils = find("torch._subclasses:meta_utils")
+    outer = meta_utils.safe_grad
+
+    def fitting_grad(t: Any) -> Any:
+        """A gathered flat parameter keeps its shard's gradient, which Dynamo would fail to copy."""
+        grad = outer(t)
+        return grad if grad is None or (grad.shape, grad.dtype, grad.device) == (t.shape, t.dtype, t.device) else None
+
+    marked = [vars(each) for each in module.modules() if vars(each).get(MODULE_MARK)]
+    for attributes in marked:
+        attributes[MODULE_MARK] = False
+    meta_utils.safe_grad = fitting_grad
+    try:
+        yield
+    finally:
+        meta_utils.safe_grad = outer
+        for attributes in marked:
+            attributes[MODULE_MARK] = True

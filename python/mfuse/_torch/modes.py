@@ -1,0 +1,42 @@
+"""Dispatch modes, torch function modes, autocast, and the transforms that act like a mode."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+import torch
+
+from .names import Attribute, Table, on_first_use
+
+NAMES: Table = {
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "dispatch_depth": "torch._C:_len_torch_dispatch_stack",
+    "dispatch_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "has_dispatch_mode": "torch.utils._python_dispatch:any_torch_dispatch_mode_on_stack",
+    "without_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "dispatch_mode": "torch._C:_get_dispatch_mode",
+    "FAKE": "torch._C:_TorchDispatchModeKey.FAKE",
+    "function_depth": "torch._C:_len_torch_function_stack",
+    "function_mode_at": "torch._C:_get_function_stack_at",
+    "pop_function_mode": "torch._C:_pop_torch_function_stack",
+    "push_function_mode": "torch._C:_push_on_torch_function_stack",
+    "without_torch_function": "torch._C:DisableTorchFunction",
+    "without_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
+    "without_autocast": "torch._C:_DisableAutocast",
+    "is_autocast_on": Attribute("_enabled", lambda: torch.autocast("cpu")),
+    "is_under_functorch": "torch._C:_are_functorch_transforms_active",
+    "is_jit_tracing": "torch._C:_is_tracing",
+}
+__getattr__ = on_first_use(globals(), NAMES)
+without_autocast: Callable[[], AbstractContextManager[None]]
+
+# Our modes' classes are made at import, which must not fail.
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    DispatchModeBase = TorchDispatchMode
+else:
+    try:
+        DispatchModeBase = __getattr__("TorchDispatchMode")
+    except AttributeError:
+        DispatchModeBase = object

@@ -1,0 +1,50 @@
+"""The private state of an `nn.Module`: its children and hooks, and what wrappers call the module inside them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from .names import Attribute, Table, on_first_use
+
+NAMES: Table = {
+    "children": Attribute("_modules", nn.Module),
+    "parameters": Attribute("_parameters", nn.Module),
+    "call_with_hooks": Attribute("_call_impl", nn.Module),
+}
+__getattr__ = on_first_use(globals(), NAMES)
+children: Callable[[nn.Module], dict[str, Any]]
+
+CALL_SLOT = "_compiled_call_impl"  # where `Module.compile` puts the function that `__call__` then runs
+FORWARD_HOOKS = "_forward_hooks"
+COMPILED_INNER = "_orig_mod"
+INNER_NAMES = (COMPILED_INNER, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def is_initialised(module: object) -> bool:
+    return "_modules" in vars(module)
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Callable[..., Any]], ...]:
+    """Empty if the module has no hook."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return ()
+
+
+def global_hooks() -> dict[int, Callable[..., Any]]:
+    """The first table that has a hook for all modules, or an empty one."""
+    return (
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside DDP, FSDP1, a checkpoint wrapper or torch.compile."""
+    names = ("module",) if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) else INNER_NAMES
+    inner = next((module._modules[name] for name in names if name in module._modules), None)
+    return module if inner is None else unwrapped(inner)

@@ -1,0 +1,20 @@
+"""Private attributes of tensors and storages, and ways to make a tensor without the dispatcher."""
+
+import torch
+from torch import Tensor
+
+from .names import Attribute, Table, on_first_use
+
+NAMES: Table = {
+    "version": Attribute("_version", lambda: Tensor),
+    "base": Attribute("_base", lambda: Tensor),  # of a view, else None
+    "storage_id": Attribute("_cdata", lambda: torch.UntypedStorage),
+    "is_copy_on_write": "torch._C:_is_cow_tensor",
+    "lazy_clone": "torch:Tensor._lazy_clone",
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    # These three are what Inductor's code calls.
+    "empty_strided_cuda": "torch._C:_dynamo.guards._empty_strided_cuda",
+    "empty_strided_cpu": "torch._C:_dynamo.guards._empty_strided_cpu",
+    "reinterpret": "torch._C:_dynamo.guards._reinterpret_tensor",
+}
+__getattr__ = on_first_use(globals(), NAMES)
