@@ -2,6 +2,7 @@
 
 Write `from mfuse import _torch`, and `_torch.modes.dispatch_depth()` inside a function. A module's `NAMES` are looked
 up at their first use (`names.py`), so one that PyTorch has renamed breaks only the code that needs it.
+Each part of mfuse asks `probe.missing` before it starts, and steps aside if a name has gone.
 
 Imports in here are relative, as `mfuse run` loads this package by its path.
 """
@@ -19,6 +20,7 @@ from . import (
     modes,
     modules,
     optim,
+    probe,
     profiler,
     pytree,
     tensors,
@@ -37,6 +39,7 @@ __all__ = [
     "modes",
     "modules",
     "optim",
+    "probe",
     "profiler",
     "pytree",
     "tensors",

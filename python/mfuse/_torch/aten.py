@@ -1,7 +1,5 @@
 """Private ATen ops, and the classes of ops."""
 
-import torch
-
 from .names import Attribute, Table, on_first_use
 
 NAMES: Table = {
@@ -9,14 +7,16 @@ NAMES: Table = {
     "to_copy": "torch:ops.aten._to_copy.default",
     "log_softmax": "torch:ops.aten._log_softmax.default",
     "grouped_mm": "torch:_grouped_mm",
+    "foreach_mul": "torch:_foreach_mul",
+    "foreach_norm": "torch:_foreach_norm",
     "sdpa_choice": "torch:_fused_sdp_choice",
     "cudnn_attention": "torch:ops.aten._scaled_dot_product_cudnn_attention",
     "cudnn_attention_backward": "torch:ops.aten._scaled_dot_product_cudnn_attention_backward",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
-    "schema": Attribute("_schema", lambda: torch.ops.aten.mm.default),
-    "cpp_function": Attribute("_op", lambda: torch.ops.aten.mm.default),
+    "schema": Attribute("torch:ops.aten.mm.default", "_schema"),
+    "cpp_function": Attribute("torch:ops.aten.mm.default", "_op"),
 }
 __getattr__ = on_first_use(globals(), NAMES)
 

@@ -3,21 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from .names import Attribute, Table, on_first_use
+from .names import Attribute, Reads, Table, on_first_use
 
 NAMES: Table = {
     "graph_task_id": "torch._C:_current_graph_task_id",  # -1 outside a backward pass
     "current_node": "torch._C:_current_autograd_node",
     "next_sequence_number": "torch._C:_autograd._get_sequence_nr",
-    "sequence_number_method": Attribute("_sequence_nr", lambda: torch.autograd.graph.Node),
+    "sequence_number_method": Attribute("torch.autograd.graph:Node", "_sequence_nr"),
     "top_saved_tensors_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     "pop_saved_tensors_hooks": "torch._C:_autograd._pop_saved_tensors_default_hooks",
     "push_saved_tensors_hooks": "torch._C:_autograd._push_saved_tensors_default_hooks",
     "is_forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "is_batched_gradient": "torch._C:_functorch.is_legacy_batchedtensor",
+}
+READS: Reads = {
+    "RUN_BACKWARD": ["torch.autograd:_engine_run_backward"],
 }
 __getattr__ = on_first_use(globals(), NAMES)
 graph_task_id: Callable[[], int]

@@ -4,6 +4,10 @@ import enum
 import inspect
 from typing import Any
 
+from .names import Reads
+
+READS: Reads = {"pass_under": ["torch.utils.checkpoint:_checkpoint_hook", "torch.utils.checkpoint:_recomputation_hook"]}
+
 _HOME = "torch.utils.checkpoint"
 CONTEXT_KEY = "_checkpoint_context_fn"  # in the `meta` of a checkpointed body that Dynamo has traced
 

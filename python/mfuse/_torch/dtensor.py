@@ -2,11 +2,15 @@
 
 from typing import Any
 
-from .names import Attribute, Table, find, on_first_use
+from .names import Attribute, Reads, Table, on_first_use
 
 NAMES: Table = {
-    "local_tensor": Attribute("_local_tensor", lambda: find("torch.distributed.tensor:DTensor")),
+    "local_tensor": Attribute("torch.distributed.tensor:DTensor", "_local_tensor"),
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
+}
+READS: Reads = {
+    "is_in_flight": ["torch.distributed._functional_collectives:AsyncCollectiveTensor"],
+    "is_plain_shard": ["torch.distributed.tensor:Shard"],
 }
 __getattr__ = on_first_use(globals(), NAMES)
 

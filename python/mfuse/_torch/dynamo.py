@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 
 from torch import fx
 
-from .names import MissingName, Table, on_first_use
+from .names import MissingName, Reads, Table, find, on_first_use
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SKIP_CODE = "torch._dynamo.eval_frame:skip_code"
+_COMPTIME = "torch._dynamo.comptime:Comptime"
 
 NAMES: Table = {
     "optimize": "torch._dynamo:optimize",
@@ -17,7 +20,6 @@ NAMES: Table = {
     "settings_patcher": "torch._dynamo:config._make_closure_patcher",
     "Error": "torch._dynamo.exc:TorchDynamoException",
     "comptime": "torch._dynamo.comptime:comptime",
-    "skip_code": "torch._dynamo.eval_frame:skip_code",
     "OptimizedModule": "torch._dynamo.eval_frame:OptimizedModule",
     "disable_lazily": "torch._compile:_disable_dynamo",  # imports Dynamo only when the function is called
     "frame_callback": "torch._C._dynamo.eval_frame:get_eval_frame_callback",
@@ -32,6 +34,22 @@ NAMES: Table = {
     "NumpyOperator": "torch._dynamo.utils:numpy_operator_wrapper",
     "NumpyFunction": "torch._dynamo.utils:numpy_to_tensor_wrapper",
 }
+READS: Reads = {
+    "never_compile": [_SKIP_CODE],
+    "forbids_graph_breaks": ["torch._dynamo.symbolic_convert:InstructionTranslator.current_tx"],
+    "output_of": [f"{_COMPTIME}Context._i_will_not_complain_if_bc_breaks_InstructionTranslator"],
+    "local_value": [f"{_COMPTIME}Var._i_will_not_complain_if_bc_breaks_VariableTracker"],
+    "settings_patcher": [
+        "torch._dynamo.config:accumulated_recompile_limit",
+        "torch._dynamo.config:optimize_ddp",
+        "torch._dynamo.config:recompile_limit",
+        "torch._dynamo.config:skip_tensor_guards_with_matching_dict_tags",
+        "torch._dynamo.config:specialize_float",
+        "torch._dynamo.config:use_recursive_dict_tags_for_guards",
+    ],
+    "config": ["torch._dynamo.config:disable", "torch._dynamo.config:suppress_errors"],
+    "input_codes": ["torch._dynamo.convert_frame:input_codes.seen"],
+}
 __getattr__ = on_first_use(globals(), NAMES)
 
 
@@ -44,7 +62,7 @@ def mark_constant(function: Function) -> Function:
 def never_compile(code: CodeType) -> None:
     """Where this code is a frame of its own, it runs as plain Python. For use at import, so it cannot fail."""
     with contextlib.suppress(MissingName):
-        __getattr__("skip_code")(code)
+        find(_SKIP_CODE)(code)
 
 
 def is_compiled_function(function: object) -> bool:
@@ -52,8 +70,11 @@ def is_compiled_function(function: object) -> bool:
 
 
 def forbids_graph_breaks() -> bool:
-    """Whether the trace that is running has `fullgraph=True`."""
-    return bool(__getattr__("current_translator")().one_graph)
+    """Whether the trace that is running has `fullgraph=True`. It is the user's, so a doubt must not make it fail."""
+    try:
+        return bool(__getattr__("current_translator")().one_graph)
+    except AttributeError:
+        return True
 
 
 def output_of(trace: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .names import Table, find, on_first_use
+from .names import Reads, Table, find, on_first_use
 
 NAMES: Table = {
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
@@ -14,6 +14,12 @@ NAMES: Table = {
     "is_contiguous": "torch._prims_common:is_contiguous_or_false",
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
     "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
+}
+READS: Reads = {
+    "refusing_addresses": [
+        "torch._functorch.config:patch",
+        "torch._functorch.config:fake_tensor_allow_unsafe_data_ptr_access",
+    ],
 }
 __getattr__ = on_first_use(globals(), NAMES)
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .names import find
+from .names import Reads, find
+
+READS: Reads = {"as_unsharded": ["torch._subclasses.meta_utils:safe_grad"]}
 
 MODULE_MARK = "_is_fsdp_managed_module"  # FSDP1's
 

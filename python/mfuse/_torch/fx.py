@@ -2,10 +2,11 @@
 
 from torch import fx
 
-from .names import Attribute, Table, on_first_use
+from .names import Attribute, Table, instance, on_first_use
 
 NAMES: Table = {
-    "is_erased": Attribute("_erased", lambda: fx.Graph().placeholder("x")),
-    "root": Attribute("_root", fx.Graph),  # the sentinel that comes before a graph's first node and after its last
+    "is_erased": Attribute("torch.fx:Node", "_erased", lambda node: node(fx.Graph(), "x", "placeholder", "x", (), {})),
+    # The sentinel that comes before a graph's first node and after its last.
+    "root": Attribute("torch.fx:Graph", "_root", instance),
 }
 __getattr__ = on_first_use(globals(), NAMES)

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-import torch
+from .names import Attribute, MissingName, Reads, Table, find, on_first_use
 
-from .names import Attribute, Table, on_first_use
+_DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
 
 NAMES: Table = {
-    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "dispatch_depth": "torch._C:_len_torch_dispatch_stack",
     "dispatch_stack": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "has_dispatch_mode": "torch.utils._python_dispatch:any_torch_dispatch_mode_on_stack",
@@ -23,9 +22,12 @@ NAMES: Table = {
     "without_torch_function": "torch._C:DisableTorchFunction",
     "without_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
     "without_autocast": "torch._C:_DisableAutocast",
-    "is_autocast_on": Attribute("_enabled", lambda: torch.autocast("cpu")),
+    "is_autocast_on": Attribute("torch:autocast", "_enabled", lambda autocast: autocast("cpu")),
     "is_under_functorch": "torch._C:_are_functorch_transforms_active",
     "is_jit_tracing": "torch._C:_is_tracing",
+}
+READS: Reads = {
+    "DispatchModeBase": [_DISPATCH_MODE],
 }
 __getattr__ = on_first_use(globals(), NAMES)
 without_autocast: Callable[[], AbstractContextManager[None]]
@@ -37,6 +39,6 @@ if TYPE_CHECKING:
     DispatchModeBase = TorchDispatchMode
 else:
     try:
-        DispatchModeBase = __getattr__("TorchDispatchMode")
-    except AttributeError:
+        DispatchModeBase = find(_DISPATCH_MODE)
+    except MissingName:
         DispatchModeBase = object

@@ -6,12 +6,27 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from .names import Attribute, Table, on_first_use
+from .names import Attribute, Reads, Table, instance, on_first_use
+
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+def _of_a_module(name: str) -> Attribute:
+    return Attribute("torch.nn:Module", name, instance)
+
 
 NAMES: Table = {
-    "children": Attribute("_modules", nn.Module),
-    "parameters": Attribute("_parameters", nn.Module),
-    "call_with_hooks": Attribute("_call_impl", nn.Module),
+    "children": _of_a_module("_modules"),
+    "parameters": _of_a_module("_parameters"),
+    "call_with_hooks": _of_a_module("_call_impl"),
+}
+READS: Reads = {
+    "CALL_SLOT": [_of_a_module("_compiled_call_impl")],
+    "FORWARD_HOOKS": [_of_a_module("_forward_hooks")],
+    "is_initialised": [_of_a_module("_modules")],
+    "unwrapped": [_of_a_module("_modules")],
+    "hook_tables": [_of_a_module(f"_{kind}") for kind in _HOOKS],
+    "global_hooks": [f"torch.nn.modules.module:_global_{kind}" for kind in _HOOKS],
 }
 __getattr__ = on_first_use(globals(), NAMES)
 children: Callable[[nn.Module], dict[str, Any]]

@@ -2,7 +2,7 @@
 
 import importlib
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,16 +11,29 @@ import torch
 class MissingName(AttributeError):
     """This release of PyTorch lacks a private name that mfuse needs."""
 
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.path = path
+
+    def __str__(self) -> str:
+        return f"torch {torch.__version__} has no {self.path}, a private name that mfuse needs"
+
 
 class Attribute(NamedTuple):
     """A private attribute of PyTorch's objects. It resolves to a function that reads it from one."""
 
+    owner: str  # the path of their class
     name: str
-    sample: Callable[[], object]  # an object, or a class, that must have it
+    sample: Callable[[Any], object] = lambda owner: owner  # from that class, something that must have the attribute
 
 
-# A string is `module:attribute.attribute`.
-Table = Mapping[str, str | Attribute]
+Entry = str | Attribute  # a string is a path, `module:attribute.attribute`
+Table = Mapping[str, Entry]
+Reads = Mapping[str, Sequence[Entry]]  # for the probe: what a module's own functions and constants use directly
+
+
+def instance(owner: Any) -> object:
+    return owner()
 
 
 def find(path: str) -> Any:
@@ -28,7 +41,7 @@ def find(path: str) -> Any:
     try:
         return operator.attrgetter(attributes)(importlib.import_module(module))
     except (AttributeError, ImportError) as error:
-        raise MissingName(f"torch {torch.__version__} has no {module}.{attributes}") from error
+        raise MissingName(f"{module}.{attributes}") from error
 
 
 def on_first_use(namespace: dict[str, Any], table: Table) -> Callable[[str], Any]:

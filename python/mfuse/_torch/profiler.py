@@ -2,7 +2,7 @@
 
 from torch.autograd import profiler
 
-from .names import Table, on_first_use
+from .names import Reads, Table, on_first_use
 
 NAMES: Table = {
     # Unlike record_function these bypass the dispatcher, so no mode and no tape ever sees them.
@@ -12,6 +12,13 @@ NAMES: Table = {
     "enable_ranges": "torch._C:_autograd._enable_record_function",
     "is_attached": "torch._C:_autograd._profiler_enabled",
     "detach": "torch._C:_autograd._disable_profiler",
+}
+READS: Reads = {
+    "PREPARE": ["torch.autograd.profiler:_prepare_profiler"],
+    "ON_START": ["torch.autograd.profiler:_run_on_profiler_start"],
+    "ON_STOP": ["torch.autograd.profiler:_run_on_profiler_stop"],
+    "announce_stop": ["torch.autograd.profiler:_run_on_profiler_stop"],
+    "is_recording": ["torch.autograd.profiler:_is_profiler_enabled"],
 }
 __getattr__ = on_first_use(globals(), NAMES)
 

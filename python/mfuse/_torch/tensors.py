@@ -1,14 +1,11 @@
 """Private attributes of tensors and storages, and ways to make a tensor without the dispatcher."""
 
-import torch
-from torch import Tensor
-
 from .names import Attribute, Table, on_first_use
 
 NAMES: Table = {
-    "version": Attribute("_version", lambda: Tensor),
-    "base": Attribute("_base", lambda: Tensor),  # of a view, else None
-    "storage_id": Attribute("_cdata", lambda: torch.UntypedStorage),
+    "version": Attribute("torch:Tensor", "_version"),
+    "base": Attribute("torch:Tensor", "_base"),  # of a view, else None
+    "storage_id": Attribute("torch:UntypedStorage", "_cdata"),
     "is_copy_on_write": "torch._C:_is_cow_tensor",
     "lazy_clone": "torch:Tensor._lazy_clone",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",

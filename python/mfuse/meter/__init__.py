@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mfuse import _roofline
+from mfuse import _roofline, _torch
 from mfuse.meter import calls, wrappers
 from mfuse.meter.clock import Clock
 from mfuse.meter.flops import FlopCounter
@@ -106,6 +106,13 @@ class Meter:
         self._release()
 
     def _count(self, seen: list[calls.Call]) -> None:
+        if lack := _torch.probe.missing("meter"):
+            self._dtype = seen[-1].autocast
+            if self._given_flops is None:
+                self._warn(f"it cannot count this model's FLOPs ({lack}); pass flops_per_token=")
+            elif self._dtype is None and self._given_peak is None:
+                self._warn(f"it cannot tell this model's dtype ({lack}); pass peak_tflops=")
+            return
         if self._given_flops is not None:
             self._dtype = seen[-1].autocast or self._dtype or wrappers.compute_dtype(self._model)
             return

@@ -75,6 +75,10 @@ class profile:
     def __enter__(self) -> "profile":
         if self._was_entered:
             raise RuntimeError("a profile records once; make a new one with mfuse.profile(...)")
+        if lack := _torch.probe.missing("profile"):
+            self._was_entered, self._rank = True, files.rank()
+            self._say(f"nothing is recorded, and the training goes on: {lack}")
+            return self
         if not is_profiler_free():
             raise RuntimeError("mfuse.profile cannot run inside another profiler")
         files.prepare_folder(self._folder)

@@ -148,6 +148,8 @@ class Hooks:
             if not self._undo or is_capturing or is_in_backward or _torch.optim.is_inner_step():
                 return
             if self._session is None:
+                if lack := _torch.probe.missing("run"):  # not sooner, as it imports Dynamo
+                    raise RuntimeError(lack)
                 _import_package("mfuse", _PACKAGE)
                 from mfuse.run.session import Session
 
