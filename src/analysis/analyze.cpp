@@ -8,6 +8,7 @@
 
 #include "analysis/communication.h"
 #include "analysis/findings.h"
+#include "analysis/kernel_shares.h"
 #include "analysis/opportunities.h"
 #include "analysis/recorder.h"
 #include "analysis/step_view.h"
@@ -157,6 +158,7 @@ Result analyze(const trace::Timeline& timeline, const trace::Counters* counters,
   result.gemm_flops = gemm_flops(study);
   measure_window(study, result);
   measure_step(study, waterfall, result);
+  result.kernel_shares = share_kernel_time(study);
   result.step_view = view_step(study, sum_usage(study, result));
   summarise_communication(study, result.rank);
   find_opportunities(study, waterfall, result);

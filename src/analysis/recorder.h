@@ -19,6 +19,9 @@ struct FusedOp {
   std::optional<double> model_flops;
   std::optional<double> bytes;
   bool is_backward = false;
+
+  // A region that mfuse has handed to Inductor. Its kernels are not ours, and no pattern is left in it.
+  bool is_compiled() const { return name == "mfuse::compiled"; }
 };
 
 std::optional<FusedOp> parse_fused_op(std::string_view annotation);

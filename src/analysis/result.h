@@ -194,6 +194,14 @@ struct RankSummary {
   std::size_t collective_count = 0;     // Of all steps.
 };
 
+// Shares of the time of a step's kernels, without communication and copies to and from the host. They add up to 1.
+struct KernelShares {
+  double ours = 0;
+  double library = 0;  // Others' GEMMs, convolutions and attention, whoever launches them: cuBLAS's and cuDNN's.
+  double compiled = 0;
+  double eager = 0;
+};
+
 struct Result {
   std::string trace;  // Its path, as it was given.
   bool was_cut_off = false;
@@ -223,6 +231,7 @@ struct Result {
   std::optional<double> mfu;
   std::optional<double> predicted_step_us;  // After every opportunity. An estimate, as is the next.
   std::optional<double> predicted_mfu;
+  std::optional<KernelShares> kernel_shares;
 
   std::vector<Finding> findings;           // Never empty. The first is the verdict, and smaller losses follow.
   std::vector<Stage> waterfall;            // The causes that occur. They add up to the step.

@@ -117,6 +117,7 @@ GpuMeaning read_gpu_name(std::string_view spelled) {
     return meaning;
   }
   meaning.is_ours = contains_any(name, {"mfuse::kernels", "5mfuse7kernels"});
+  meaning.is_inductors = name.starts_with("triton_");
   meaning.is_attention =
       meaning.is_ours && contains_any(name, {"attention_forward", "attention_backward", "attention_prepare"});
   if (meaning.is_attention || (meaning.is_ours && contains_any(name, {"product_with_epilogue"}))) {

@@ -48,6 +48,7 @@ struct GpuMeaning {
   bool is_attention : 1 = false;
   bool is_collective : 1 = false;
   bool is_ours : 1 = false;
+  bool is_inductors : 1 = false;
   bool from_host : 1 = false;
   bool to_host : 1 = false;
 };

@@ -7,6 +7,8 @@ namespace mfuse::report {
 
 std::string as_text(const RunSummary& summary, std::size_t width) {
   std::string text = wrapped("mfuse run: ", summary.headline, width);
+  if (!summary.coverage.empty()) text += '\n';
+  for (const std::string& sentence : summary.coverage) text += wrapped("", sentence, width);
   if (!summary.table.empty()) {
     std::vector<Table::Column> columns;
     for (const std::string& heading : summary.table.front()) {
@@ -28,6 +30,8 @@ void write_members(const RunSummary& summary, json::Writer& out) {
     out.array(texts, [&](const std::string& text) { out.value(text); });
   };
   out.field("headline", summary.headline);
+  out.key("coverage");
+  write_texts(summary.coverage);
   out.key("table").array(summary.table, write_texts);
   out.key("sentences");
   write_texts(summary.sentences);

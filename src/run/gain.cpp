@@ -64,6 +64,7 @@ Gain measure_gain(const std::vector<Status>& ranks, const Result* before, const 
             .after = measure_side(ranks, &Status::after, after)};
   if (before != nullptr) gain.predicted = predict(gain.before, *before);
   if (after != nullptr && after->step_us) gain.verdict_after = after->verdict().verdict;
+  if (after != nullptr) gain.shares_after = after->kernel_shares;
   gain.adamw_saving_us = optimizer_saving_us(after != nullptr ? after : before);
   if (gain.before.peak_bytes && gain.after.peak_bytes) {
     gain.freed_bytes = *gain.before.peak_bytes - *gain.after.peak_bytes;

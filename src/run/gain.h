@@ -23,6 +23,7 @@ struct Gain {
   Side after;
   Side predicted;  // From the steps before, for fusing the model but keeping the script's optimizer.
   std::optional<std::string> verdict_after;
+  std::optional<analysis::KernelShares> shares_after;
   std::optional<double> adamw_saving_us;
   std::optional<double> freed_bytes;
   std::optional<double> batch;  // The first size of the model's first input, on the rank with the least room.

@@ -38,6 +38,11 @@ Phase read_phase(const json::Value* phase) {
           .capacity_bytes = json::number(*phase, "capacity_bytes")};
 }
 
+Coverage read_coverage(const json::Value* coverage) {
+  if (coverage == nullptr) return {};
+  return {count(*coverage, "blocks"), count(*coverage, "captured"), count(*coverage, "replayed")};
+}
+
 Status read_status(const json::Value& root, const std::filesystem::path& folder) {
   if (count(root, "version") != kVersion) {
     throw InputError("the script's Python has loaded another version of mfuse than this command's");
@@ -54,7 +59,10 @@ Status read_status(const json::Value& root, const std::filesystem::path& folder)
                 .outcome = json::string(root, "outcome"),
                 .reason = json::string(root, "reason").value_or(""),
                 .fused_after = count(root, "fused_after"),
-                .skipped = count(root, "skipped").value_or(0),
+                .coverage = read_coverage(json::member(root, "coverage")),
+                .skipped = count(root, "skipped"),
+                .graph_breaks = count(root, "graph_breaks"),
+                .not_replayed = count(root, "not_replayed"),
                 .before = read_phase(json::member(root, "before")),
                 .after = read_phase(json::member(root, "after"))};
   if (stage == "after") status.stage = Stage::kAfter;

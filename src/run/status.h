@@ -25,6 +25,13 @@ struct Phase {
   std::optional<double> capacity_bytes;  // What this process holds, and what is free.
 };
 
+// Counts of the model's repeated blocks.
+struct Coverage {
+  std::optional<int> blocks;
+  std::optional<int> captured;
+  std::optional<int> replayed;
+};
+
 struct Status {
   int rank = 0;
   int world_size = 1;
@@ -39,7 +46,10 @@ struct Status {
   std::string reason;
   std::optional<int> fused_after;                  // A step's number.
   std::vector<std::pair<std::string, int>> fused;  // Counts by kind.
-  int skipped = 0;
+  Coverage coverage;
+  std::optional<int> skipped;  // Counts of explain's records, as are the next two.
+  std::optional<int> graph_breaks;
+  std::optional<int> not_replayed;
   std::vector<std::string> notes;
   Phase before;
   Phase after;

@@ -1,7 +1,6 @@
 #include "run/summary.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>
@@ -9,6 +8,7 @@
 #include "analysis/wording.h"
 #include "report/json.h"
 #include "report/ranks.h"
+#include "run/coverage.h"
 
 namespace mfuse::run {
 namespace {
@@ -63,13 +63,6 @@ std::vector<std::vector<std::string>> table(const Gain& gain) {
           {"SMs active", as_percent(before.sm_active), as_percent(after.sm_active), ""},
           {"Tensor cores active", as_percent(before.tensor_active), as_percent(after.tensor_active), ""},
           {"Peak memory", as_memory(before.peak_bytes), as_memory(after.peak_bytes), ""}};
-}
-
-std::string what_was_fused(const Status& status) {
-  std::vector<std::string> counts;
-  counts.reserve(status.fused.size());
-  for (const auto& [kind, count] : status.fused) counts.push_back(fmt::format("{} {}", count, kind));
-  return fmt::format("Fused: {}. Skipped: {}. explain.txt has the details.", fmt::join(counts, ", "), status.skipped);
 }
 
 std::string memory(const Gain& gain, double freed_bytes) {
@@ -148,14 +141,14 @@ std::vector<std::string> remarks(const std::vector<Status>& ranks) {
 
 report::RunSummary summarise(const std::vector<Status>& ranks, const Gain& gain) {
   const Status& status = speaker(ranks);
-  report::RunSummary summary{.headline = headline(status, gain)};
+  report::RunSummary summary{.headline = headline(status, gain),
+                             .coverage = describe_coverage(status, gain.shares_after)};
   const bool is_measured = gain.after.step_us && status.outcome != "failed";
   if (!is_measured) return summary;
   summary.table = table(gain);
   if (status.before.sizes_vary || status.after.sizes_vary) {
     summary.sentences.emplace_back("The inputs vary in size, so the times are scaled to the same size.");
   }
-  if (!status.fused.empty()) summary.sentences.push_back(what_was_fused(status));
   if (gain.verdict_after && *gain.verdict_after != "no-gpu-work") {
     summary.sentences.push_back(
         fmt::format("The verdict on the fused steps is {}; see after.html.", *gain.verdict_after));
@@ -172,6 +165,7 @@ std::string as_json(const std::vector<Status>& ranks, const Gain& gain, const an
   json::Writer out;
   out.object([&] {
     out.field("version", kJsonVersion);
+    write_coverage(status, gain.shares_after, out);
     out.field("model", status.model);
     out.field("ranks", ranks.size());
     out.field("world_size", status.world_size);
@@ -187,9 +181,6 @@ std::string as_json(const std::vector<Status>& ranks, const Gain& gain, const an
     out.field("freed_bytes", gain.freed_bytes);
     out.field("batch", gain.batch);
     out.field("batch_that_fits", gain.batch_that_fits);
-    out.key("fused").object([&] {
-      for (const auto& [kind, count] : status.fused) out.field(kind, count);
-    });
     out.key("notes").array(remarks(ranks), [&](const std::string& text) { out.value(text); });
     if (before == nullptr) return;
     out.key("job").object([&] { report::write_members(before->job, out); });

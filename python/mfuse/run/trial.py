@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import sys
+from typing import Any
 
 import torch
 from torch import nn
@@ -62,8 +63,14 @@ class Trial:
     def explanation(self) -> mfuse.Explanation:
         return self._shared.ledger.explain("")
 
-    def counts(self) -> dict[str, int]:
-        return dict(collections.Counter(record.kind for record in self.explanation().fused))
+    def counts(self) -> dict[str, Any]:
+        """For the rank's status file."""
+        records: dict[str, Any] = self.explanation().to_dict()
+        return {
+            "coverage": records.get("coverage"),
+            "fused": dict(collections.Counter(record["kind"] for record in records["fused"])),
+            **{key: len(records[key]) for key in ("skipped", "graph_breaks", "not_replayed") if key in records},
+        }
 
     def end(self, *, keep: bool) -> None:
         """A fusion that is kept stays guarded: the first evaluation, say, is yet to come."""

@@ -177,6 +177,22 @@ def test_our_fused_ops_state_their_own_work(tmp_path):
     assert result["opportunities"] == []
 
 
+def test_a_compiled_region_states_its_bytes_and_is_not_offered_for_fusing(tmp_path):
+    def analysis(annotation):
+        trace, scores = Trace(), [64, 1024, 1024]
+        with trace.step(), trace.module("Net"), trace.module("blocks.0"):
+            trace.product(64, 1024, 64, 1024)
+            with trace.annotation(annotation):
+                trace.call("triton_per_fused__softmax_0", scores, us=900, kernel="triton_per_fused__softmax_0")
+            trace.product(64, 1024, 1024, 64)
+        return trace.analyze(tmp_path)
+
+    result = analysis("mfuse::compiled kind=compiled bytes=3e8 module=blocks.0.mixer")
+    assert by("name", result["layers"])["blocks.0.mixer"]["bytes"] == 3e8
+    assert result["opportunities"] == [] and result["mfu"] is not None
+    assert [each["kind"] for each in analysis("the user's own")["opportunities"]] == ["attention"]
+
+
 @pytest.mark.parametrize("annotated", [False, True])
 def test_our_products_with_epilogues_count_as_products(tmp_path, annotated):
     trace, product = Trace(), "void mfuse::kernels::hopper::products::product_with_epilogue<Exponentiate>()"

@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+from analysis.trace_builder import Trace
 from command import BINARY, REPOSITORY, run
 
 GIB = 2**30
@@ -185,6 +186,43 @@ def test_the_report_sets_the_prediction_beside_the_gain(tmp_path):
     (folder,) = tmp_path.glob("mfuse-runs/*")
     assert "opt = mfuse.AdamW" in (folder / "report.html").read_text()
     assert words((folder / "report.txt").read_text()) in words(result.stderr)
+
+
+def test_the_summary_leads_with_coverage(tmp_path):
+    counts = {"coverage": {"blocks": 24, "captured": 23, "replayed": 20}, "skipped": 2, "graph_breaks": 1}
+    command = plant(tmp_path, [(EAGER, RECORDED / "gpt-1.3b-fused/trace.json.gz")], not_replayed=3, **counts)
+    said, report = words(run("run", "--fuse", "--", *command, 0).stderr), only_report(tmp_path)
+    assert report.items() >= counts.items() and report["not_replayed"] == 3
+    share = report["share"]
+    assert sum(share.values()) == pytest.approx(1)
+    assert share["compiled"] == 0 and share["library"] > share["ours"] > 0
+    assert (
+        f"goes on fused. Blocks: 23 of 24 captured, 20 of 24 replayed. GPU time: {share['ours']:.0%} ours, 0% compiled"
+    ) in said
+    assert "Fused: 24 mlp. Skipped: 2. Graph breaks: 1. Blocks not replayed: 3." in said
+
+
+def test_coverage_that_is_not_known_is_never_zero(tmp_path):
+    said, report = words(run("run", "--", *plant(tmp_path, [(EAGER, None)]), 0).stderr), only_report(tmp_path)
+    assert {*report["coverage"].values(), *report["share"].values(), report["graph_breaks"]} == {None}
+    assert "Blocks: n/a. GPU time that is ours, compiled and eager: n/a." in said
+
+
+def test_a_kernel_counts_for_whoever_wrote_it_under_any_annotation(tmp_path):
+    trace = Trace()
+    with trace.step():
+        for annotation, kernel, us in [
+            ("mfuse::layer_norm kind=norm bytes=1e8", "void mfuse::kernels::norm_forward<1>()", 100),
+            ("mfuse::mm flops=2e11", "nvjet_tst_256x128", 400),
+            ("mfuse::compiled kind=compiled bytes=1e8", "triton_poi_fused_mul_silu_0", 50),
+            ("mfuse::compiled kind=attention", "triton_tem_fused_flex_attention_1", 250),
+            ("mfuse::cumsum", "void at::native::scan_innermost()", 200),
+            ("all_reduce", "ncclDevKernel_AllReduce_Sum", 5000),
+        ]:
+            with trace.annotation(annotation):
+                trace.kernel(kernel, us)
+    run("run", "--", *plant(tmp_path, [(EAGER, trace.write(tmp_path))]), 0)
+    assert only_report(tmp_path)["share"] == pytest.approx({"ours": 0.1, "library": 0.4, "compiled": 0.3, "eager": 0.2})
 
 
 def test_the_idle_time_that_the_profiler_adds_does_not_count(tmp_path):
