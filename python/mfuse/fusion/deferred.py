@@ -5,6 +5,7 @@ casts, scaling and soft-capping keep it that way, so a loss that is taken from i
 loop, runs fused. Any other use computes it, from copies of the hidden states and weights that the head saw.
 """
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,7 +18,8 @@ from torch.autograd.function import BackwardCFunction
 
 from mfuse import _torch
 from mfuse.fusion import deferred_steps, tied
-from mfuse.fusion.deferred_loss import LOSSES, Pending
+from mfuse.fusion.deferred_loss import LOSSES, REPLACEMENT, Pending
+from mfuse.fusion.deferred_report import HeadReport, why_read_rules_out_fusing
 from mfuse.fusion.deferred_steps import Steps
 from mfuse.fusion.lazy import HOOKS, NEED_MEMORY, LazyTensor, home_of
 from mfuse.fusion.ledger import Site, running
@@ -26,7 +28,6 @@ from mfuse.ops._autograd import first_order
 from mfuse.ops._backend import PLAIN_TYPES
 
 DETAIL = "output head + cross-entropy"
-REPLACEMENT = "to fuse it anyway, use loss = mfuse.ops.linear_cross_entropy(hidden, head.weight, labels)"
 NO_HEAD = f"its logits do not come straight from a linear layer; {REPLACEMENT}"
 _FEWEST_CLASSES = 32
 _MODIFIED = "the logits were modified in place"
@@ -60,35 +61,24 @@ def _is_fsdp_hook(hook: Any) -> bool:
 class Source:
     """One call of a head."""
 
-    def __init__(self, hidden: Tensor, head: loss.Head, site: Site, is_vocabulary: bool) -> None:
-        self.hidden, self.head, self.site, self.scope = hidden, head, site, running.scope
+    def __init__(self, hidden: Tensor, head: loss.Head, report: HeadReport) -> None:
+        self.hidden, self.head, self.report = hidden, head, report
         self.node: Any = None  # the logits' gradient function
         self.obstacle: str | None = None  # why a loss must now go through the logits themselves
-        self.loss_taken = False
         self.is_awaited = False  # by FSDP or DDP, which start their work when the backward pass reaches the logits
-        self.is_vocabulary = is_vocabulary  # as opposed to a product that is only wide
         self.is_computed = False
         self.family: list[weakref.ref[DeferredLogits]] = []  # its tensors without values, oldest first
 
-    def note(self, outcome: _backend.Choice | str) -> None:
-        if self.scope is not None:
-            self.scope.note(self.site, f"{outcome}; {REPLACEMENT}" if isinstance(outcome, str) else outcome)
-
-    def skip(self, reason: str) -> None:
-        """For a loss that the replacement would not suit."""
-        if self.scope is not None:
-            self.scope.note(self.site, reason)
-
     def took_loss(self, result: Tensor, logits: Tensor) -> Tensor:
-        self.loss_taken = True
         latest = _backend.latest.choice
-        self.note(latest if latest is head_odds.IN_EPILOGUE else _backend.choose(self.hidden))
+        choice = latest if latest is head_odds.IN_EPILOGUE else _backend.choose(self.hidden)
+        self.report.took_loss(choice, trains=result.requires_grad)
         return _Tie.apply(result, logits) if self.is_awaited and result.requires_grad else result
 
     def hook(self, func: Any, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Runs one of `HOOKS`."""
         if func is Tensor.retain_grad:
-            if self.loss_taken:
+            if self.report.loss_taken:
                 raise RuntimeError("the loss was fused, so its gradient bypasses these logits; see mfuse.unfuse")
             self.obstacle = "the logits have a gradient hook"
             return func(logits)
@@ -122,6 +112,7 @@ class _Defer(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, _bias: Tensor | None, source: Source) -> Tensor:
         classes, bias = weight.shape[0], source.head.bias_values
         ctx.values = hidden.detach(), source.head.weight_values[:classes]
+        ctx.report = source.report
         ctx.set_materialize_grads(False)
         compute = functools.partial(F.linear, ctx.values[0], ctx.values[1], None if bias is None else bias[:classes])
         like = torch.empty((*hidden.shape[:-1], classes), dtype=hidden.dtype, device="meta")
@@ -132,6 +123,7 @@ class _Defer(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None
+        ctx.report.got_gradient()
         (hidden, weight), wanted, rows = ctx.values, ctx.needs_input_grad, grad.flatten(0, -2)
         return (
             grad @ weight if wanted[0] else None,
@@ -152,7 +144,9 @@ def defer(
     if not worthwhile or any(type(tensor) not in PLAIN_TYPES for tensor in tensors):
         return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
     head = loss.Head.of(weight, bias, dtype, snapshot=True)._replace(weight=tied.receiver_for(weight))
-    return _attach(Source(x.to(dtype, copy=True), head, site, weight.shape[0] in vocabularies))
+    classes, width = weight.shape
+    report = HeadReport(site, running.scope, classes in vocabularies, x.numel() // width * classes * dtype.itemsize)
+    return _attach(Source(x.to(dtype, copy=True), head, report))
 
 
 def _attach(source: Source) -> Tensor:
@@ -182,10 +176,7 @@ def _with_bias(logits: "DeferredLogits", bias: Any) -> Tensor | None:
     if not bias.is_floating_point() or logits.dtype != source.hidden.dtype:
         return None
     values = loss.padded_values(bias, logits.dtype, snapshot=True)
-    biased = Source(
-        source.hidden, source.head._replace(bias=bias, bias_values=values), source.site, source.is_vocabulary
-    )
-    biased.scope = source.scope
+    biased = Source(source.hidden, source.head._replace(bias=bias, bias_values=values), copy.copy(source.report))
     return _attach(biased).to(torch.promote_types(logits.dtype, bias.dtype))
 
 
@@ -237,18 +228,23 @@ class DeferredLogits(LazyTensor):
             if not isinstance(outcome, str):
                 return source.took_loss(outcome, self)
             result = outcome
-        if not source.loss_taken and func in (F.cross_entropy, F.nll_loss):
-            source.note(result)
+        if not source.report.loss_taken and func in (F.cross_entropy, F.nll_loss):
+            source.report.skip(result)
         return None
 
     def _run_watching_for_a_read(self, func: Any, args: Any, kwargs: Any) -> Any:
         source, was_computed = self._source, self._source.is_computed
         result = func(*args, **kwargs)
-        if type(result) is Tensor and result.requires_grad and source.is_computed and not source.obstacle:
-            # Their gradient must be formed anyway, so a fused loss would only repeat the products.
-            source.obstacle = f"the logits are also read by {getattr(func, '__name__', func)}"
-            if not was_computed and not source.loss_taken and source.is_vocabulary:
-                source.note(source.obstacle)
+        if not source.is_computed:
+            return result
+        if not was_computed:
+            source.report.computed_for(func)
+        results = result if isinstance(result, tuple | list) else (result,)
+        if not source.obstacle and any(type(each) is Tensor and each.requires_grad for each in results):
+            # Their gradient must be formed anyway, so a fused loss would only repeat the GEMMs.
+            source.obstacle = why_read_rules_out_fusing(func)
+            if not was_computed and not source.report.loss_taken and source.report.is_vocabulary:
+                source.report.skip(source.obstacle)
         return result
 
     @classmethod
@@ -261,6 +257,7 @@ class DeferredLogits(LazyTensor):
                 return func(*args, **kwargs)
             if func in NEED_MEMORY:
                 args, kwargs = cls.replace_all((args, kwargs))
+                first._source.report.computed_for(func)
                 return func(*args, **kwargs)
             if func in HOOKS:
                 return first._source.hook(func, *args, **kwargs)

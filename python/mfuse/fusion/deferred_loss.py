@@ -10,6 +10,7 @@ from torch import Tensor
 from mfuse.fusion.deferred_steps import Steps
 from mfuse.ops import loss
 
+REPLACEMENT = "to fuse it anyway, use loss = mfuse.ops.linear_cross_entropy(hidden, head.weight, labels)"
 _NEVER_A_LABEL = -(2**62)
 
 
@@ -75,7 +76,7 @@ def _cross_entropy(
         size_average is None and reduce is None and reduction in ("mean", "sum", "none") and 0 <= label_smoothing <= 1
     )
     if not is_plain or (weight is not None and (label_smoothing or weight.shape != (logits.steps.classes,))):
-        return "the loss has options that the kernel lacks"
+        return "the loss has an option that mfuse's kernel lacks, such as class weights with label smoothing"
     options = {"ignore_index": ignore_index, "label_smoothing": float(label_smoothing)}
     result, _ = logits.sweep(target, reduction=reduction if weight is None else "none", **options)
     if weight is not None:
@@ -84,7 +85,11 @@ def _cross_entropy(
 
 
 def _nll_loss(logits: Pending, *args: Any, **kwargs: Any) -> Tensor | str:
-    return _cross_entropy(logits, *args, **kwargs) if logits.steps.sign == 1 else "nll_loss is not given a log_softmax"
+    return (
+        _cross_entropy(logits, *args, **kwargs)
+        if logits.steps.sign == 1
+        else "the input of nll_loss is not the log_softmax of the logits"
+    )
 
 
 def _gather(logits: Pending, dim: Any, index: Any, **unusual: Any) -> Tensor | str:

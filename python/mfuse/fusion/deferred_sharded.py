@@ -77,8 +77,8 @@ class ShardedLogits(DTensor):
         )
 
     def _note(self, reason: str) -> None:
-        if (local := self._deferred()) is not None and not local._source.loss_taken:
-            local._source.skip(reason)
+        if (local := self._deferred()) is not None and not local._source.report.loss_taken:
+            local._source.report.skip(reason, offers_replacement=False)
 
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
         axis = self.placements[0].dim  # type: ignore[attr-defined]
@@ -92,7 +92,9 @@ class ShardedLogits(DTensor):
         """For each token, the log-sum-exp of this rank's classes, and the label's score if it is among them."""
         local, is_own = self._deferred(), labels != _ELSEWHERE
         if local is not None:
-            obstacle = local.obstacle(self) or ("they are log-probabilities" if local._steps.sign else None)
+            obstacle = local.obstacle(self) or (
+                "cross_entropy is given log-probabilities, not logits" if local._steps.sign else None
+            )
             if obstacle is None and local._steps.class_axis == 1:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and self.requires_grad):
                     own_loss, log_sum = local.pending().sweep(labels, reduction="none", ignore_index=_ELSEWHERE)

@@ -18,7 +18,7 @@ from mfuse._sharding import is_dtensor, is_replicated, shard_axis
 from mfuse.fusion.graph import nodes, spellings
 from mfuse.fusion.graph.nodes import value
 
-_SPANS_RANKS = "it works on DTensors in a way that is not one rank's own; use_local_output=True would let it fuse"
+_SPANS_RANKS = "its DTensor ops need data from other ranks; use_local_output=True would let it fuse"
 # Each element of the result comes from the same place in the operands, or from the same row.
 _PER_ROW = (
     "add sub mul div neg pow square sqrt rsqrt reciprocal exp tanh sigmoid erf erfc clamp clamp_min addcmul to type_as"

@@ -1,7 +1,6 @@
 """Swaps single calls in the code around the blocks: the embedding, the final norm, and the output head."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,37 +11,50 @@ from torch.overrides import TorchFunctionMode
 
 from mfuse import _sharding, _torch
 from mfuse.fusion import deferred, tied
+from mfuse.fusion.deferred_loss import REPLACEMENT
 from mfuse.fusion.graph.evaluate import default_rms_eps
 from mfuse.fusion.graph.spellings import linear_einsum
 from mfuse.fusion.ledger import Site, running
-from mfuse.fusion.patterns.context import source_line
+from mfuse.fusion.patterns.unfused import experts
+from mfuse.fusion.sources import calling_line
 from mfuse.ops import norm
 from mfuse.ops._backend import PLAIN_TYPES
 from mfuse.ops._layout import product_dtype
 
 _INLINE_NORM = "it is written out between the blocks; as a module of its own it would be fused"
+_NOT_CAPTURED = (
+    "it is called from code that mfuse does not capture: between the blocks, or in a block captured in parts"
+)
+_EXPERTS = experts.site_of_layer("")
+_ACTIVATIONS = (F.gelu, F.silu, F.relu, torch.relu, Tensor.relu, F.leaky_relu, F.elu, F.mish, F.prelu, F.hardswish)
 
 
 @functools.cache
-def _site(kind: str, detail: str, filename: str, line: int) -> Site:
-    return Site(kind, "", source_line([(filename, line)]), detail)
+def _site(kind: str, detail: str, source: str) -> Site:
+    return Site(kind, "", source, detail)
 
 
 def _here(kind: str, detail: str = "") -> Site:
-    frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "mfuse"):
-        frame = frame.f_back
-    return _site(kind, detail, frame.f_code.co_filename, frame.f_lineno)
+    return _site(kind, detail, calling_line())
+
+
+def _list_experts(reason: str) -> None:
+    _EXPERTS.skip(f"{reason} ({calling_line()})")
 
 
 def _a_head_has_said_why() -> bool:
     """Its reason names what read the logits, so a second record of the same loss would add nothing."""
     records = () if running.scope is None else running.scope.ledger.skipped.values()
-    return any(deferred.REPLACEMENT in each.reason and deferred.NO_HEAD not in each.reason for each in records)
+    return any(REPLACEMENT in each.reason and deferred.NO_HEAD not in each.reason for each in records)
 
 
 def _saved_tensor_hooks() -> Any:
     return _torch.autograd.top_saved_tensors_hooks(True)
+
+
+def _is_one_of_a_stack(weight: Any) -> bool:
+    base = _torch.tensors.base(weight) if type(weight) is Tensor else None
+    return isinstance(base, torch.nn.Parameter) and base.dim() == 3 and weight.numel() < base.numel()
 
 
 def _sharded_norm(kind: int, x: Any, shape: Any, weight: Any, bias: Any, eps: float) -> Tensor | None:
@@ -52,7 +64,7 @@ def _sharded_norm(kind: int, x: Any, shape: Any, weight: Any, bias: Any, eps: fl
     is_split = _sharding.shard_axis(x) not in (None, -1)
     fits = all(v is None or (_sharding.is_replicated(v) and v.device_mesh == x.device_mesh) for v in (weight, bias))
     if not fits or not (is_split or _sharding.is_replicated(x)):
-        _here("norm").skip("its DTensors are not whole rows and replicated weights")
+        _here("norm").skip("its input is sharded along the normalised axis, or its weights are not replicated")
         return None
     weight, bias = (None if v is None else _sharding.to_local(v, partial_grad=is_split) for v in (weight, bias))
     out = _norm(kind, _sharding.to_local(x), shape, weight, bias, eps)
@@ -121,6 +133,8 @@ class Watcher(TorchFunctionMode):
 
     def linear(self, input: Any, weight: Any, bias: Any = None) -> Tensor | None:
         vocabularies, is_sharded = self._vocabularies, _sharding.is_dtensor(input)
+        if vocabularies is None and _is_one_of_a_stack(weight):
+            _list_experts(experts.ONE_BY_ONE)
         if vocabularies is None or not (type(input) in PLAIN_TYPES or is_sharded) or not isinstance(weight, Tensor):
             return None
         if weight.dim() != 2 or input.dim() < 2 or not deferred.is_head(weight.shape, vocabularies):
@@ -167,6 +181,16 @@ class Watcher(TorchFunctionMode):
         if type(input) is Tensor and input.requires_grad and input.dim() == 3 and input.shape[-1] == 1:
             _here("norm").skip(_INLINE_NORM)
 
+    def attention(self, *_args: Any, **_kwargs: Any) -> None:
+        _here("attention").skip(_NOT_CAPTURED)
+
+    def activation(self, *_args: Any, **_kwargs: Any) -> None:
+        if self._vocabularies is None:  # beside the blocks, it serves a stem or the conditioning
+            _here("mlp").skip(_NOT_CAPTURED)
+
+    def grouped_mm(self, *_args: Any, **_kwargs: Any) -> None:
+        _list_experts(experts.GROUPED)
+
 
 _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     F.layer_norm: Watcher.layer_norm,
@@ -176,7 +200,10 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     F.linear: Watcher.linear,
     torch.einsum: Watcher.einsum,
     F.cross_entropy: Watcher.cross_entropy,
+    F.scaled_dot_product_attention: Watcher.attention,
+    **dict.fromkeys(_ACTIVATIONS, Watcher.activation),
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm), Watcher.matmul),
+    **dict.fromkeys((F.grouped_mm, getattr(_torch.aten, "grouped_mm", None)), Watcher.grouped_mm),
     **dict.fromkeys((torch.rsqrt, Tensor.rsqrt), Watcher.rsqrt),
 }
 

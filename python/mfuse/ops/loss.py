@@ -1,5 +1,6 @@
 """Output head + cross-entropy, a chunk of tokens at a time, so that the logits never exist all at once."""
 
+import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -25,6 +26,13 @@ _REDUCTIONS = ("mean", "sum", "none")
 
 _CROSS_ENTROPY = Kernel("cross_entropy", Label("cross_entropy", "loss"), tensors=1, pointers=5, scalars="2q3d")
 _RESCALE = Kernel("rescale", Label("rescale", "loss"), tensors=0, pointers=2, scalars="q")
+
+direct_calls = types.SimpleNamespace(count=0)  # tells `explain` that a loss which it never saw is fused
+
+
+@_torch.dynamo.mark_constant  # so that torch.compile runs it once, while it traces
+def _count_direct_call() -> None:
+    direct_calls.count += 1
 
 
 class LabelError(IndexError, ValueError):
@@ -337,6 +345,7 @@ def linear_cross_entropy(
     if softcap is not None:
         _checks.number("softcap", softcap, 1e-30, 1e30)
 
+    _count_direct_call()
     dtype = product_dtype(hidden)
     scale, cap = (logit_scale, 0.0) if softcap is None else (logit_scale / softcap, softcap)
     spec = Spec(weight.shape[0], reduction, ignore_index, float(label_smoothing), float(scale), float(cap))

@@ -219,7 +219,7 @@ def _relax_views(editor: Editor) -> None:
             shape_keyword = tuple(node.kwargs.values())
             node.op, node.target, node.args, node.kwargs = "call_method", "reshape", (*node.args, *shape_keyword), {}
         else:
-            node.meta[nodes.FROZEN] = "it reinterprets bits"
+            node.meta[nodes.FROZEN] = "a view reinterprets its values as another dtype"
 
 
 def normalize(editor: Editor) -> None:

@@ -13,6 +13,7 @@ from mfuse.fusion.patterns.attention_call import AttentionCall, Axes, Returned
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.heads import Operand
 from mfuse.fusion.patterns.scores import Step
+from mfuse.fusion.patterns.unfused import calls
 from mfuse.ops import flash_kernel
 
 
@@ -168,11 +169,13 @@ def _why_not_flash(context: Context, softmax: Node, read: scores.Scores, after: 
     elif len(read.source.users) > 1:
         reason = "its scores are used elsewhere"
     elif op(read.source).name == "tanh":
-        reason = "its scores pass through tanh, which flash attention takes only as a cap, on 16-bit heads of 64 or 128"
+        reason = "its scores pass through tanh; flash attention has only a soft cap, for 16-bit heads 64 or 128 wide"
     elif op(read.source).name not in BATCHED_PRODUCTS:
-        reason = f"its scores pass through {op(read.source).name or 'an op'}, which flash attention does not compute"
+        reason = (
+            f"its scores pass through {calls.title_of(read.source) or 'an op'}, which flash attention does not compute"
+        )
     else:
-        reason = "its probabilities are changed before they meet the values, or a product has an unusual form"
+        reason = "its probabilities are changed before they meet the values, or a matmul has an unusual layout"
     context.skip("attention", softmax, reason)
 
 

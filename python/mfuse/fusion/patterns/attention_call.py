@@ -56,7 +56,7 @@ def _with_sink(build: masks.Build, queries: int, keys: int, sources: Sequence[An
 
 def _why_no_cap(reading: Reading, q: Tensor, k: Tensor, v: Tensor) -> str | None:
     if not reading.is_intervals:
-        return "its scores are soft-capped, which flash attention computes only if each query sees one interval of keys"
+        return "its scores are soft-capped, which flash attention computes only if each query's keys are contiguous"
     is_reference = _backend.device_choice(q.device) == _backend.CPU_REFERENCE
     why = None if is_reference else flash.kernel_obstacle(q, k, v)
     return why and f"its scores are soft-capped, and {why}"

@@ -2,21 +2,20 @@
 
 import collections
 import itertools
-import os
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from torch import fx
+from torch import fx, nn
 from torch.fx import Node
 
 from mfuse.fusion.graph import frame, nodes
 from mfuse.fusion.graph.editor import Editor
 from mfuse.fusion.ledger import Site
 from mfuse.fusion.report import GraphBreak
+from mfuse.fusion.sources import source_line
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_TORCH_NN = os.path.join("torch", "nn", "")
 
 
 class Surroundings(NamedTuple):
@@ -27,13 +26,7 @@ class Surroundings(NamedTuple):
     break_before: GraphBreak | None
     break_after: GraphBreak | None
     is_whole_forward: bool  # its outputs go back to plain Python, not on to other captured code
-
-
-def source_line(frames: Iterable[tuple[str, Any]]) -> str:
-    """The innermost frame that is the model's own code, as "file:line"."""
-    listed = list(frames)
-    own = [frame for frame in listed if _TORCH_NN not in frame[0] and not frame[0].startswith("<")] or listed
-    return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""
+    module: nn.Module | None = None  # the one that `module_paths` are relative to; only for its structure
 
 
 class Context(Editor):
@@ -58,8 +51,12 @@ class Context(Editor):
         shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
         return ".".join(names[0] for names in shared)
 
+    @staticmethod
+    def source_of(node: Node) -> str:
+        return source_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
+
     def site(self, kind: str, detail: str, anchor: Node, *others: Node) -> Site:
-        key = kind, self.module_of(anchor, *others), source_line(_FRAME.findall(anchor.meta.get("stack_trace") or ""))
+        key = kind, self.module_of(anchor, *others), self.source_of(anchor)
         self._ordinals[key] += 1
         return Site(*key, detail, self._ordinals[key])
 
