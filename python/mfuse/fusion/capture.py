@@ -15,9 +15,10 @@ from mfuse._fused import CAPTURE_FILE
 from mfuse.fusion import tensor_parallel
 from mfuse.fusion.checkpoint_passes import hooks_put_aside
 from mfuse.fusion.ledger import Scope
-from mfuse.fusion.patterns.context import Surroundings, source_line
+from mfuse.fusion.patterns.context import Surroundings
 from mfuse.fusion.report import GraphBreak
 from mfuse.fusion.rewrite import rewrite
+from mfuse.fusion.sources import source_line
 
 _SETTINGS = {
     # A layer that indexes a cache by its number needs a graph of its own.
@@ -82,7 +83,7 @@ class Capture:
         ended = graph.compile_subgraph_reason
         found = _graph_break(ended.reason, ended.user_stack) if ended.graph_break else None  # type: ignore[union-attr,arg-type]
         paths = {str(id(module)): path for path, module in modules}
-        surroundings = Surroundings(paths, self._vocabularies, self._latest_break, found, is_whole)
+        surroundings = Surroundings(paths, self._vocabularies, self._latest_break, found, is_whole, self._module)
         self._latest_break = found or self._latest_break
         with _torch.fake.unset_temporarily(), hooks_put_aside():
             if _sharding.is_distributed():

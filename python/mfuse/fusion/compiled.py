@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from mfuse import _sharding, _torch
-from mfuse.fusion import tensor_parallel, tied, watcher
+from mfuse.fusion import tensor_parallel, tied, unseen_loss, watcher
 from mfuse.fusion.checkpoint_passes import hooks_put_aside
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.lazy import LazyTensor
@@ -119,7 +119,7 @@ def _in_scope(
         running.scope, fused.model.ledger.has_run = fused.scope, True
         try:
             if rewritten is not None and not _any_lazy(inputs):
-                return rewritten(*inputs)
+                return unseen_loss.follow(fused.scope, rewritten(*inputs))
             if rewritten is not None and next(fused.module.parameters(), None) is not None:  # else probably the loss
                 return rewritten(*LazyTensor.replace_all(inputs))
             with watcher.Watcher(fused.vocabularies):
@@ -141,7 +141,7 @@ def _rewritten(piece: fx.GraphModule, call: _Call) -> Callable[..., Any]:
                 settings.enter_context(torch.autocast(kind, call.autocasts.get(kind), kind in call.autocasts))
         if _sharding.is_distributed():
             tensor_parallel.localize(piece)
-        return rewrite(piece, Surroundings(paths, call.fused.vocabularies, None, None, True))
+        return rewrite(piece, Surroundings(paths, call.fused.vocabularies, None, None, True, call.fused.module))
 
 
 def _unless_changed(piece: fx.GraphModule, rewritten: Callable[..., Any]) -> Callable[..., Any]:

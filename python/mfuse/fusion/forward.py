@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from mfuse import _torch
-from mfuse.fusion import caches, compiled, observers, plan, reentrant, tied, watcher
+from mfuse.fusion import caches, compiled, observers, plan, reentrant, tied, unseen_loss, watcher
 from mfuse.fusion.capture import Capture
 from mfuse.fusion.checkpoint_passes import as_in_first_pass
 from mfuse.fusion.first_passes import FirstPasses
 from mfuse.fusion.lazy import LazyTensor
 from mfuse.fusion.ledger import FusionError, Ledger, Scope, running
-from mfuse.fusion.patterns.context import source_line
 from mfuse.fusion.plan import Role
 from mfuse.fusion.report import GraphBreak
+from mfuse.fusion.sources import source_line
 
 PICKLE_VERSION = 1
 _DATA = (Tensor, int, float, str, tuple, list, dict, types.NoneType)
@@ -115,6 +115,7 @@ class FusedForward:
         self.model, self.module, self.path, self.role, self.previous = model, module, path, role, previous
         self.removed = False
         self._opened: list[nn.Module] | None = None
+        unseen_loss.watch(model.ledger, path, module)
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("model", "module", "path", "previous", "removed", "_opened")
@@ -124,6 +125,7 @@ class FusedForward:
         if (version := state.pop("version")) > PICKLE_VERSION:
             raise ValueError(f"this fused model was saved in format {version}; this mfuse reads up to {PICKLE_VERSION}")
         vars(self).update(state, role=Role(state["role"]))
+        unseen_loss.watch(self.model.ledger, self.path, self.module)
 
     @functools.cached_property
     def scope(self) -> Scope:
@@ -189,7 +191,7 @@ class FusedForward:
             return self.__wrapped__(*args, **kwargs)
         if outer_scope is None and not self.model.ledger.has_run and not _torch.modes.has_dispatch_mode():
             self._finish_first_call()
-        return result
+        return unseen_loss.follow(self.scope, result)
 
     def _finish_first_call(self) -> None:
         ledger = self.model.ledger

@@ -28,6 +28,7 @@ from mfuse.fusion.patterns.residual import fuse_dropout_adds
 from mfuse.fusion.patterns.rope import fuse_ropes
 from mfuse.fusion.patterns.sdpa import refine_sdpa_calls
 from mfuse.fusion.patterns.softmax import fuse_softmaxes
+from mfuse.fusion.patterns.unfused import note_function_bodies, report_unfused
 from mfuse.fusion.places import mark_modules, with_module_ranges
 from mfuse.fusion.replay import replayer_for
 
@@ -45,6 +46,7 @@ PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
     ("dropout-add", fuse_dropout_adds),
     ("mlp", fuse_feed_forwards),
     ("mlp", fuse_projections),
+    ("mlp", report_unfused),
 )
 _KIND_OF_OP = {"softmax": "softmax", "layer_norm": "norm", "rms_norm": "norm", "gelu": "mlp", "silu": "mlp"}
 
@@ -98,6 +100,7 @@ def _apply_patterns(graph: fx.Graph, surroundings: Surroundings) -> Context:
 def rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[..., Any]:
     graph = _copy(module.graph)
     respell_custom_activations(module, graph)
+    note_function_bodies(module, graph)
     inner = surroundings._replace(vocabularies=None, break_before=None, break_after=None, is_whole_forward=False)
     restore_checkpoints(module, graph, lambda body: rewrite(body, inner))
     context = _apply_patterns(graph, surroundings)
