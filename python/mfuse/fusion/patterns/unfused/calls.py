@@ -14,7 +14,7 @@ from mfuse.ops import low_rank, projection
 
 _BODY = "mfuse_function_body"  # in the meta of a call of an autograd.Function: the graph of its forward
 _NOT_FOREIGN = ("torch", "mfuse", "operator", "_operator", "builtins", "math", "einops")
-_OWN_NAMESPACES = ("aten", "prims", "_c10d_functional", "_dtensor", "profiler")
+_OWN_NAMESPACES = re.compile(r"(aten|prims|profiler|c10d|_c10d\w*|_dtensor)\.")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
@@ -39,7 +39,7 @@ def name_of(node: Node) -> str:
 
 def _is_custom_op(node: Node) -> bool:
     is_op = isinstance(node.target, _torch.aten.OpOverload | _torch.aten.OpOverloadPacket)
-    return is_op and str(node.target).partition(".")[0] not in _OWN_NAMESPACES
+    return is_op and not _OWN_NAMESPACES.match(str(node.target))
 
 
 def is_foreign(node: Node) -> bool:
