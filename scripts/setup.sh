@@ -1,9 +1,10 @@
 # Set-up shared by the scripts in this folder, which source it from the repository's root. Each step is quick when
 # its work is already done.
 
-# Users' packages go in .venv. The build's go in an environment of their own, so that the build cannot come to depend
-# on a header that only torch brings along.
+# Users' packages go in .venv, and their oldest supported versions in build/oldest. The build's go in an environment of
+# their own, so that the build cannot come to depend on a header that only torch brings along.
 venv=$PWD/.venv
+oldest=$PWD/build/oldest
 tools=$PWD/build/tools
 cmake_build=$PWD/build/cmake
 
@@ -98,26 +99,32 @@ install_shells() {
   fi
 }
 
-# Installs the tools, and in .venv the dependency group of pyproject.toml that $1 names.
-set_up() {
-  install_system_packages
-  install_build_tools
+# Installs the dependency group $1 of pyproject.toml in the environment $2.
+install_group() {
   if [[ $1 == test ]]; then
     unpack_prometheus
     install_browser
     install_shells
   fi
-  say "Installing the $1 dependencies in .venv (PyTorch is a download of several GB the first time)"
-  [[ -x $venv/bin/python ]] || uv venv --python "$tools/bin/python" "$venv"
-  uv pip install --python "$venv" --group "$1"
+  say "Installing the $1 dependencies in ${2#"$PWD"/} (PyTorch is a download of several GB the first time)"
+  [[ -x $2/bin/python ]] || uv venv --python "$tools/bin/python" "$2"
+  uv pip install --python "$2" --group "$1"
 }
 
-# Builds the wheel and installs it in .venv. Every script uses one build folder, so nothing is compiled twice.
-install_mfuse() {
+# Every script uses one build folder, so nothing is compiled twice.
+build_wheel() {
   say "Building mfuse"
   rm -rf build/wheel
-  # The tests are configured, for scripts/test and scripts/lint, but only what the wheel holds is built here.
+  # The tests are configured, for scripts/test, but only what the wheel holds is built here.
   PATH=$tools/bin:$PATH "$tools/bin/uv" build --wheel --no-build-isolation --python "$tools" --out-dir build/wheel \
     -C build-dir="$cmake_build" -C cmake.define.MFUSE_BUILD_TESTS=ON -C build.targets=mfuse -C build.targets=mfuse_cli
-  uv pip install --python "$venv" --no-deps --reinstall --link-mode copy build/wheel/*.whl
+}
+
+# Builds mfuse, and installs it with the dependency group $1 in the environment $2.
+set_up() {
+  install_system_packages
+  install_build_tools
+  # The download overlaps the build. Unlike a job in the background, both sides of a pipe stop at Ctrl-C.
+  install_group "$@" >&2 | build_wheel
+  uv pip install --python "$2" --no-deps --reinstall --link-mode copy build/wheel/*.whl
 }
