@@ -109,6 +109,7 @@ def test_a_model_moved_to_an_unsupported_dtype_keeps_its_precision(device):
     torch.testing.assert_close(fused.gradients, eager.gradients, rtol=1e-10, atol=1e-12)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch no longer has torch.jit.trace")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_jit_trace_gives_the_unfused_model(device):
     model, x = (

@@ -50,9 +50,9 @@ def test_a_block_that_reads_its_cache_gets_the_real_one(device):
         model = LLAMA.build(device)
 
         class Reader(type(model.model.layers[0])):
-            def forward(self, hidden, past_key_values, **kwargs):
-                hidden = super().forward(hidden, past_key_values=past_key_values, **kwargs)
-                return hidden + past_key_values.layers[0].values.mean()
+            def forward(self, hidden, **kwargs):
+                cache = kwargs["cache" if "cache" in kwargs else "past_key_values"]  # its name in older releases
+                return super().forward(hidden, **kwargs) + cache.layers[0].values.mean()
 
         for layer in model.model.layers:
             layer.__class__ = Reader
