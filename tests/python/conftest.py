@@ -2,15 +2,24 @@ import pytest
 import torch
 
 from emulation import emulated_kernels
+from mfuse._torch import inductor
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "inductor: really compiles its regions")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU, and this machine has none")
+
+
+@pytest.fixture(autouse=True)
+def _regions_run_as_traced(request, monkeypatch):
+    """Regions are found and traced in every test. Compiling each takes seconds, so most tests run the trace itself."""
+    if not request.node.get_closest_marker("inductor"):
+        monkeypatch.setattr(inductor.Tracer, "compile", lambda _self, traced, _inputs: lambda given: traced(*given))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

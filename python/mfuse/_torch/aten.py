@@ -23,3 +23,8 @@ __getattr__ = on_first_use(globals(), NAMES)
 GEMM_NAMES = ("_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_grouped_mm")  # their first two arguments are multiplied
 SDPA_PREFIX = "_scaled_dot_product"
 SOFTMAX_PARAMETERS = ("dim", "_stacklevel", "dtype")  # of F.softmax and F.log_softmax, after the input
+
+# Ops that Inductor fuses, beside views and those that are tagged as pointwise. By the names of their packets:
+COPYING_NAMES = frozenset(["clone", "_unsafe_view", "_reshape_copy", "lift_fresh_copy"])
+FUSIBLE_NAMES = frozenset(["_to_copy", "_prelu_kernel", "_softmax", "_log_softmax", "_fused_rms_norm"])
+MEMORY_VIEW_NAMES = frozenset(["as_strided", "_reshape_alias"])  # their results depend on their operand's strides

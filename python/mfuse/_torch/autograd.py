@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch.autograd import forward_ad
+
 from .names import Attribute, Reads, Table, on_first_use
 
 NAMES: Table = {
@@ -19,6 +21,7 @@ NAMES: Table = {
     "is_batched_gradient": "torch._C:_functorch.is_legacy_batchedtensor",
 }
 READS: Reads = {
+    "in_forward_mode": ["torch.autograd.forward_ad:_current_level"],
     "RUN_BACKWARD": ["torch.autograd:_engine_run_backward"],
 }
 __getattr__ = on_first_use(globals(), NAMES)
@@ -30,6 +33,10 @@ RUN_BACKWARD = "_engine_run_backward"  # the function of torch.autograd that bot
 def creates_graph(arguments: tuple[object, ...]) -> bool:
     """For the positional arguments of `RUN_BACKWARD`."""
     return arguments[3:4] == (True,)
+
+
+def in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
 
 
 def is_ddp_sink(node: Any) -> bool:

@@ -89,3 +89,15 @@ def local_value(trace: Any, name: str) -> Any:
 def is_buffer(placeholder: fx.Node) -> bool:
     """Whether this input of a captured graph is a module's buffer. Dynamo names it after the way that it took there."""
     return "_buffers_" in str(placeholder.target)
+
+
+def compiled_function_sources() -> list[Any]:
+    """The sources of the functions in the running trace that their author had wrapped in `torch.compile`."""
+    found = set()
+    for guard in __getattr__("current_translator")().output.guards:
+        source = guard.originating_source
+        while source is not None:
+            if getattr(source, "member", None) == "_torchdynamo_inline":
+                found.add(source)
+            source = getattr(source, "base", None)
+    return list(found)

@@ -1,6 +1,9 @@
 """Fake tensors, and reasoning about their symbolic shapes."""
 
+from collections.abc import Iterable
 from typing import Any
+
+import torch
 
 from .names import Reads, Table, find, on_first_use
 
@@ -10,6 +13,7 @@ NAMES: Table = {
     "unset_temporarily": "torch._subclasses.fake_tensor:unset_fake_temporarily",
     "DataDependentOutput": "torch._subclasses.fake_tensor:DataDependentOutputException",
     "DynamicOutputShape": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
+    "keeping_symbols": "torch._dispatch.python:enable_python_dispatcher",  # without it, some ops fix their sizes
     "is_dense": "torch._prims_common:is_non_overlapping_and_dense_or_false",
     "is_contiguous": "torch._prims_common:is_contiguous_or_false",
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
@@ -27,3 +31,25 @@ __getattr__ = on_first_use(globals(), NAMES)
 def refusing_addresses() -> Any:
     """A context in which asking for a fake tensor's address raises, where it would give a null pointer."""
     return find("torch._functorch.config:patch")(fake_tensor_allow_unsafe_data_ptr_access=False)
+
+
+def hint(size: Any) -> int | None:
+    """The value that a size had when it was traced. None if it depends on a tensor's values."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size  # type: ignore[no-any-return]
+
+
+def is_symbolic(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def is_symbol(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.is_Symbol)
+
+
+def pinned_expressions(sizes: Iterable[Any]) -> list[Any]:
+    """The expressions in these sizes that the trace has assumed to keep their present values, of 2 or more."""
+    nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+    symbols = {symbol for node in nodes for symbol in node._expr.free_symbols}
+    equations = (guard.expr for guard in (nodes[0].shape_env.guards if nodes else ()) if guard.expr.is_Equality)
+    sides = (sorted(each.args, key=lambda side: bool(side.is_Integer)) for each in equations)
+    return [side for side, number in sides if number.is_Integer and number > 1 and side.free_symbols & symbols]

@@ -22,6 +22,8 @@ NAMES: Table = {
     "without_torch_function": "torch._C:DisableTorchFunction",
     "without_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
     "without_autocast": "torch._C:_DisableAutocast",
+    "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",  # how a captured graph spells `with autocast`
+    "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
     "is_autocast_on": Attribute("torch:autocast", "_enabled", lambda autocast: autocast("cpu")),
     "is_under_functorch": "torch._C:_are_functorch_transforms_active",
     "is_jit_tracing": "torch._C:_is_tracing",

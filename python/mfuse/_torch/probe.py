@@ -55,6 +55,7 @@ _PARTS = {
     """,
 }
 _ALSO_FOR_FUSION = f"""
+    dynamo.OptimizedModule modes.DispatchModeBase modules.CALL_SLOT
     {_KERNELS} aten.HigherOrderOperator aten.schema autograd.top_saved_tensors_hooks checkpoint.pass_under dynamo.Error
     dynamo.never_compile fake.is_dense fake.unset_temporarily modules.children modules.global_hooks modules.hook_tables
     modules.unwrapped pytree.leaves pytree.map_only tensors.storage_id aten.OpOverload aten.OpOverloadPacket

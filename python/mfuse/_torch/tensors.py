@@ -1,5 +1,7 @@
 """Private attributes of tensors and storages, and ways to make a tensor without the dispatcher."""
 
+from torch import Tensor
+
 from .names import Attribute, Table, on_first_use
 
 NAMES: Table = {
@@ -15,3 +17,8 @@ NAMES: Table = {
     "reinterpret": "torch._C:_dynamo.guards._reinterpret_tensor",
 }
 __getattr__ = on_first_use(globals(), NAMES)
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Equal for tensors that share their memory, fake ones too."""
+    return int(tensor.untyped_storage()._cdata)

@@ -4,8 +4,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from mfuse import _torch
-from mfuse.fusion import forward, plan
+from mfuse import _log, _torch
+from mfuse.fusion import forward, plan, regions
 from mfuse.fusion.ledger import FusionError
 from mfuse.fusion.report import Explanation
 
@@ -29,6 +29,8 @@ def fuse(model: Model, strict: bool = False) -> Model:
     The model is read during its first step. With `strict`, that step raises `FusionError` at anything it must skip.
     """
     _check(model)
+    _log.configure()
+    regions.is_turned_on()  # a wrong setting is refused now
     inner = getattr(model, _torch.modules.COMPILED_INNER, model)  # what torch.compile wrapped
     if (fused := forward.find(inner)) is not None and not fused.path:
         fused.model.ledger.strict = strict

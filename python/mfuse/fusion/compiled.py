@@ -117,6 +117,7 @@ def _in_scope(
     def run(*inputs: Any) -> Any:
         outer_scope, outer_watcher = running.scope, watcher.suspend()
         running.scope, fused.model.ledger.has_run = fused.scope, True
+        fused.scope.note_capture(rewritten is not None)
         try:
             if rewritten is not None and not _any_lazy(inputs):
                 return unseen_loss.follow(fused.scope, rewritten(*inputs))
@@ -141,7 +142,7 @@ def _rewritten(piece: fx.GraphModule, call: _Call) -> Callable[..., Any]:
                 settings.enter_context(torch.autocast(kind, call.autocasts.get(kind), kind in call.autocasts))
         if _sharding.is_distributed():
             tensor_parallel.localize(piece)
-        return rewrite(piece, Surroundings(paths, call.fused.vocabularies, None, None, True, call.fused.module))
+        return rewrite(piece, Surroundings(paths, call.fused.vocabularies, None, None, True, {}, call.fused.module))
 
 
 def _unless_changed(piece: fx.GraphModule, rewritten: Callable[..., Any]) -> Callable[..., Any]:

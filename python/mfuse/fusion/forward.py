@@ -3,30 +3,24 @@
 import functools
 import inspect
 import types
-import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from mfuse import _torch
-from mfuse.fusion import caches, compiled, observers, plan, reentrant, tied, unseen_loss, watcher
-from mfuse.fusion.capture import Capture
-from mfuse.fusion.checkpoint_passes import as_in_first_pass
+from mfuse.fusion import compiled, decorators, plan, tied, unseen_loss, watcher
+from mfuse.fusion.capture import Call, Capture
+from mfuse.fusion.captured_forward import CapturedForward
 from mfuse.fusion.first_passes import FirstPasses
-from mfuse.fusion.lazy import LazyTensor
-from mfuse.fusion.ledger import FusionError, Ledger, Scope, running
+from mfuse.fusion.fused_graph import is_ours
+from mfuse.fusion.ledger import NO_KERNELS, FusionError, Ledger, Scope, running
 from mfuse.fusion.plan import Role
-from mfuse.fusion.report import GraphBreak
-from mfuse.fusion.sources import source_line
+from mfuse.run import blame
 
 PICKLE_VERSION = 1
-_DATA = (Tensor, int, float, str, tuple, list, dict, types.NoneType)
 _FAILED = object()
-_GENERATING = GraphBreak("", "", "inference with a cache object, as in generate(), runs in plain PyTorch", ())
-_NO_DYNAMO = GraphBreak("", "TORCH_COMPILE_DISABLE", "Dynamo, which reads the blocks, is turned off", None)
-_UNDER_A_MODE = GraphBreak("", "TorchDispatchMode", "a call under a dispatch mode runs in plain PyTorch", ())
 
 
 class FusedModel:
@@ -38,7 +32,7 @@ class FusedModel:
         self.captures: dict[tuple[Any, ...], Capture] = {}
         self.cache_readers: set[type] = set()  # blocks that a cache's stand-in does not serve
         self.first_passes = FirstPasses()
-        self.rescue: Callable[[Exception], bool] | None = None  # whether a module that failed is to run again, unfused
+        self.is_reviewed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedModel, (self.ledger.strict, self.vocabularies)  # a copy captures its own graphs
@@ -50,6 +44,11 @@ class FusedModel:
                 module.forward = FusedForward(self, module, path, role, vars(module).get("forward"))
                 installed.append(module)
         return installed
+
+    def uninstall(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            for each in module.modules():
+                uninstall(each)
 
 
 def find(module: nn.Module) -> "FusedForward | None":
@@ -87,6 +86,12 @@ def _is_transformed() -> bool:
     )
 
 
+@_torch.dynamo.mark_constant
+def _is_our_trace() -> bool:
+    """A module that is captured in pieces takes in those of its children that have no graph break."""
+    return running.capture is not None
+
+
 def _call_bound(_module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
@@ -108,6 +113,7 @@ class _Unbound:
 
 class FusedForward:
     is_traced = False  # by the user's torch.compile, whose guards then cover the module's call
+    _decorated: tuple[Callable[..., Any], Callable[..., Any]] | None = None  # the forward, and its copy around ours
 
     def __init__(
         self, model: FusedModel, module: nn.Module, path: str, role: Role, previous: Callable[..., Any] | None
@@ -115,7 +121,12 @@ class FusedForward:
         self.model, self.module, self.path, self.role, self.previous = model, module, path, role, previous
         self.removed = False
         self._opened: list[nn.Module] | None = None
-        unseen_loss.watch(model.ledger, path, module)
+        self._enrol()
+
+    def _enrol(self) -> None:
+        unseen_loss.watch(self.model.ledger, self.path, self.module)
+        if self.role.captured:
+            self.model.ledger.capturable[self.path] = self.role is Role.BLOCK
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("model", "module", "path", "previous", "removed", "_opened")
@@ -125,11 +136,25 @@ class FusedForward:
         if (version := state.pop("version")) > PICKLE_VERSION:
             raise ValueError(f"this fused model was saved in format {version}; this mfuse reads up to {PICKLE_VERSION}")
         vars(self).update(state, role=Role(state["role"]))
-        unseen_loss.watch(self.model.ledger, self.path, self.module)
+        self._enrol()
 
     @functools.cached_property
     def scope(self) -> Scope:
         return Scope(self.model.ledger, self.path)
+
+    @functools.cached_property
+    def captured(self) -> CapturedForward:
+        return CapturedForward(self)
+
+    def open(self, opens: bool) -> list["FusedForward"]:
+        """Fuses the module's children one by one, or ends that. Returns those that have just been fused."""
+        if opens and self._opened is None:
+            self._opened = self.model.install(plan.assign_children(self.module, self.path, in_block=self.role.in_block))
+            return list(filter(None, map(find, self._opened)))
+        if not opens and self._opened is not None:
+            self.model.uninstall(self._opened)
+            self._opened = None
+        return []
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -157,7 +182,7 @@ class FusedForward:
         if not torch.compiler.is_dynamo_compiling():
             return self._run(args, kwargs)
         # The user's own torch.compile is tracing a caller. Asking for the id ties its graph to this very module.
-        is_marked = id(self) and not self.removed
+        is_marked = not _is_our_trace() and id(self) and not self.removed
         if is_marked:
             _torch.dynamo.comptime(compiled.enter)
         if self.previous is None:
@@ -170,120 +195,80 @@ class FusedForward:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(self, args: Any, kwargs: Any) -> Any:
-        if self.removed or _is_transformed():
+        if lack := _torch.probe.missing("fusion"):
+            self.scope.ledger.has_run = True
+            self.scope.note_failure(lack)
+        if lack or self.removed or _is_transformed():
             return self.__wrapped__(*args, **kwargs)
-        outer_scope, outer_watcher = running.scope, watcher.suspend()
-        running.scope = self.scope
-        try:
-            result = self._captured(args, kwargs) if self.role.captured else self._watched(args, kwargs)
-        except Exception as error:
-            if self.model.rescue is None or not self.model.rescue(error):
-                raise
-            result = _FAILED
-        finally:
-            running.scope = outer_scope
-            if outer_scope is None:
-                tied.forget()
-            watcher.resume(outer_watcher)
-        if result is _FAILED:
-            for module in self.module.modules():
-                uninstall(module)
-            return self.__wrapped__(*args, **kwargs)
-        if outer_scope is None and not self.model.ledger.has_run and not _torch.modes.has_dispatch_mode():
-            self._finish_first_call()
-        return unseen_loss.follow(self.scope, result)
-
-    def _finish_first_call(self) -> None:
-        ledger = self.model.ledger
-        ledger.has_run = True
-        if not ledger.fused and not self.path:
-            message = f"mfuse found nothing to fuse in this {type(self.module).__name__}; see mfuse.explain(model)"
-            if ledger.strict:
-                ledger.has_run = False
-                raise FusionError(message)
-            warnings.warn(message, stacklevel=2)
-
-    def _watched(self, args: Any, kwargs: Any) -> Any:
-        forward = self.__wrapped__
-        with watcher.Watcher(self.vocabularies):
-            return forward(*args, **kwargs)
-
-    def _captured(self, args: Any, kwargs: Any) -> Any:
-        first_pass = self.model.first_passes.of_call(self.path, (*args, *kwargs.values()))
-        if first_pass is None:
-            return self._as_far_as_observers_allow(args, kwargs, as_in_first_pass)
-        with first_pass.comparing_draws(self.path):
-            return self._as_far_as_observers_allow(args, kwargs, first_pass.follow)
-
-    def _as_far_as_observers_allow(self, args: Any, kwargs: Any, follow: Callable[[Hashable, bool], bool]) -> Any:
-        """Hooks and modes may come or go between the passes of a checkpoint. With `follow`, both compute the same."""
-        hook, with_idle_hooks = observers.hooks_inside(self.module, self.role.in_block)
-        if self._open(follow(("hook", id(self.module)), hook is not None), hook):
-            return self._watched(args, kwargs)
-        # Dynamo does not trace under most dispatch modes, and would never look at this code again.
-        has_mode = _torch.modes.has_dispatch_mode()
-        if follow(("dispatch mode", id(self.module)), has_mode):
-            self.scope.note_break(_UNDER_A_MODE)
-            return self.__wrapped__(*args, **kwargs)
-        if not (has_mode or with_idle_hooks):
-            return self._whole(args, kwargs)
-        with observers.hidden(with_idle_hooks, has_mode):
-            return self._whole(args, kwargs)
-
-    def _whole(self, args: Any, kwargs: Any) -> Any:
-        if _torch.dynamo.config.disable:  # it would never look at this code again
-            self.scope.note_break(_NO_DYNAMO)
-            return self.__wrapped__(*args, **kwargs)
-        given = (*args, *kwargs.values())
-        objects = [item for item in given if not isinstance(item, _DATA)]
-        if objects and not torch.is_grad_enabled() and not reentrant.in_first_pass():
-            # Each layer and each length would need a graph of its own, for a handful of tokens.
-            self.scope.note_break(_GENERATING)
-            return self.__wrapped__(*args, **kwargs)
-        if any(isinstance(item, LazyTensor) for item in given):
-            if next(self.module.parameters(), None) is None:  # probably the loss
-                return self._watched(args, kwargs)
-            args, kwargs = LazyTensor.replace_all((args, kwargs))
-        if len(objects) == 1 and self.role is Role.BLOCK and type(self.module) not in self.model.cache_readers:
-            (cache,) = objects
-            if (stand_in := caches.stand_in_for(cache)) is not None:
-                try:
-                    result = self._run_graph(
-                        tuple([stand_in if item is cache else item for item in args]),
-                        {name: stand_in if item is cache else item for name, item in kwargs.items()},
-                    )
-                    return caches.fill(cache, stand_in, result)
-                except caches.RealCacheNeeded:
-                    self.model.cache_readers.add(type(self.module))
-        return self._run_graph(args, kwargs)
-
-    def _run_graph(self, args: Any, kwargs: Any) -> Any:
         function, previous = type(self.module).forward, self.previous
         if isinstance(previous, types.MethodType) and previous.__self__ is self.module:
             function = previous.__func__
         elif previous is not None:
-            function, args = _call_bound, (previous, *args)
-        key = function, self.role
-        if key not in self.model.captures:
-            self.model.captures[key] = Capture(self.vocabularies)
-        return self.model.captures[key].run(self.scope, function, self.module, args, kwargs)
+            return self._run_function(_call_bound, (previous, *args), kwargs)
+        if not self.role.captured or decorators.undecorated(function) is function:
+            return self._run_function(function, args, kwargs)
+        if self._decorated is None or self._decorated[0] is not function:
+            inner = functools.partial(self._run_undecorated, decorators.undecorated(function))
+            self._decorated = function, decorators.redecorated(function, inner)
+        return self._decorated[1](self.module, *args, **kwargs)
 
-    def _open(self, opens: bool, hook: Callable[..., Any] | None) -> bool:
-        """Hooks must see real tensors, so while there is one inside this module, its children are captured instead."""
-        if opens and self._opened is None:
-            self._opened = self.model.install(plan.assign_children(self.module, self.path, in_block=self.role.in_block))
-        elif not opens and self._opened is not None:
-            for child in self._opened:
-                for module in child.modules():
-                    uninstall(module)
-            self._opened = None
-        if hook is not None:
-            code = getattr(hook, "__code__", None)
-            source = source_line([(code.co_filename, code.co_firstlineno)]) if code else ""
-            self.scope.note_break(
-                GraphBreak("", source, "a submodule has a hook, so only the parts are captured", None)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _run_undecorated(self, function: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint's recomputation may start here, and must go on as its first pass did even after `unfuse`."""
+        if module is not self.module:
+            return function(module, *args, **kwargs)
+        return self._run_function(function, args, kwargs)
+
+    def _run_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call, scope = Call(function, self.module, args, kwargs), self.scope
+        outer, outer_watcher, starts = (running.scope, running.capture), watcher.suspend(), scope.starts
+        running.scope, running.capture, failure = scope, None, None
+        try:
+            result = self.captured(call) if self.role.captured else watcher.watch(call, self.vocabularies)
+        except Exception as error:
+            if scope.ledger.rescue is None and scope.starts == starts and is_ours(error):
+                failure = blame.headline(error)
+            elif scope.ledger.rescue is None or not scope.ledger.rescue(error):
+                raise
+            result = _FAILED
+        finally:
+            running.scope, running.capture = outer
+            if outer[0] is None:
+                tied.forget()
+            watcher.resume(outer_watcher)
+        if result is _FAILED:
+            if failure is not None:
+                scope.note_failure(failure)
+            self.model.uninstall([self.module])
+            return call.run()
+        if outer[0] is None and not self.model.is_reviewed:
+            self._review()
+        return unseen_loss.follow(scope, result)
+
+    def _review(self) -> None:
+        """Tells of a model that gains nothing, after the first call that could have shown a gain."""
+        ledger, name = self.model.ledger, type(self.module).__name__
+        ledger.has_run |= not _torch.modes.has_dispatch_mode()
+        blocks = [path for path in ledger.blocks(self.path) if path != self.path or not self.path]
+        verdicts = [ledger.captured[path] for path in blocks if path in ledger.captured]
+        # A call under a mode, or one that generates, captures nothing. A part of the model speaks only for its blocks.
+        if not ledger.has_run or not (verdicts if blocks else not self.path):
+            return
+        message = None
+        if any(record.kind == NO_KERNELS for record in ledger.skipped.values()):
+            pass  # that has its own warning
+        elif not ledger.fused:
+            message = f"mfuse found nothing to fuse in this {name}"
+        elif verdicts and not any(verdicts):
+            reason = next(
+                (f" ({each.source}: {each.reason})" for each in ledger.graph_breaks.values() if each.reason), ""
             )
-        return opens
+            message = f"mfuse could not capture any block of this {name} whole{reason}"
+        if not ledger.fused and message and ledger.strict:
+            raise FusionError(f"{message}; see mfuse.explain(model)")
+        self.model.is_reviewed = True
+        if message:
+            ledger.warn(message)
 
 
 # Where torch.compile starts at a fused module, or gives up on tracing through it, the module runs its own graphs.

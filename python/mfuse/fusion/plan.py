@@ -81,7 +81,9 @@ def assign_roles(module: nn.Module, path: str, *, in_block: bool) -> Iterator[tu
     if not _has_forward(module):
         yield from assign_children(module, path, in_block=in_block)
     elif _is_single_call(module):
-        yield path, module, watched
+        # Inside a block only a norm is swapped, and that has no matrix.
+        if not (in_block and any(parameter.dim() >= 2 for parameter in module.parameters())):
+            yield path, module, watched
     elif not in_block and _holds_blocks(module):
         yield path, module, watched
         yield from assign_children(module, path, in_block=False)

@@ -32,6 +32,31 @@ class GraphBreak:
     cost: tuple[str, ...] | None  # the kinds that it cut; None where the code around it was never captured
 
 
+@dataclass(frozen=True)
+class NotReplayed:
+    module: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Counts of blocks."""
+
+    blocks: int
+    captured: int  # whole, as one graph
+    replayed: int  # in their latest call
+
+
+@dataclass(frozen=True)
+class Share:
+    """Of the time that an unfused step is estimated to take, by what runs that work now."""
+
+    ours: float
+    compiled: float
+    eager: float
+    gemms: float
+
+
 def _folded(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
     """Counts the rows that differ only in the layer numbers of their first cell, a module's path."""
     groups: dict[tuple[str, ...], list[str]] = collections.defaultdict(list)
@@ -64,29 +89,48 @@ class Explanation:
     fused: tuple[Fused, ...]
     skipped: tuple[Skipped, ...]
     graph_breaks: tuple[GraphBreak, ...]
+    not_replayed: tuple[NotReplayed, ...]
+    coverage: Coverage
+    share: Share | None
     has_run: bool
 
-    def to_dict(self) -> dict[str, list[dict[str, Any]]]:
+    def to_dict(self) -> dict[str, Any]:
         return {
+            "coverage": dataclasses.asdict(self.coverage),
+            "share": None if self.share is None else dataclasses.asdict(self.share),
             "fused": [dataclasses.asdict(record) for record in self.fused],
             "skipped": [dataclasses.asdict(record) for record in self.skipped],
             "graph_breaks": [
                 {**dataclasses.asdict(record), "cost": None if record.cost is None else list(record.cost)}
                 for record in self.graph_breaks
             ],
+            "not_replayed": [dataclasses.asdict(record) for record in self.not_replayed],
         }
+
+    def _headline(self) -> str:
+        blocks, captured, replayed = dataclasses.astuple(self.coverage)
+        share = "n/a"
+        if self.share is not None:
+            share = "{:.0%} fused by mfuse, {:.0%} compiled, {:.0%} eager, {:.0%} GEMMs".format(
+                *dataclasses.astuple(self.share)
+            )
+        counts = f"Blocks: {captured} of {blocks} captured, {replayed} replayed."
+        return f"{counts}\nShare of the step (estimated from its unfused ops): {share}."
 
     def __repr__(self) -> str:
         if not self.has_run:
             return "Nothing yet: mfuse reads the model during its first step."
-        parts = ["Nothing was fused."]
+        parts = [self._headline(), "Nothing was fused."]
         if self.fused:
             rows = ((r.module, r.kind, r.backend, r.detail) for r in self.fused)
-            parts = [_table(f"Fused: {len(self.fused)}", ("kind", "backend", "what"), rows)]
+            parts[1] = _table(f"Fused: {len(self.fused)}", ("kind", "backend", "what"), rows)
         if self.skipped:
             reasons = ((r.module, r.kind, r.reason) for r in self.skipped)
             parts.append(_table(f"Skipped: {len(self.skipped)}", ("kind", "why"), reasons))
         if self.graph_breaks:
             causes = ((r.module, _describe_cost(r.cost), f"{r.source}: {r.reason}") for r in self.graph_breaks)
             parts.append(_table(f"Graph breaks: {len(self.graph_breaks)}", ("cost", "where"), causes))
+        if self.not_replayed:
+            losses = ((r.module, r.reason) for r in self.not_replayed)
+            parts.append(_table(f"Not replayed: {len(self.not_replayed)}", ("why",), losses))
         return "\n\n".join(parts)

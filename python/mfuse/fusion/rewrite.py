@@ -8,13 +8,15 @@ import torch
 import torch.utils.checkpoint
 from torch import fx
 
-from mfuse import _torch
+from mfuse import _log, _torch
+from mfuse.fusion import work
+from mfuse.fusion.fused_graph import FusedGraph, Ways, unfused
 from mfuse.fusion.graph import nodes, spellings
 from mfuse.fusion.graph.custom_functions import respell_custom_activations
 from mfuse.fusion.graph.exposure import mark_exposed_results
 from mfuse.fusion.graph.grouped_products import restore_grouped_products
 from mfuse.fusion.graph.normalize import normalize
-from mfuse.fusion.ledger import running
+from mfuse.fusion.ledger import NO_KERNELS, Scope
 from mfuse.fusion.patterns.adapters import fuse_adapters
 from mfuse.fusion.patterns.attention import fuse_attention
 from mfuse.fusion.patterns.context import Context, Surroundings
@@ -30,7 +32,10 @@ from mfuse.fusion.patterns.sdpa import refine_sdpa_calls
 from mfuse.fusion.patterns.softmax import fuse_softmaxes
 from mfuse.fusion.patterns.unfused import note_function_bodies, report_unfused
 from mfuse.fusion.places import mark_modules, with_module_ranges
-from mfuse.fusion.replay import replayer_for
+from mfuse.fusion.regions import compile_regions
+from mfuse.fusion.replay import obstacle_in, replayer_for
+from mfuse.ops import _backend
+from mfuse.run import blame
 
 # Consumers come before producers, so that each op knows the dtype in which its result is wanted.
 PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
@@ -48,6 +53,8 @@ PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
     ("mlp", fuse_projections),
     ("mlp", report_unfused),
 )
+_WITHOUT_KERNELS = (("attention", fuse_attention),)  # written-out attention still gains from SDPA
+_EXPOSED = "it returns a tensor that it also goes on to use"
 _KIND_OF_OP = {"softmax": "softmax", "layer_norm": "norm", "rms_norm": "norm", "gelu": "mlp", "silu": "mlp"}
 
 
@@ -73,59 +80,89 @@ def restore_checkpoints(
         node.target, node.args, node.kwargs = checkpointed, node.args[1:], {}
 
 
-def _apply_patterns(graph: fx.Graph, surroundings: Surroundings) -> Context:
-    """A pattern that fails is left out and reported: the graph must always run."""
-    failures: dict[Callable[[Context], None], tuple[str, str]] = {}
+def _device_of(graph: fx.Graph) -> torch.device:
+    """Where the graph computes. A GPU's graph may have a few numbers on the CPU."""
+    devices = [nodes.value(node).device for node in graph.nodes if nodes.is_tensor(node)]
+    return next((each for each in reversed(devices) if each.type != "cpu"), torch.device("cpu"))
+
+
+def _apply_patterns(
+    module: fx.GraphModule, graph: fx.Graph, surroundings: Surroundings
+) -> tuple[Context, list[fx.Node]]:
+    """Also gives the ops as they were. A pattern that fails is left out and reported: the graph must always run."""
+    no_kernels = _backend.device_choice(_device_of(graph)).fallback_reason
+    patterns = (
+        *(_WITHOUT_KERNELS if no_kernels else PATTERNS),
+        ("compiled", lambda each: compile_regions(each, module)),
+    )
+    failures: dict[Callable[[Context], None], str] = {}
     while True:
         context = Context(_copy(graph), surroundings)
         normalize(context)
         context.exposes_results = mark_exposed_results(context)
-        for node in context.each():
+        priced = work.price(context.graph)
+        if no_kernels:
+            context.skip(NO_KERNELS, context.graph.output_node(), f"mfuse's kernels cannot run here: {no_kernels}")
+        for node in () if no_kernels else context.each():
             if node.meta.get(nodes.FROZEN) and (kind := _KIND_OF_OP.get(spellings.read(node).name)):
                 context.skip(kind, node, node.meta[nodes.FROZEN])
-        for kind, pattern in PATTERNS:
+        for kind, pattern in patterns:
             if pattern in failures:
-                context.skip(kind, context.graph.output_node(), failures[pattern][1])
+                context.skip(kind, context.graph.output_node(), failures[pattern])
                 continue
             try:
                 pattern(context)
                 context.graph.lint()
             except Exception as error:
-                failures[pattern] = kind, f"mfuse failed while looking for it: {type(error).__name__}: {error}"
+                failures[pattern] = f"mfuse failed while looking for it: {blame.headline(error)}"
                 break
         else:
-            return context
+            context.failures = list(failures.values())
+            return context, priced
 
 
-def rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[..., Any]:
+def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[..., Any]:
     graph = _copy(module.graph)
     respell_custom_activations(module, graph)
     note_function_bodies(module, graph)
+    restore_grouped_products(graph)
     inner = surroundings._replace(vocabularies=None, break_before=None, break_after=None, is_whole_forward=False)
     restore_checkpoints(module, graph, lambda body: rewrite(body, inner))
-    context = _apply_patterns(graph, surroundings)
-    restore_grouped_products(context.graph)
-    with_replay = None if context.exposes_results else replayer_for(context.graph)
+    context, priced = _apply_patterns(module, graph, surroundings)
+    device, is_pure, costs = _device_of(context.graph), obstacle_in(context.graph) is None, work.by_fate(priced)
+    with_replay = replayer_for(context.graph, device, _EXPOSED if context.exposes_results else None)
+    start = context.site("", "", priced[0]) if priced else None
     mark_modules(context.graph, context.module_of)
     for node in context.graph.nodes:
         node.meta.clear()
-    forward = with_module_ranges(fx.GraphModule(module, context.graph).forward)
-    forward = forward if with_replay is None else with_replay(forward)
-    skips = context.skips
+    fused = fx.GraphModule(module, context.graph)
+    _log.show("graph", "the fused graph", lambda: fused.code)
+    forward = with_module_ranges(fused.forward)
+    skips, failures = context.skips, context.failures
     breaks = [
         dataclasses.replace(found, cost=tuple(dict.fromkeys(context.costs[found])))
         for found in (surroundings.break_before, surroundings.break_after)
         if found is not None
     ]
-    if not skips and not breaks:
-        return forward
 
-    def report_and_run(*args: Any) -> Any:
-        if running.scope is not None:
-            for found in breaks:
-                running.scope.note_break(found)
+    def report(scope: Scope) -> None:
+        for found in breaks:
+            scope.note_break(found)
         for site, reason in skips:
-            site.skip(reason)
-        return forward(*args)
+            scope.note(site, reason)
+        for failure in failures:
+            scope.ledger.warn(failure)
+        scope.note_work(start and (start.module, start.source), costs)
 
-    return report_and_run
+    ways = Ways(forward if with_replay is None else with_replay(forward), forward, module.forward)
+    return FusedGraph(ways, report, device, is_pure=is_pure).__call__
+
+
+def rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[..., Any]:
+    _log.show("graph", "a captured graph", lambda: module.code)
+    try:
+        return _rewrite(module, surroundings)
+    except Exception as error:
+        if blame.is_from_a_signal(error):
+            raise
+        return unfused(module.forward, error)

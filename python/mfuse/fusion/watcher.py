@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -10,16 +10,21 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mfuse import _sharding, _torch
-from mfuse.fusion import deferred, tied
+from mfuse.fusion import deferred, tied, work
 from mfuse.fusion.deferred_loss import REPLACEMENT
+from mfuse.fusion.fused_graph import is_ours
 from mfuse.fusion.graph.evaluate import default_rms_eps
 from mfuse.fusion.graph.spellings import linear_einsum
 from mfuse.fusion.ledger import Site, running
 from mfuse.fusion.patterns.unfused import experts
 from mfuse.fusion.sources import calling_line
-from mfuse.ops import norm
+from mfuse.ops import _backend, norm
 from mfuse.ops._backend import PLAIN_TYPES
 from mfuse.ops._layout import product_dtype
+from mfuse.run import blame
+
+if TYPE_CHECKING:
+    from mfuse.fusion.capture import Call
 
 _INLINE_NORM = "it is written out between the blocks; as a module of its own it would be fused"
 _NOT_CAPTURED = (
@@ -101,19 +106,38 @@ def _norm_dtype(kind: int, device: torch.device, dtype: torch.dtype, vectors: An
 class Watcher(TorchFunctionMode):
     """Active while one watched module's forward runs."""
 
-    def __init__(self, vocabularies: frozenset[int] | None) -> None:
+    def __init__(self, vocabularies: frozenset[int] | None, *, swaps: bool = True) -> None:
         super().__init__()
-        self._vocabularies = vocabularies
+        self._vocabularies, self._swaps = vocabularies, swaps
         self._hooks = _saved_tensor_hooks()
+        self._costs = work.new_tally()
+
+    def _swapped(self, func: Any, args: Any, kwargs: Any) -> Any:
+        # A checkpoint opened inside this forward is replayed without us, and must save the same tensors then.
+        if _saved_tensor_hooks() != self._hooks:
+            return None
+        first = next((each for each in (*args, *kwargs.values()) if type(each) in PLAIN_TYPES), None)
+        if first is not None and _backend.device_choice(first.device).fallback_reason:
+            return None
+        try:
+            return _HANDLERS[func](self, *args, **kwargs)
+        except Exception as error:
+            if running.scope is None or running.scope.ledger.rescue is not None or not is_ours(error):
+                raise
+            cause = blame.headline(error)
+        result = func(*args, **kwargs)  # if this fails too, the fault was the model's
+        running.scope.note_failure(cause)
+        return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and func in _HANDLERS:
-            # A checkpoint opened inside this forward is replayed without us, and must save the same tensors then.
-            result = _HANDLERS[func](self, *args, **kwargs) if _saved_tensor_hooks() == self._hooks else None
-            if result is not None:
-                return result
-        return func(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        swapped = self._swapped(func, args, kwargs) if self._swaps and func in _HANDLERS else None
+        result = func(*args, **kwargs) if swapped is None else swapped
+        if self._costs is not None:
+            work.tally(self._costs, getattr(func, "__name__", ""), (args, kwargs), result, is_ours=swapped is not None)
+        return result
 
     def layer_norm(
         self, input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
@@ -206,6 +230,13 @@ _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys((F.grouped_mm, getattr(_torch.aten, "grouped_mm", None)), Watcher.grouped_mm),
     **dict.fromkeys((torch.rsqrt, Tensor.rsqrt), Watcher.rsqrt),
 }
+
+
+def watch(call: "Call", vocabularies: frozenset[int] | None, *, swaps: bool = True) -> Any:
+    if not swaps and not work.is_untallied():  # a mode adds microseconds to each op
+        return call.run()
+    with Watcher(vocabularies, swaps=swaps):
+        return call.run()
 
 
 def suspend() -> Watcher | None:

@@ -3,6 +3,7 @@
 import collections
 import functools
 import threading
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Choice(NamedTuple):
-    backend: str  # "cuda", "cudnn" or "reference"
+    backend: str  # "cuda", "cudnn", "inductor" or "reference"
     fallback_reason: str | None = None  # set when a GPU tensor could not use the kernel
     note: str = ""  # which of several kernels ran, and why
 
@@ -66,9 +67,18 @@ def _device_choice(device: torch.device) -> Choice:
     return KERNEL
 
 
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"mfuse's kernels cannot run here, so PyTorch's own ops take their place: {reason}", stacklevel=2)
+
+
 @_torch.dynamo.mark_constant
 def device_choice(device: torch.device) -> Choice:
-    return _device_choice(device)
+    """It has a `fallback_reason` on an accelerator that the kernels cannot run on."""
+    choice = _device_choice(device)
+    if choice.fallback_reason and device.type != "meta":
+        _warn_once(choice.fallback_reason)
+    return choice
 
 
 @functools.cache

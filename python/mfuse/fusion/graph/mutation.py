@@ -1,7 +1,7 @@
 """In-place ops. One on a fresh temporary is made functional; the others freeze what they could affect."""
 
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -18,27 +18,40 @@ _AUGMENTED = {
     getattr(operator, f"i{name}"): getattr(operator, name if name not in ("and", "or") else f"{name}_")
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 }
+_SCATTERS = ("scatter", "scatter_add", "index_add", "index_put", "index_copy")
+_BLANKS = (
+    "empty",
+    "empty_like",
+    "new_empty",
+    "zeros",
+    "zeros_like",
+    "new_zeros",
+    "full",
+    "full_like",
+    "new_full",
+    "ones",
+    "ones_like",
+    "new_ones",
+)
 _TAKE_INPLACE = {"dropout": 3, "relu": 1, "silu": 1}  # the position of their `inplace` argument
 
 
-def _name(node: Node) -> str:
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+def _tensors(node: Node) -> list[Tensor]:
+    leaves = _torch.pytree.leaves(value(node))
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
 
 
 def _storages(node: Node) -> set[int]:
-    tensors = [
-        leaf for leaf in _torch.pytree.leaves(value(node)) if isinstance(leaf, Tensor) and leaf.layout == torch.strided
-    ]
-    return {_torch.tensors.storage_id(tensor.untyped_storage()) for tensor in tensors}
+    return set(map(_torch.tensors.storage_of, _tensors(node)))
 
 
 def _asks_for_inplace(node: Node) -> bool:
-    position = _TAKE_INPLACE.get(_name(node), len(node.args))
+    position = _TAKE_INPLACE.get(nodes.name_of(node), len(node.args))
     return bool(node.kwargs.get("inplace") or any(node.args[position : position + 1]))
 
 
 def _modifies_first_argument(node: Node) -> bool:
-    name = _name(node)
+    name = nodes.name_of(node)
     if node.op not in ("call_function", "call_method") or not node.args or not nodes.is_tensor(node.args[0]):
         return False
     if node.target in _AUGMENTED or node.target is operator.setitem or _asks_for_inplace(node):
@@ -51,10 +64,15 @@ def _functional_form(node: Node) -> tuple[str, Any, tuple[Any, ...], dict[str, A
     if node.target is operator.setitem:
         return "call_function", spellings.assign, args, kwargs
     if _asks_for_inplace(node):
-        return node.op, node.target, args[: _TAKE_INPLACE.get(_name(node))], kwargs
+        return node.op, node.target, args[: _TAKE_INPLACE.get(nodes.name_of(node))], kwargs
     if node.target in _AUGMENTED:
         return "call_function", _AUGMENTED[node.target], args, kwargs
-    return "call_method", _name(node)[:-1], args, kwargs
+    return "call_method", nodes.name_of(node)[:-1], args, kwargs
+
+
+def _is_fresh(node: Node) -> bool:
+    """Whether one of PyTorch's own ops has made it, so that nothing outside the graph holds it."""
+    return nodes.is_native(node) and not _modifies_first_argument(node) and node.target is not getattr
 
 
 def _make_functional(editor: Editor, node: Node, aliases: list[Node]) -> bool:
@@ -64,11 +82,13 @@ def _make_functional(editor: Editor, node: Node, aliases: list[Node]) -> bool:
     # A result of the same op is the same tensor; any other alias must not be looked at again.
     same = [alias for alias in earlier if value(alias) is value(target)]
     others_live = any(user > node for alias in earlier if alias not in same for user in alias.users)
-    if others_live or not earlier or not all(nodes.op(alias).name for alias in earlier):
+    if others_live or not earlier or not all(nodes.op(alias).name or _is_fresh(alias) for alias in earlier):
         return False
     original = node.op, node.target, node.args, node.kwargs
     node.op, node.target, node.args, node.kwargs = _functional_form(node)
-    if not nodes.op(node).name:
+    # Out of place, a scatter copies all of its target, which is free only while that is one constant.
+    fills_a_blank = nodes.name_of(node) in _SCATTERS and len(earlier) == 1 and nodes.name_of(target) in _BLANKS
+    if not (nodes.op(node).name or fills_a_blank):
         node.op, node.target, node.args, node.kwargs = original
         return False
 
@@ -76,7 +96,11 @@ def _make_functional(editor: Editor, node: Node, aliases: list[Node]) -> bool:
     result = node
     floats = [value(source) for source in node.all_input_nodes if nodes.is_tensor(source)]
     node.meta["example_value"] = example
-    if node.target is not spellings.assign and any(t.dtype not in (example.dtype, torch.bool) for t in floats):
+    if (
+        node.target is not spellings.assign
+        and not fills_a_blank
+        and any(t.dtype not in (example.dtype, torch.bool) for t in floats)
+    ):
         result = editor.splice(node.next, lambda wide: wide.to(example.dtype), node)
         result.meta["example_value"] = example
         editor.redirect(node, result, [user for user in node.users if user is not result])
@@ -86,8 +110,25 @@ def _make_functional(editor: Editor, node: Node, aliases: list[Node]) -> bool:
     return True
 
 
+def _spell_assignments(editor: Editor) -> None:
+    """`x[index].copy_(y)` is `x[index] = y`, where that is a view."""
+    for node in editor.each():
+        if node.target == "copy_" and not node.users and not node.kwargs and len(node.args) == 2:
+            part: Any = node.args[0]
+            call = nodes.op(part)
+            if (
+                call.name == "getitem"
+                and len(part.users) == 1
+                and nodes.is_tensor(call.x)
+                and _storages(part) == _storages(call.x)
+            ):
+                node.op, node.target, node.args = "call_function", operator.setitem, (call.x, call.index, node.args[1])
+                editor.graph.erase_node(part)
+
+
 def settle_mutations(editor: Editor) -> None:
     """After this, a node that is not frozen may be computed later than it was written, with the same result."""
+    _spell_assignments(editor)
     aliases: dict[int, list[Node]] = defaultdict(list)
     storages = {node: _storages(node) for node in editor.each()}
     for node, held in storages.items():
@@ -95,6 +136,8 @@ def settle_mutations(editor: Editor) -> None:
             aliases[storage].append(node)
 
     last_write: dict[int, Node] = {}
+    undone: Counter[int] = Counter()  # the writes to each storage that are now functional
+    unreadable = []
     for node in storages:
         if node.op in ("placeholder", "output"):
             continue
@@ -102,14 +145,15 @@ def settle_mutations(editor: Editor) -> None:
             written = storages.get(node.args[0]) or _storages(node.args[0])  # type: ignore[arg-type]
             if not all(_make_functional(editor, node, aliases[storage]) for storage in written):
                 last_write.update(dict.fromkeys(written, node))
+            elif nodes.op(node).name != "dropout":  # which may not have written at all
+                undone.update(written)
         elif not nodes.op(node).name:
-            # An op that we cannot read may be what changed a tensor's version.
-            for source in node.all_input_nodes:
-                if any(
-                    isinstance(leaf, Tensor) and _torch.tensors.version(leaf)
-                    for leaf in _torch.pytree.leaves(value(source))
-                ):
-                    last_write.update(dict.fromkeys(_storages(source), node))
+            unreadable.append(node)
+    # An op that we cannot read may be what changed a tensor's version.
+    for node in unreadable:
+        for leaf in (leaf for source in node.all_input_nodes for leaf in _tensors(source)):
+            if _torch.tensors.version(leaf) > undone[storage := _torch.tensors.storage_of(leaf)]:
+                last_write[storage] = max(node, last_write.get(storage, node))
 
     for node in editor.each():
         touched = set().union(*(_storages(each) for each in (node, *node.all_input_nodes)))

@@ -1,20 +1,48 @@
 """Questions about a node, answered from its op and from the fake tensor that Dynamo attached to it."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from mfuse import _torch
 from mfuse.fusion.graph import spellings
 from mfuse.fusion.graph.spellings import PERMUTATIONS, UNKNOWN, Op
+from mfuse.fusion.ledger import Site
 
 FROZEN = "mfuse_frozen"  # in a node's meta: why no pattern may take it
 MODULE = "mfuse_module"  # in a fused node's meta: the submodule that a profile gives its work to
 CASTS = "mfuse_casts"  # in a fused node's meta: {input: the dtype that the op casts it to}
+PLAIN_FORM = "mfuse_plain_form"  # in a fused node's meta: a `PlainForm`, if Inductor may take the op over
+USER_COMPILED = "mfuse_user_compiled"  # in a node's meta: its author had it compiled
+_NATIVE_HOMES = ("torch", "_operator", "operator", "math", "builtins")
+
+
+class PlainForm(NamedTuple):
+    function: Callable[..., Any]  # the same in PyTorch's ops
+    site: Site
+
+
+def name_of(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def frames_in(stack_trace: str) -> list[tuple[str, str]]:
+    """The files and lines of a node's stack trace, outermost first."""
+    return re.findall(r'File "([^"]+)", line (\d+)', stack_trace)
+
+
+def is_native(node: Node) -> bool:
+    """Whether it calls one of PyTorch's or Python's own functions, as opposed to another library's op or a subgraph."""
+    if node.op != "call_function" or isinstance(node.target, _torch.aten.HigherOrderOperator):
+        return node.op == "call_method"
+    if isinstance(node.target, _torch.aten.OpOverload | _torch.aten.OpOverloadPacket):
+        return str(node.target).partition(".")[0] in ("aten", "prims")
+    return (getattr(node.target, "__module__", None) or "torch").partition(".")[0] in _NATIVE_HOMES
 
 
 def op(node: Any) -> Op:
@@ -36,7 +64,7 @@ def is_float(node: Any) -> bool:
 
 def carries_gradient(node: Node) -> bool:
     """Whether a gradient could pass through it, if an input wanted one."""
-    name = "" if node.op == "placeholder" else str(getattr(node.target, "__name__", node.target))
+    name = "" if node.op == "placeholder" else name_of(node)
     if name == "detach" or name.startswith("new_") or name.endswith("_like"):
         return False
     leaves = (leaf for leaf in _torch.pytree.leaves(value(node)) if isinstance(leaf, Tensor))
@@ -150,6 +178,15 @@ def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node
 def gradient_path(node: Node) -> list[Node]:
     """The node and all that its gradient could flow back to, in graph order."""
     return reachable(filter(carries_gradient, [node]), lambda each: filter(carries_gradient, each.all_input_nodes))
+
+
+def main_results(graph: Graph) -> dict[Node, Node]:
+    """For each node, the result of the graph with the most ancestors among those that can send it a gradient.
+
+    A node that is not listed may have none, or reach a result through a write in place.
+    """
+    ancestries = filter(None, map(gradient_path, graph.output_node().all_input_nodes))
+    return {node: ancestry[-1] for ancestry in sorted(ancestries, key=len) for node in ancestry}
 
 
 def may_learn(node: Node) -> bool:

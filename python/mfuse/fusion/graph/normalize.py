@@ -73,6 +73,11 @@ def _drop_no_ops(editor: Editor) -> None:
         copies = op(node).keywords.keys() & {"copy", "memory_format"} or any(given is True for given in op(node).rest)
         if keeps_dtype and not copies:
             editor.replace(node, source)
+    # A router widens its operands, and autocast narrows them again.
+    for node in editor.each("linear"):
+        for operand in filter(nodes.is_cast, node.all_input_nodes):
+            if nodes.dtype(op(operand).x) == nodes.dtype(node) and nodes.dtype(operand) == torch.float32:
+                editor.redirect(operand, op(operand).x, [node])
     for node in reversed(list(editor.each())):
         if not _torch.fx.is_erased(node) and op(node).name and not node.users:
             editor.prune(node)

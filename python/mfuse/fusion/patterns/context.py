@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -15,8 +14,6 @@ from mfuse.fusion.ledger import Site
 from mfuse.fusion.report import GraphBreak
 from mfuse.fusion.sources import source_line
 
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-
 
 class Surroundings(NamedTuple):
     """What is known about a graph apart from its nodes."""
@@ -26,6 +23,7 @@ class Surroundings(NamedTuple):
     break_before: GraphBreak | None
     break_after: GraphBreak | None
     is_whole_forward: bool  # its outputs go back to plain Python, not on to other captured code
+    verdicts: dict[tuple[str, ...], bool]  # on whether regions are compiled, shared by the graphs of one code
     module: nn.Module | None = None  # the one that `module_paths` are relative to; only for its structure
 
 
@@ -34,6 +32,7 @@ class Context(Editor):
         super().__init__(graph)
         self.surroundings = surroundings
         self.exposes_results = False
+        self.failures: list[str] = []  # of mfuse itself
         self.skips: list[tuple[Site, str]] = []
         self.costs: dict[GraphBreak, list[str]] = collections.defaultdict(list)
         self._owner = surroundings.module_paths.get(str(id(frame.owner())), "")
@@ -53,7 +52,7 @@ class Context(Editor):
 
     @staticmethod
     def source_of(node: Node) -> str:
-        return source_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
+        return source_line(nodes.frames_in(node.meta.get("stack_trace") or ""))
 
     def site(self, kind: str, detail: str, anchor: Node, *others: Node) -> Site:
         key = kind, self.module_of(anchor, *others), self.source_of(anchor)

@@ -48,16 +48,6 @@ def _family(linear: Node) -> tuple[Any, ...]:
     return call.x, nodes.dtype(linear), weight.dtype, weight.requires_grad, bias, None if joinable else linear
 
 
-def _main_results(context: Context) -> dict[Node, Node]:
-    """For each node, the result of the graph with the most ancestors among those that can send it a gradient.
-
-    A joined product gives all its weights a gradient, so it must not take in one that would have had none. A node
-    that is not listed may have none, or reach a result through a write in place.
-    """
-    ancestries = map(nodes.gradient_path, context.graph.output_node().all_input_nodes)
-    return {node: ancestry[-1] for ancestry in sorted(ancestries, key=len) for node in ancestry}
-
-
 def can_join(context: Context, linears: Sequence[Node]) -> bool:
     parameters = [node for linear in linears for node in (op(linear).weight, op(linear).bias)]
     return len({_family(linear) for linear in linears}) == 1 and context.hoist(parameters, min(linears))
@@ -121,7 +111,8 @@ def _split_stacked_output(context: Context, linear: Node) -> None:
 
 def fuse_projections(context: Context) -> None:
     families: dict[tuple[Any, ...], list[Node]] = collections.defaultdict(list)
-    main_results = _main_results(context)
+    # A joined product gives all its weights a gradient, so it must not take in one that would have had none.
+    main_results = nodes.main_results(context.graph)
     for linear in filter(is_linear, context.each("linear")):
         _split_stacked_output(context, linear)
         parts = _column_parts(linear)

@@ -78,7 +78,7 @@ class _Scores(NamedTuple):
 
     def key(self, sources: Sequence[Any]) -> Hashable | None:
         """Equal keys mean equal masks. None on the CPU, where a fresh look costs no wait."""
-        if _backend.device_choice(self.device).backend != "cuda":
+        if _backend.device_choice(self.device) == _backend.CPU_REFERENCE:
             return None
         stamps = [stamp(source) for source in sources]
         return None if None in stamps else (self, *stamps)

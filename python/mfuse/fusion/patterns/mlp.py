@@ -133,10 +133,14 @@ def _replace(context: Context, x: Node, match: _Match, producer: Node) -> None:
         site.ran()
         return out.to(dtype)
 
+    def plain_activation(x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None) -> Tensor:
+        return activation.reference(x.to(working), x_bias, up, up_bias, name, packing).to(dtype)
+
     fused = context.call(
         result, fused_activation, (x, x_bias, up, up_bias), value(result).to(dtype), module=site.module
     )
     fused.meta[ACTIVATION] = FusedActivation(name, packing, site)
+    fused.meta[nodes.PLAIN_FORM] = nodes.PlainForm(plain_activation, site)
     context.replace_fused(result, fused)
 
 
@@ -152,13 +156,17 @@ def _producer(x: Node) -> Node:
     return x
 
 
+def _is_stack_of_weights(node: Node) -> bool:
+    while nodes.permutation(node) or nodes.is_cast(node):
+        node = op(node).x
+    return isinstance(value(node), torch.nn.Parameter) and nodes.rank(node) == 3
+
+
 def _is_product(node: Node) -> bool:
     """Also an op that we cannot read but that takes a stack of weights, as a grouped product of experts does."""
     if op(node).name:
         return op(node).name in PRODUCTS
-    sources = [op(source).x if nodes.permutation(source) else source for source in node.all_input_nodes]
-    has_stack = any(isinstance(value(source), torch.nn.Parameter) and nodes.rank(source) == 3 for source in sources)
-    return has_stack or node.target is torch.conv1d
+    return any(map(_is_stack_of_weights, node.all_input_nodes)) or node.target is torch.conv1d
 
 
 def _report_near_misses(context: Context) -> None:

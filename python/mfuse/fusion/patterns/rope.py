@@ -19,6 +19,7 @@ from mfuse.fusion.patterns.rope_terms import Table, Term, Trace
 from mfuse.ops import rotary
 
 _WIDEST_HEAD = 1024
+_REPORTED = "it has been reported already"
 
 
 class _Rotation(NamedTuple):
@@ -165,7 +166,7 @@ def _fuse_from(context: Context, x: Node) -> None:
             _replace(context, x, region, rotation)
             if not _torch.fx.is_erased(result):
                 for node in region:
-                    node.meta[nodes.FROZEN] = ""  # already reported
+                    node.meta[nodes.FROZEN] = _REPORTED
             return
 
 
@@ -180,3 +181,6 @@ def fuse_ropes(context: Context) -> None:
             continue
         if 2 <= shape(x)[-1] <= _WIDEST_HEAD and any(map(_may_pair_columns, x.users)):
             _fuse_from(context, x)
+    for node in context.each():
+        if node.meta.get(nodes.FROZEN) is _REPORTED:  # Inductor may still take it
+            del node.meta[nodes.FROZEN]

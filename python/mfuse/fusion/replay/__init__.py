@@ -5,6 +5,7 @@ layer takes the GPU. So each graph is run once on the record, and from then on r
 only allocates and launches. Unlike a CUDA graph, a replay holds no memory and takes any addresses.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,28 +20,36 @@ from mfuse.fusion.ledger import running
 from mfuse.fusion.replay.program import Program, record
 from mfuse.fusion.replay.shelf import Shelf
 from mfuse.ops import _backend, _draws
+from mfuse.run import blame
 
 _MOST_VARIANTS = 4
 _MOST_RESULTS = 4  # each needs a backward pass of its own
-_TRANSPARENT_MODULES = ("torch", "_operator", "operator", "math", "builtins", "mfuse")
-_TRANSPARENT_NAMESPACES = ("aten", "prims", "mfuse")
+_OBSERVED = "selective checkpointing, a dispatch mode or a saved-tensor hook has to see each of its ops"
+_RARE = "its shapes keep changing, and a replay is recorded only for those that come often"
+_CAPTURING = "it met new shapes or another kind of mask while a CUDA graph was being captured"
+_MASKS = f"it has met more than {_MOST_VARIANTS} kinds of mask"
 
 
-def _is_transparent(node: fx.Node) -> bool:
-    """Whether all that the node does passes the dispatcher or one of our launches."""
-    if node.op in ("placeholder", "output"):
-        return True
-    if (
-        nodes.FROZEN in node.meta
-        or nodes.value(node) is None
-        or isinstance(node.target, _torch.aten.HigherOrderOperator)
-    ):
-        return False
-    # Another library's op may have a backward formula in Python, which can read values without the tape's knowing.
-    if isinstance(node.target, _torch.aten.OpOverload | _torch.aten.OpOverloadPacket):
-        return str(node.target).partition(".")[0] in _TRANSPARENT_NAMESPACES
-    home = getattr(node.target, "__module__", None) or "torch"
-    return node.op == "call_method" or (node.op == "call_function" and home.partition(".")[0] in _TRANSPARENT_MODULES)
+def obstacle_in(graph: fx.Graph) -> str | None:
+    """Why the graph may do more than compute its results through the dispatcher and our launches, if it may."""
+    for node in graph.nodes:
+        if node.op in ("placeholder", "output", "get_attr") or node.target in _autocast_switches():
+            continue
+        # Another library's op may have a backward formula in Python, which can read values without the tape's knowing.
+        is_operator = isinstance(node.target, _torch.aten.OpOverload | _torch.aten.OpOverloadPacket)
+        home = str(node.target) if is_operator else getattr(node.target, "__module__", None) or ""
+        if not (nodes.is_native(node) or home.partition(".")[0] == "mfuse"):
+            return f"it calls {node.target if is_operator else nodes.name_of(node)}, whose work mfuse cannot record"
+        if nodes.FROZEN in node.meta:
+            return f"at {nodes.name_of(node)}, {node.meta[nodes.FROZEN] or 'it makes logits'}"
+        if nodes.value(node) is None:
+            return f"it calls {nodes.name_of(node)}, which mfuse cannot record"
+    return None
+
+
+def _autocast_switches() -> tuple[Any, ...]:
+    """A tape holds the casts that they cause."""
+    return _torch.modes.enter_autocast, _torch.modes.exit_autocast
 
 
 def _ambient_settings() -> tuple[Any, ...]:
@@ -57,9 +66,18 @@ class _Replayer:
         self._graph, self._device, self._varying = graph, device, varying
         self._shelf = Shelf()
         self._is_checked = False
-        self._can_record = True
+        self._refusal: str | None = None  # why nothing more is recorded
 
-    def _program_for(self, inputs: Sequence[Any], current: Pass, hooks: Any) -> Program | None:
+    def _record(self, inputs: Sequence[Any]) -> Program | str:
+        try:
+            with reentrant.answer_held():
+                return record(self._graph, inputs, self._device, check=not self._is_checked)
+        except Exception as error:  # a trial leaves no trace, and a fault of the graph shows again op by op
+            if blame.is_from_a_signal(error) or isinstance(error, torch.OutOfMemoryError):
+                raise
+            return f"recording it failed ({blame.headline(error)})"
+
+    def _program_for(self, inputs: Sequence[Any], current: Pass, hooks: Any) -> Program | str:
         varying = (inputs[index] for index in self._varying)
         shapes = ((item.shape, item.stride()) if isinstance(item, Tensor) else item for item in varying)
         # Attention may run differently in the two passes of a reentrant checkpoint than outside one.
@@ -68,64 +86,74 @@ class _Replayer:
         if current is Pass.CHECKPOINTED:
             self._shelf.pin(key, hooks[0])
         if variants is None:
-            return None
+            return self._refusal or _RARE
         for program in variants:
             if program.applies_to(inputs):
                 return program
-        if (
-            not self._can_record
-            or len(variants) == _MOST_VARIANTS
-            or (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing())
-        ):
-            return None
-        with reentrant.answer_held():
-            recorded = record(self._graph, inputs, self._device, check=not self._is_checked)
-        self._is_checked, self._can_record = True, recorded is not None
-        if recorded is not None:
+        if self._refusal is not None or len(variants) == _MOST_VARIANTS:
+            return self._refusal or _MASKS
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return _CAPTURING
+        recorded, self._is_checked = self._record(inputs), True
+        if isinstance(recorded, str):
+            self._refusal = recorded
+        else:
             variants.append(recorded)
         return recorded
 
     def __call__(self, *inputs: Any) -> Any:
         hooks = _torch.autograd.top_saved_tensors_hooks(True)
         current = Pass.PLAIN if hooks is None else pass_under(hooks[0])
-        on_device = self._device.type == "cpu" or _torch.cuda.current_device() == self._device.index
         # Offloading and dispatch modes, selective checkpointing among them, are owed each op and each saved tensor.
-        if current is None or not on_device or _torch.modes.dispatch_depth():
-            return self._graph(*inputs)
+        if current is None or _torch.modes.dispatch_depth():
+            return _op_by_op(self._graph, _OBSERVED, *inputs)
         program = self._program_for(inputs, current, hooks)
-        if program is None:
-            return self._graph(*inputs)
+        if isinstance(program, str):
+            return _op_by_op(self._graph, program, *inputs)
         if running.scope is not None:
             running.scope.note_all(program.notes)
+            running.scope.note_replay(None)
         if program.draws:
             _draws.note(program.draws)
         return program(inputs) if current is Pass.PLAIN else program.under_checkpoint(inputs, current)
 
 
-def replayer_for(graph: fx.Graph) -> Callable[[Callable[..., Any]], Callable[..., Any]] | None:
-    """A wrapper for the graph's function, if the graph is a pure function of a training step."""
+def _op_by_op(graph: Callable[..., Any], reason: str, *inputs: Any) -> Any:
+    if running.scope is not None:
+        running.scope.note_replay(reason)
+    return graph(*inputs)
+
+
+def _obstacle(graph: fx.Graph, tensors: Sequence[Tensor]) -> str | None:
     (results,) = graph.output_node().args
+    if not (isinstance(results, list | tuple) and 0 < len(results) <= _MOST_RESULTS):
+        return f"it has no result, or more than {_MOST_RESULTS}"
+    if not all(map(nodes.is_tensor, results)):
+        return "one of its results is no tensor"
+    out = nodes.value(results[0])
+    if not all(type(t) is type(out) and t.device == out.device and t.numel() != 0 for t in tensors):
+        return "one of its tensors is empty, of a subclass such as DTensor, or on another device"
+    return obstacle_in(graph)
+
+
+def replayer_for(
+    graph: fx.Graph, device: torch.device, obstacle: str | None
+) -> Callable[[Callable[..., Any]], Callable[..., Any]] | None:
+    """A wrapper for the graph's function, which replays it or says why not. None where no graph is ever replayed."""
     examples = [nodes.value(node) for node in graph.find_nodes(op="placeholder")]
-    if not (
-        isinstance(results, list | tuple) and 0 < len(results) <= _MOST_RESULTS and all(map(nodes.is_tensor, results))
-    ):
-        return None
-    out, tensors = nodes.value(results[0]), [example for example in examples if isinstance(example, Tensor)]
+    tensors = [example for example in examples if isinstance(example, Tensor)]
     # Gradients may be off, as in the first pass of a reentrant checkpoint.
     if torch.is_inference_mode_enabled() or not any(tensor.requires_grad for tensor in tensors):
         return None
-    is_plain = all(type(t) is type(out) and t.device == out.device and t.numel() != 0 for t in tensors)
-    if (
-        not is_plain
-        or _backend.device_choice(out.device).backend != "cuda"
-        or not all(map(_is_transparent, graph.nodes))
-    ):
+    if _backend.device_choice(device).backend != "cuda":
         return None
+    if reason := obstacle or _torch.probe.missing("replay") or _obstacle(graph, tensors):
+        return lambda function: functools.partial(_op_by_op, function, reason)
 
     def is_fixed(example: Any) -> bool:
         return isinstance(example, Tensor) and all(
             isinstance(size, int) for size in (*example.shape, *example.stride())
         )
 
-    device, varying = out.device, [index for index, example in enumerate(examples) if not is_fixed(example)]
+    varying = [index for index, example in enumerate(examples) if not is_fixed(example)]
     return lambda function: _Replayer(function, device, varying)

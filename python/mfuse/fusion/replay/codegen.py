@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mfuse import _torch
+from mfuse import _log, _torch
 from mfuse.fusion.replay import products, runs
-from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Lookup, Memory, View, buffers_in
+from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Memory, Opaque, View, buffers_in
 from mfuse.ops import _cublas, _native
 from mfuse.ops._annotation import Label
 
@@ -39,7 +39,7 @@ def _is_seed(entry: Entry, unused: dict[int, View]) -> bool:
     return isinstance(entry, Call) and entry.function is aten.random_.default and entry.args[0].buffer in unused
 
 
-def _pieces(entries: Sequence[Entry]) -> Iterator[Call | Lookup | list[Launch]]:
+def _pieces(entries: Sequence[Entry]) -> Iterator[Call | Opaque | list[Launch]]:
     """Gathers launches into runs. A seed is drawn ahead of its run, which keeps the order of all draws."""
     unused: dict[int, View] = {}
     run: list[Launch] = []
@@ -105,24 +105,22 @@ class _Writer:
             yield f"held.append(empty(({run.scratch_bytes},), (1,), {self.name(torch.uint8)}))"
             addresses[runs.SCRATCH] = "held[-1].data_ptr()"
         packed = f"{self.name(run.pack)}({', '.join(addresses[buffer] for buffer in run.buffers)})"
-        yield f"{self.name(run)}({packed}, stream, show)"
+        yield f"{self.name(run)}({packed}, stream, show)  # {', '.join(each.label.op for each in launches)}"
         yield "del held"
 
-    def statement(self, entry: Call | Lookup) -> str:
-        if isinstance(entry, Lookup):
-            return f"b{entry.result.buffer} = {self.name(entry.fetch)}({self.expression(entry.sources)})"
-        return self._call(entry)
-
-    def _call(self, entry: Call) -> str:
-        arguments = [*map(self.expression, entry.args), *(f"{k}={self.expression(v)}" for k, v in entry.kwargs.items())]
-        function = _BINDINGS.get(entry.function, _torch.aten.cpp_function(entry.function))
-        call = f"{self.name(function)}({', '.join(arguments)})"
+    def statement(self, entry: Call | Opaque) -> str:
+        if isinstance(entry, Opaque):
+            call = f"{self.name(entry.function)}({self.expression(entry.arguments)})"
+        else:
+            keywords = (f"{key}={self.expression(item)}" for key, item in entry.kwargs.items())
+            function = _BINDINGS.get(entry.function, _torch.aten.cpp_function(entry.function))
+            call = f"{self.name(function)}({', '.join([*map(self.expression, entry.args), *keywords])})"
         if not any(entry.results):
             return call
         targets = ", ".join("_" if result is None else f"b{result.buffer}" for result in entry.results)
         return (
             f"{targets} = {call}"
-            if entry.is_single
+            if isinstance(entry, Call) and entry.is_single
             else f"{targets}, = {call}; _ = None"
             if None in entry.results
             else f"{targets}, = {call}"
@@ -158,13 +156,15 @@ def write_function(
         if isinstance(piece, list):
             lines += writer.run(piece, private, allocated)
         else:
-            lines += f"if show: show({writer.name(piece.label)})", writer.statement(piece)
+            lines += f"if show: show({writer.name(piece.label)})", f"{writer.statement(piece)}  # {piece.label.op}"
         lines += (f"del b{buffer}" for buffer in sorted(ending - private))
     lines += map(writer.allocation, sorted(unmade & kept))
     # A tensor that is returned twice must be one object, or autograd would hand its memory to two parameters.
     results = {view: f"r{index}" for index, view in enumerate(returned)}
     lines += [f"{name} = {writer.expression(view)}" for view, name in results.items()]
     lines.append(f"return {', '.join(results[view] for view in returned)},")
-    exec(compile("def replay(given, show):\n    " + "\n    ".join(lines), "<mfuse replay>", "exec"), writer.names)
+    source = "\n    ".join(["def replay(given, show):", *lines])
+    _log.show("replay", "a replayed pass", lambda: source)
+    exec(compile(source, "<mfuse replay>", "exec"), writer.names)
     function: Replay = writer.names["replay"]
     return function

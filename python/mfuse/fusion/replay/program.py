@@ -23,6 +23,9 @@ from mfuse.ops._autograd import first_order
 
 # Attention's backward pass adds with atomics, so two runs differ by a few roundings. A faulty tape is not near at all.
 _AGREEMENT = 0.02
+FAILED_CHECK = "its replay failed the self-check: the results differed from those op by op, or were not finite"
+_UNRECORDABLE = "it has an op that a replay cannot hold, such as one that reads a tensor's values on the host"
+_SHARED = "one of its results shares memory with another tensor"
 
 
 class _Backward(NamedTuple):
@@ -191,7 +194,7 @@ def _stand_ins(inputs: Sequence[Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _trial(device: torch.device) -> Iterator[Notes]:
+def trial(device: torch.device) -> Iterator[Notes]:
     """Leaves random generators, checkpoints and the ledger as they were, and keeps the backward pass on this thread."""
     scope, running.scope = running.scope, Notes()
     try:
@@ -252,8 +255,8 @@ def _is_own(recorder: Recorder, outs: list[View], first_own: int) -> bool:
 
 def record(
     graph: Callable[..., Sequence[Any]], inputs: Sequence[Any], device: torch.device, *, check: bool
-) -> Program | None:
-    """None if the graph does something that a tape cannot hold, or, with `check`, if a replay disagrees with it.
+) -> Program | str:
+    """Or why there is none: the graph does what a tape cannot hold, or, with `check`, a replay disagrees with it.
 
     A backward pass is recorded from each output, and from all together: a cache's entries seldom get a gradient.
     """
@@ -261,11 +264,13 @@ def record(
     recorder = Recorder(inputs, stand_ins, device)
     views = [recorder.new_buffer(item) if isinstance(item, Tensor) else None for item in stand_ins]
     first_own, backwards, trials = len(recorder.buffers), {}, {}
-    with _trial(device) as notes:
+    with trial(device) as notes:
         with recorder, _draws.logged() as draws:
             outs = graph(*stand_ins)
-        if not (recorder.is_faithful and all(type(out) is Tensor and out.is_contiguous() for out in outs)):
-            return None
+        if not recorder.is_faithful:
+            return _UNRECORDABLE
+        if not all(type(out) is Tensor and out.is_contiguous() for out in outs):
+            return "one of its results is not a plain, contiguous tensor"
         forward, out_views = recorder.entries, [recorder.view_of(out) for out in outs]
         learning = tuple(index for index, out in enumerate(outs) if out.requires_grad)
         recorder.in_backward = True
@@ -278,19 +283,21 @@ def record(
             grad_views = [None if grad is None else recorder.view_of(grad) for grad in grads]
             backwards[sources] = _Backward(recorder.entries, out_grad_views, grad_views)
             trials[sources] = out_grads, grads
-    if not recorder.is_faithful or not _is_own(recorder, out_views, first_own):
-        return None
+    if not recorder.is_faithful:
+        return _UNRECORDABLE
+    if not _is_own(recorder, out_views, first_own):
+        return _SHARED
     program = Program(recorder, views, forward, out_views, backwards)
     program.notes, program.draws = notes, draws
     if any(out.buffer in program.saved and out != recorder.buffers[out.buffer] for out in out_views):
-        return None  # autograd would not notice a later change to the output
+        return _SHARED  # autograd would not notice a later change to the output
     if check:
-        with _trial(device):
+        with trial(device):
             replayed = program(stand_ins)
             if not all(_agree([out], [again]) for out, again in zip(outs, replayed, strict=True)):
-                return None
+                return FAILED_CHECK
             for sources, (out_grads, grads) in trials.items():
                 starts = [replayed[index] for index in sources]
                 if not _agree(grads, _gradients(starts, stand_ins, out_grads, sources != learning)):
-                    return None
+                    return FAILED_CHECK
     return program

@@ -51,16 +51,16 @@ class Launch(NamedTuple):
     keeps: object = None  # alive, as the fields point into it
 
 
-class Lookup(NamedTuple):
-    """A tensor that depends on the values of some inputs, and that `fetch` keeps for as long as they stay the same."""
+class Opaque(NamedTuple):
+    """A function whose work the tape cannot see: Inductor's code, or a look into what is known of a mask."""
 
-    fetch: Callable[[Sequence[Any]], Tensor]
-    sources: list[Any]
-    result: View
+    function: Callable[[Sequence[Any]], Sequence[Tensor | None]]
+    arguments: list[Any]
+    results: list[View | None]  # None for a result that is no new buffer
     label: Label
 
 
-Entry = Allocation | Call | Launch | Lookup
+Entry = Allocation | Call | Launch | Opaque
 
 
 def _views(item: Any) -> Iterator[View]:
@@ -96,6 +96,13 @@ class Decision(NamedTuple):
 
     decide: Callable[[Sequence[Any]], object]
     outcome: object
+
+
+def _reads_values(func: Any, args: Any) -> bool:
+    """Whether the host gets a value, or a shape that depends on values."""
+    if func is aten.index.Tensor:  # which is tagged so for the sake of its boolean indexes
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return bool(_DEPENDS_ON_VALUES.intersection(func.tags))
 
 
 def _label_of(func: Any, args: Any, result: Any) -> Label:
@@ -167,6 +174,11 @@ class Recorder(_torch.modes.DispatchModeBase):
             return [self._described(item) for item in argument]
         return self.view_of(argument) if isinstance(argument, Tensor) else argument
 
+    def _fresh(self, results: Sequence[Any]) -> list[View | None]:
+        return [
+            self.new_buffer(t) if isinstance(t, Tensor) and self._key(t) not in self._found else None for t in results
+        ]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
@@ -174,7 +186,7 @@ class Recorder(_torch.modes.DispatchModeBase):
         tensors = [leaf for leaf in _torch.pytree.leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
         moves_memory = func.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_)
         is_plain = all(type(t) in PLAIN_TYPES and t.layout == torch.strided for t in tensors)
-        if _DEPENDS_ON_VALUES.intersection(func.tags) or moves_memory or not is_plain:
+        if _reads_values(func, args) or moves_memory or not is_plain:
             self.is_faithful = False
             return result
         if torch.Tag.inplace_view in func.tags:
@@ -183,9 +195,7 @@ class Recorder(_torch.modes.DispatchModeBase):
             plan.choose_fastest(*operands, result)
 
         described = self._described(args), {name: self._described(item) for name, item in kwargs.items()}
-        fresh = [
-            self.new_buffer(t) if isinstance(t, Tensor) and self._key(t) not in self._found else None for t in returned
-        ]
+        fresh = self._fresh(returned)
         self.is_faithful &= not any(isinstance(item, list | tuple) for item in returned)
         if func.overloadpacket in _ALLOCATIONS and fresh[0] is not None and result.device == self.device:
             self.entries.append(Allocation(fresh[0]))
@@ -202,12 +212,24 @@ class Recorder(_torch.modes.DispatchModeBase):
                 self.is_faithful &= view.offset * view.dtype.itemsize % _cublas.ALIGNMENT == 0
         self.entries.append(Launch(kernel, described, self._placed(label)))
 
+    def ran(self, function: Callable[[Sequence[Any]], Any], arguments: Sequence[Any], label: Label) -> Any:
+        """Runs `function(arguments)` off the record, and again in each replay, where it must give the same layouts."""
+        with _torch.modes.without_dispatch_modes():
+            results = function(arguments)
+        described, fresh = self._described(arguments), self._fresh(results)
+        # Another result may lie in the same memory, which a copy made for the sake of alignment would not hold.
+        self.is_faithful &= not any(
+            view and t.data_ptr() % _cublas.ALIGNMENT for view, t in zip(fresh, results, strict=True)
+        )
+        self.entries.append(Opaque(function, described, fresh, self._placed(label)))
+        return results
+
     def looked_up(self, sources: Sequence[Any], fetch: Callable[[Sequence[Any]], Tensor]) -> Tensor:
-        """Runs `fetch(sources)` off the record, and again in each replay, where it must give the same shape."""
+        """A tensor that depends on the sources' values, and that `fetch` keeps for as long as they stay the same."""
         with _torch.modes.without_dispatch_modes():
             result = fetch(sources)
-        label = self._placed(Label("lookup"))
-        self.entries.append(Lookup(fetch, self._described(sources), self.new_buffer(result), label))
+        described, label = self._described(sources), self._placed(Label("lookup"))
+        self.entries.append(Opaque(lambda given: [fetch(given)], described, [self.new_buffer(result)], label))
         return result
 
     def decided(self, sources: Sequence[Any], decide: Callable[[Sequence[Any]], Any]) -> Any:

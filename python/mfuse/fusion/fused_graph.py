@@ -1,0 +1,95 @@
+"""What runs in place of a captured graph. If mfuse itself fails, the graph runs as it was captured, with a warning."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from mfuse import _torch
+from mfuse.fusion import reentrant
+from mfuse.fusion.ledger import FusionError, Scope, running
+from mfuse.fusion.replay.program import trial
+from mfuse.ops import LabelError
+from mfuse.run import blame
+
+Function = Callable[..., Any]
+
+
+def is_ours(error: Exception) -> bool:
+    """Whether running unfused may help. A model that has run out of memory would only need more."""
+    is_meant = isinstance(error, FusionError | LabelError | torch.OutOfMemoryError)
+    return not is_meant and _torch.autograd.graph_task_id() == -1 and blame.is_from_the_fusion(error)
+
+
+def unfused(captured: Function, error: Exception) -> Function:
+    cause = blame.headline(error)
+
+    def run(*inputs: Any) -> Any:
+        results = captured(*inputs)  # if this fails too, the fault was the model's
+        if running.scope is not None:
+            running.scope.note_failure(cause)
+        return results
+
+    return run
+
+
+class Ways(NamedTuple):
+    fastest: Function
+    op_by_op: Function
+    captured: Function
+
+
+class FusedGraph:
+    def __init__(self, ways: Ways, report: Callable[[Scope], None], device: torch.device, *, is_pure: bool) -> None:
+        """`report` is called once for each module that runs it. A graph that `is_pure` can be run twice."""
+        self._function, self._op_by_op, self._captured = ways
+        self._report = report
+        self._device, self._is_pure = device, is_pure
+        self._gpu = device.index if device.type == "cuda" else None
+        self._has_run = self._has_failed = False
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self._gpu is not None and self._gpu != _torch.cuda.current_device():
+            with torch.cuda.device(self._gpu):
+                return self(*inputs)
+        scope = running.scope
+        if self._has_failed or scope is None:
+            return self._function(*inputs)
+        scope.starts += 1
+        scope.once(self._report)
+        if not self._has_run and self._is_pure and _is_checkpointed():
+            return self._rehearsed(scope, inputs)
+        try:
+            results = self._function(*inputs)
+        except Exception as error:
+            if not self._is_pure or _is_checkpointed() or not self._may_rescue(scope, error):
+                raise
+            rescue = unfused(self._captured, error)
+        else:
+            self._has_run = True
+            return results
+        return self._from_now_on(rescue, inputs)
+
+    def _may_rescue(self, scope: Scope, error: Exception) -> bool:
+        return is_ours(error) and scope.ledger.rescue is None
+
+    def _from_now_on(self, rescue: Function, inputs: Sequence[Any]) -> Any:
+        results = rescue(*inputs)
+        self._function, self._has_failed = rescue, True
+        return results
+
+    def _rehearsed(self, scope: Scope, inputs: Sequence[Any]) -> Any:
+        """A checkpoint could not recompute a pass that was begun twice, so a failure has to show before that."""
+        try:
+            with reentrant.answer_held(), _torch.modes.without_dispatch_modes(), trial(self._device):
+                self._op_by_op(*inputs)
+        except Exception as error:
+            if not self._may_rescue(scope, error):
+                raise
+            return self._from_now_on(unfused(self._captured, error), inputs)
+        self._has_run = True
+        return self._function(*inputs)
+
+
+def _is_checkpointed() -> bool:
+    return _torch.autograd.top_saved_tensors_hooks(True) is not None or reentrant.in_either_pass()

@@ -1,0 +1,114 @@
+"""Hands what no pattern has claimed to Inductor, so that a fused block is never behind a compiled one.
+
+A region is a stretch of memory-bound ops between the GEMMs and our kernels. GEMMs, random draws, sorts and writes in
+place stay outside it, and so run as they would without it. FlexAttention, which has a kernel only where it is
+compiled, is a region by itself.
+
+    steps.py      which nodes may be in a region
+    partition.py  which of them go together, and whether that pays
+    region.py     the autograd function that takes their place
+    passes.py     its forward and backward pass
+    variants.py   a pass, compiled for each layout of its tensors
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+from torch.fx import Node
+
+from mfuse._torch import inductor
+from mfuse.fusion import work
+from mfuse.fusion.graph import nodes
+from mfuse.fusion.graph.nodes import value
+from mfuse.fusion.ledger import Site
+from mfuse.fusion.patterns.context import Context
+from mfuse.fusion.regions.partition import Group, regions_of
+from mfuse.fusion.regions.region import Region
+from mfuse.fusion.regions.steps import Kind
+
+VARIABLE = "MFUSE_COMPILE"
+_MOST_NAMED_OPS = 6
+
+
+def is_turned_on() -> bool:
+    setting = os.environ.get(VARIABLE) or "1"
+    if setting not in ("0", "1"):
+        raise ValueError(f"{VARIABLE} must be 0 or 1, not {setting!r}")
+    return setting == "1"
+
+
+def _function(
+    root: fx.GraphModule, inputs: Sequence[Node], members: Sequence[Node], outs: Sequence[Node], *, is_plain: bool
+) -> Callable[..., Sequence[Tensor]]:
+    """With `is_plain`, it has PyTorch's ops in place of our kernels, and does the casts that its users would."""
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
+    for node in members:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].meta.clear()
+        if is_plain and nodes.PLAIN_FORM in node.meta:
+            copies[node].target = node.meta[nodes.PLAIN_FORM].function
+    for out in outs if is_plain else ():
+        if (dtype := nodes.needed_dtype(out)) != nodes.dtype(out):
+            copies[out] = graph.call_method("to", (copies[out], dtype))
+    graph.output([copies[out] for out in outs])
+    return fx.GraphModule(root, graph).forward
+
+
+def _replace(
+    context: Context, root: fx.GraphModule, members: Sequence[Node], outs: Sequence[Node], last: Node, sites: list[Site]
+) -> None:
+    inside = set(members)
+    inputs = list(dict.fromkeys(source for node in members for source in node.all_input_nodes if source not in inside))
+    plain, uncompiled = (_function(root, inputs, members, outs, is_plain=each) for each in (True, False))
+    examples = list(map(value, inputs)), list(map(value, outs))
+    sites[0].cost = sum(node.meta[work.COST].bytes for node in members if work.COST in node.meta)
+    region = Region(plain, uncompiled, examples, sites, is_attention=inductor.is_flex_attention(last.target))
+
+    def compiled_region(*inputs: Any) -> Sequence[Tensor]:
+        return region(*inputs)
+
+    # A region that is made later must not narrow what this one reads at its full width.
+    results = context.call(last, compiled_region, inputs, tuple(examples[1]), module=sites[0].module)
+    for index, out in enumerate(outs):
+        context.redirect(out, context.item(results, index), [user for user in out.users if user not in inside])
+    # Views of a result may have stood before the region's last step, though nothing has used them by then.
+    items = list(results.users)
+    early = nodes.reachable(items, lambda node: (user for user in node.users if user < results))
+    for node in reversed([*items, *(node for node in early if node not in items)]):
+        results.append(node)
+    for node in reversed(members):
+        if not node.users:  # a subgraph may serve another call too
+            node.meta.pop(work.COST, None)  # the site has it now
+            context.graph.erase_node(node)
+
+
+def _sites(context: Context, group: Group) -> list[Site]:
+    steps = [step for step in reversed(group.steps) if step.kind is not Kind.FREE]
+    kernels = [step.node.meta[nodes.PLAIN_FORM].site for step in steps if step.kind is Kind.KERNEL]
+    own = [step.node for step in steps if step.kind is not Kind.KERNEL]
+    names = ("index" if name == "getitem" else name for name in map(nodes.name_of, own))
+    listed = list(dict.fromkeys([*(site.kind for site in kernels), *names]))
+    detail = ", ".join(listed[:_MOST_NAMED_OPS] + ["..."] * (len(listed) > _MOST_NAMED_OPS))
+    return [context.site("compiled", detail, *own), *kernels]
+
+
+def _keep_flex_attention(context: Context, root: fx.GraphModule) -> None:
+    for node in context.each():
+        if inductor.is_flex_attention(node.target) and nodes.FROZEN not in node.meta:
+            subgraphs = [source for source in node.all_input_nodes if source.op == "get_attr"]
+            taken = list(node.users)
+            outs = [context.item(node, index) for index in range(len(value(node)))]
+            for item in taken:
+                context.replace(item, outs[item.args[1]])  # type: ignore[index]
+            sites = [context.site("compiled", "flex_attention", node)]
+            _replace(context, root, sorted([*subgraphs, node, *outs]), outs, node, sites)
+
+
+def compile_regions(context: Context, root: fx.GraphModule) -> None:
+    """`root` holds the graph's subgraphs."""
+    for group in regions_of(context.graph, context.surroundings.verdicts) if is_turned_on() else ():
+        _replace(context, root, group.members, group.outputs, group.last, _sites(context, group))
+    _keep_flex_attention(context, root)

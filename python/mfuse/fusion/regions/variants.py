@@ -1,0 +1,166 @@
+"""A function of tensors, compiled when it first meets each layout. A size that is known to vary becomes a symbol."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from mfuse import _log, _torch
+from mfuse._torch import fake, inductor
+from mfuse.fusion.checkpoint_passes import hooks_put_aside
+
+Compiled = Callable[[Sequence[Any]], Sequence[Tensor]]
+_MOST_VARIANTS = 8
+_MOST_LAYOUTS = 4096
+
+
+class Varying(NamedTuple):
+    """The axes of an argument whose sizes, and whose strides, Dynamo saw change. A number is its own size 0."""
+
+    sizes: frozenset[int] = frozenset()
+    strides: frozenset[int] = frozenset()
+
+    @classmethod
+    def of(cls, example: Any) -> "Varying":
+        def axes(numbers: Sequence[Any]) -> frozenset[int]:
+            return frozenset(axis for axis, number in enumerate(numbers) if fake.is_symbolic(number))
+
+        return cls(axes(example.shape), axes(example.stride())) if isinstance(example, Tensor) else cls(axes([example]))
+
+
+class Unavailable(Exception):
+    """Inductor has no code for this call. The message says why."""
+
+
+def _numbers(arguments: Sequence[Any]) -> list[Any]:
+    """All sizes and strides, apart from the meaningless stride of an axis of size 1."""
+    numbers = []
+    for each in arguments:
+        if isinstance(each, Tensor):
+            strides = zip(each.shape, each.stride(), strict=True)
+            numbers += [*each.shape, *(0 if fake.hint(size) == 1 else stride for size, stride in strides)]
+        else:
+            numbers.append(each)
+    return numbers
+
+
+def _fake_of(tracer: inductor.Tracer, real: Any, varying: Varying) -> Any:
+    if not isinstance(real, Tensor):
+        return tracer.symbol(real) if varying.sizes else real
+    sizes = [tracer.symbol(size) if axis in varying.sizes else size for axis, size in enumerate(real.shape)]
+    strides: list[Any] = list(real.stride())
+    extent: Any = 1  # of the axes that lie inside this one
+    for axis in sorted(range(real.dim()), key=lambda axis: (real.stride(axis), -axis)):
+        if real.shape[axis] == 1 or real.stride(axis) == fake.hint(extent):
+            strides[axis] = extent
+        elif fake.is_symbolic(extent) or axis in varying.strides:
+            strides[axis] = tracer.symbol(real.stride(axis))
+        if real.shape[axis] != 1 and real.stride(axis):
+            extent = strides[axis] * sizes[axis]
+    return tracer.tensor(sizes, strides, real)
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """The first call may come from a checkpoint, a tape, or a backward pass."""
+    with (
+        _torch.modes.without_dispatch_modes(),
+        hooks_put_aside(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autograd.set_detect_anomaly(False),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+
+
+class _Variant(NamedTuple):
+    holds: Callable[[Sequence[int]], bool]
+    compiled: Callable[[list[Any]], Sequence[Tensor]]
+    symbols: list[int]  # where each stands among the arguments' numbers
+
+
+class Variants:
+    def __init__(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        varying: Sequence[Varying],
+        edit: Callable[[fx.GraphModule], None] | None = None,
+    ) -> None:
+        """`edit` may change each trace before it is compiled."""
+        self._function, self._varying, self._edit = function, varying, edit
+        self._variants: list[tuple[Hashable, _Variant]] = []
+        self._known: dict[Hashable, Compiled] = {}
+        self._failure: str | None = None
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._variants)
+
+    def _traced(self, tracer: inductor.Tracer, arguments: Sequence[Any]) -> tuple[fx.GraphModule, list[Any], list[int]]:
+        """The trace, the fakes of the arguments, and the places of the symbols, which the trace takes first."""
+        fakes = [_fake_of(tracer, real, varying) for real, varying in zip(arguments, self._varying, strict=True)]
+        numbers = _numbers(fakes)
+        places = list({str(n): at for at, n in enumerate(numbers) if fake.is_symbol(n)}.values())
+        traced = tracer.trace(
+            lambda *given: self._function(*given[len(places) :]), [*(numbers[at] for at in places), *fakes]
+        )
+        if self._edit is not None:
+            self._edit(traced)
+        return traced, fakes, places
+
+    def arguments_read(self, arguments: Sequence[Any]) -> list[bool]:
+        """Which arguments' values the results depend on."""
+        tracer = inductor.Tracer()
+        with _undisturbed(), tracer.active():
+            traced, _, places = self._traced(tracer, arguments)
+        return [bool(node.users) for node in traced.graph.find_nodes(op="placeholder")[len(places) :]]
+
+    def _compile(self, arguments: Sequence[Any]) -> _Variant:
+        tracer = inductor.Tracer()
+        with _undisturbed(), tracer.active():
+            traced, fakes, places = self._traced(tracer, arguments)
+            numbers = _numbers(fakes)
+            compiled = tracer.compile(traced, [*(numbers[at] for at in places), *fakes])
+            _log.show("graph", "Inductor's code", lambda: inductor.source_of(compiled))
+            return _Variant(tracer.guard(numbers), compiled, places)
+
+    def _new_variant(self, arguments: Sequence[Any]) -> _Variant:
+        if self._failure is not None:
+            raise Unavailable(self._failure)
+        if len(self._variants) == _MOST_VARIANTS:
+            raise Unavailable(f"it has been compiled for {_MOST_VARIANTS} layouts of its tensors, and met another")
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise Unavailable("it met a new layout of its tensors while a CUDA graph was being captured")
+        try:
+            return self._compile(arguments)
+        except Exception as error:
+            self._failure = f"Inductor failed: {inductor.cause_of(error)}"
+            raise Unavailable(self._failure) from error
+
+    def compiled_for(self, arguments: Sequence[Any]) -> Compiled:
+        """The code for arguments with these very sizes and strides."""
+        layout = (
+            torch.are_deterministic_algorithms_enabled(),
+            *[(a.shape, a.stride(), a.dtype) if isinstance(a, Tensor) else a for a in arguments],
+        )
+        known = self._known.get(layout)
+        if known is not None:
+            return known
+        kinds = layout[0], *((a.dim(), a.dtype) for a in arguments if isinstance(a, Tensor))
+        numbers = _numbers(arguments)
+        variant = next((each for own, each in self._variants if own == kinds and each.holds(numbers)), None)
+        if variant is None:
+            variant = self._new_variant(arguments)
+            self._variants.append((kinds, variant))
+        if len(self._known) == _MOST_LAYOUTS:
+            self._known.clear()
+        self._known[layout] = functools.partial(_call, variant.compiled, [numbers[at] for at in variant.symbols])
+        return self._known[layout]
+
+
+def _call(compiled: Callable[[list[Any]], Sequence[Tensor]], symbols: list[int], arguments: Sequence[Any]) -> Any:
+    return compiled([*symbols, *arguments])
