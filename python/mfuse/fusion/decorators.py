@@ -9,6 +9,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from mfuse import _torch
+
 Function = Callable[..., Any]
 
 
@@ -34,12 +36,28 @@ def undecorated(function: Function) -> Function:
     return function if inner is None else undecorated(inner)
 
 
+class _Replacement:
+    """It passes for the function, whose name, code or signature a decorator may look at in each call."""
+
+    def __init__(self, function: Function, replacement: Function) -> None:
+        self.__wrapped__, self._replacement = function, replacement
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._replacement(*args, **kwargs)
+
+
 def redecorated(function: Any, replacement: Function) -> Function:
     """A copy of the function's decorators, around `replacement`. It shares all their other variables."""
     inner = _inner(function)
     if inner is None:
-        return replacement
+        return _Replacement(function, replacement)
     cells = [types.CellType(redecorated(inner, replacement)) if _holds(c, inner) else c for c in function.__closure__]
     copy = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
     copy.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(copy, function, updated=["__dict__"])
+
+
+_torch.dynamo.never_compile(_Replacement.__call__.__code__)
