@@ -36,8 +36,8 @@ void print_text(const std::vector<Check>& checks) {
     std::string gpus;
     for (const int index : check.gpus) gpus += fmt::format("{}{}", gpus.empty() ? "GPU " : ",", index);
     const char* answer = check.works == true ? "yes" : "no";
-    fmt::print("{:9}{:5}{}{}{}\n", check.name, check.works.has_value() ? answer : "n/a", gpus, gpus.empty() ? "" : ": ",
-               printable(check.detail));
+    fmt::print("{:14}{:5}{}{}{}\n", check.name, check.works.has_value() ? answer : "n/a", gpus,
+               gpus.empty() ? "" : ": ", printable(check.detail));
   }
 }
 

@@ -16,11 +16,27 @@
 namespace mfuse::nvidia::doctor {
 namespace {
 
-// Importing torch takes seconds, so this only runs the file that holds its version.
+struct Release {
+  int major;
+  int minor;
+
+  [[nodiscard]] std::string name() const { return fmt::format("{}.{}", major, minor); }
+};
+
+// The oldest release that mfuse supports, and the newest that its tests have run on.
+struct Tested {
+  Release oldest;
+  Release newest;
+};
+
+constexpr Tested kTorch = {{2, 11}, {2, 16}};
+constexpr Tested kTransformers = {{5, 17}, {5, 27}};
+
+// Importing torch or transformers takes seconds, so this only reads the files that hold their versions.
 constexpr const char* kProbe = R"(
 import sys
 sys.path[:] = filter(None, sys.path)
-import importlib.util, json, os, platform, runpy
+import importlib.util, json, os, platform, re, runpy
 found = {"python": platform.python_version(), "executable": sys.executable}
 if importlib.util.find_spec("mfuse"):
     found["mfuse"] = True
@@ -28,6 +44,11 @@ torch = importlib.util.find_spec("torch")
 if torch and torch.origin:
     version = runpy.run_path(os.path.join(os.path.dirname(torch.origin), "version.py"))
     found.update(torch=version["__version__"], cuda=version["cuda"])
+transformers = importlib.util.find_spec("transformers")
+if transformers and transformers.origin:
+    with open(transformers.origin, encoding="utf-8") as file:
+        version = re.search(r'^__version__ = .([\w.+]+)', file.read(), re.MULTILINE)
+    found["transformers"] = version[1] if version else ""
 print(json.dumps(found))
 )";
 
@@ -70,13 +91,33 @@ Check check_interpreter(const json::Value& found) {
   return {"python", true, which};
 }
 
+// A newer release will probably work, which is neither a yes nor a no.
+Check check_release(const std::string& name, const std::string& version, const std::string& found, Tested tested) {
+  if (!is_at_least(version, tested.oldest.major, tested.oldest.minor)) {
+    return {name, false, fmt::format("{}; mfuse needs {} or newer", found, tested.oldest.name())};
+  }
+  if (is_at_least(version, tested.newest.major, tested.newest.minor + 1)) {
+    return {name, std::nullopt,
+            fmt::format("{}; mfuse is tested up to {}, so check mfuse.explain(model)", found, tested.newest.name())};
+  }
+  return {name, true, found};
+}
+
 Check check_torch(const json::Value& found) {
   const auto version = json::string(found, "torch");
   const auto cuda = json::string(found, "cuda");
   if (!version) return {"torch", false, "not installed; fuse, profile and Meter need it"};
-  if (!is_at_least(*version, 2, 11)) return {"torch", false, *version + "; mfuse needs 2.11 or newer"};
-  if (!cuda) return {"torch", false, *version + ", built without CUDA; the fused ops will run their references"};
-  return {"torch", true, fmt::format("{}, for CUDA {}", *version, *cuda)};
+  if (cuda) return check_release("torch", *version, fmt::format("{}, for CUDA {}", *version, *cuda), kTorch);
+  Check check = check_release("torch", *version, *version + ", built without CUDA, so no kernel of ours runs", kTorch);
+  check.works = false;
+  return check;
+}
+
+Check check_transformers(const json::Value& found) {
+  const auto version = json::string(found, "transformers");
+  if (!version) return {"transformers", std::nullopt, "not installed; only Hugging Face models need it"};
+  if (version->empty()) return {"transformers", std::nullopt, "installed, but it does not state its version"};
+  return check_release("transformers", *version, *version, kTransformers);
 }
 
 }  // namespace
@@ -86,7 +127,7 @@ std::vector<Check> check_python(const std::string& python) {
     const std::string output = probe_output(python);
     // A site's start-up files may print before the probe does.
     const auto found = json::parse(split(trimmed(output), '\n').back(), "its answer");
-    return {check_interpreter(found), check_torch(found)};
+    return {check_interpreter(found), check_torch(found), check_transformers(found)};
   } catch (const std::runtime_error& error) {
     return {{"python", false, fmt::format("{} does not run ({}); MFUSE_PYTHON names another", python, error.what())}};
   }

@@ -1,5 +1,6 @@
 import json
 import sys
+import venv
 
 import pytest
 import torch
@@ -26,7 +27,8 @@ def test_everything_works_on_eight_h100s(machine):
     checks = machine.json("doctor")["checks"]
     of_gpus = {check["name"]: check["works"] for check in checks if check["gpus"] == list(range(8))}
     assert of_gpus == dict.fromkeys(["gpu", "nvml", "gpm", "cupti", "peak", "kernels"], True)
-    assert [check["name"] for check in checks if not check["gpus"]] == ["driver", "dcgm", "python", "torch"]
+    of_the_machine = [check["name"] for check in checks if not check["gpus"]]
+    assert of_the_machine == ["driver", "dcgm", "python", "torch", "transformers"]
     assert checks[0]["detail"] == "580.95.05, for CUDA 13.0"
 
 
@@ -48,6 +50,7 @@ def test_each_gpu_gets_its_own_answer(machine):
     for start in ["gpm yes GPU 0:", "gpm no GPU 1:", "peak no GPU 1", "kernels no GPU 1: compute capability 7.0"]:
         assert any(line.startswith(start) for line in lines), start
     assert "nvml no GPU 2: the GPU does not answer (GPU is lost)" in lines
+    assert any(line.startswith("transformers yes ") for line in lines)
     assert (done.returncode, "\x1b" in done.stdout) == (0, False)
 
 
@@ -64,15 +67,54 @@ def test_without_a_driver_the_rest_is_still_checked(machine):
 
 
 @pytest.mark.parametrize(
-    ("version", "cuda", "works"), [("2.9.1", "12.8", False), ("2.11.0+cpu", None, False), ("3.0.0", "13.0", True)]
+    ("version", "cuda", "works", "advice"),
+    [
+        ("2.9.1", "12.8", False, "needs 2.11 or newer"),
+        ("2.11.0+cpu", None, False, "without CUDA"),
+        ("2.16.3", "13.0", True, "for CUDA 13.0"),
+        ("2.17.0a0+git1", "13.0", None, "tested up to 2.16"),
+        ("3.0.0", "13.0", None, "tested up to 2.16"),
+    ],
 )
-def test_torch_is_judged_without_being_imported(machine, tmp_path, version, cuda, works):
+def test_torch_is_judged_without_being_imported(machine, tmp_path, version, cuda, works, advice):
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/__init__.py").write_text("raise SystemExit")
     (tmp_path / "torch/version.py").write_text(f"__version__ = {version!r}\ncuda = {cuda!r}\n")
     machine.remove_driver()
     found, detail = checks_of(machine, PYTHONPATH=str(tmp_path))["torch"]
-    assert (found, version in detail) == (works, True)
+    assert (found, version in detail, advice in detail) == (works, True, True)
+
+
+@pytest.mark.parametrize(
+    ("source", "works", "detail"),
+    [
+        ('__version__ = "4.57.1"', False, "4.57.1; mfuse needs 5.17 or newer"),
+        ('__version__ = "5.17.0"', True, "5.17.0"),
+        ('__version__ = "5.28.0.dev0"', None, "5.28.0.dev0; mfuse is tested up to 5.27, so check mfuse.explain(model)"),
+        ("", None, "installed, but it does not state its version"),
+    ],
+)
+def test_transformers_is_judged_without_being_imported(machine, tmp_path, source, works, detail):
+    (tmp_path / "transformers").mkdir()
+    (tmp_path / "transformers/__init__.py").write_text(f"raise SystemExit\n{source}\n")
+    machine.remove_driver()
+    assert checks_of(machine, PYTHONPATH=str(tmp_path))["transformers"] == (works, detail)
+
+
+def test_a_python_without_either_library(machine, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    machine.remove_driver()
+    checks = checks_of(machine, MFUSE_PYTHON=str(tmp_path / "bare/bin/python"), PYTHONPATH="")
+    assert [(checks[name][0], checks[name][1][:13]) for name in ("torch", "transformers")] == [
+        (False, "not installed"),
+        (None, "not installed"),
+    ]
+
+
+def test_the_versions_that_the_tests_run_on_count_as_tested(machine):
+    machine.remove_driver()
+    checks = checks_of(machine)
+    assert checks["transformers"][0] and "mfuse" not in checks["torch"][1]
 
 
 @pytest.mark.parametrize("python", ["no-such-python", "false"])
