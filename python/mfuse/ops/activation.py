@@ -10,6 +10,7 @@ from torch import Tensor
 from mfuse.ops import _backend, _checks
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
+from mfuse.ops._fallback import lacks_kernels, plus
 from mfuse.ops._layout import dtypes_of, empty_vector, even_rows, grad_dtypes, strided_rows, working_dtype
 from mfuse.ops._native import Kernel, launcher, workspace_for
 
@@ -48,6 +49,17 @@ def reference(
     if up is not None:
         out = out * (up.to(dtype) if up_bias is None else up.to(dtype) + up_bias)
     return out.to(x.dtype)
+
+
+def in_pytorch(
+    x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None, name: str, packing: int
+) -> Tensor:
+    if packing != UNPACKED:
+        # The gradient of a split is one concatenation. That of two slices fills and adds two whole tensors.
+        first, second = x.split_with_sizes([x.shape[-1] // 2] * 2, -1)
+        x, up = (first, second) if packing == GATE_FIRST else (second, first)
+    out = FUNCTIONS[name](plus(x, x_bias)).to(x.dtype)  # autocast squares in fp32
+    return out if up is None else out * plus(up, up_bias)
 
 
 @launcher("(Tensor x, Tensor? x_bias, Tensor? up, Tensor? up_bias, int code, int packing) -> Tensor")
@@ -110,7 +122,9 @@ def activate(
     x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None, name: str, packing: int
 ) -> Tensor:
     """`name(x + x_bias) * (up + up_bias)` from checked arguments; `x` and `up` have one dtype."""
-    run: Any = _Activation.apply if _backend.use_kernel("activation", x, x_bias, up, up_bias) else reference
+    run: Any = _Activation.apply
+    if not _backend.use_kernel("activation", x, x_bias, up, up_bias):
+        run = in_pytorch if lacks_kernels(x) else reference
     return run(x, x_bias, up, up_bias, name, packing)  # type: ignore[no-any-return]
 
 

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend
 from mfuse import _torch
 from mfuse.ops import _annotation, _backend, _checks, _draws, flash_choice, flash_kernel, flash_masks
 from mfuse.ops._backend import Choice
+from mfuse.ops._fallback import lacks_kernels
 from mfuse.ops._layout import product_dtype, without_autocast, working_dtype
 from mfuse.ops.flash_kernel import Settings
 from mfuse.ops.flash_masks import Sight
@@ -34,7 +35,7 @@ def kernel_obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
 
 
 def reference(query: Tensor, key: Tensor, value: Tensor, sight: Sight, p: float, scale: float, cap: float) -> Tensor:
-    heads, dtype = query.shape[1], working_dtype(query.dtype)
+    heads, dtype = query.shape[1], query.dtype if lacks_kernels(query) else working_dtype(query.dtype)
     hidden = ~sight.visible(query.shape[2], key.shape[2], query.device)
     with without_autocast(query):
         scores = query.to(dtype) @ repeat_heads(key, heads).to(dtype).mT * scale

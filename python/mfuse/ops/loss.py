@@ -13,6 +13,7 @@ from mfuse import _torch
 from mfuse.ops import _annotation, _backend, _checks, _cublas, head_odds
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
+from mfuse.ops._fallback import lacks_kernels
 from mfuse.ops._layout import product_dtype, without_autocast, working_dtype
 from mfuse.ops._native import Kernel, launcher
 from mfuse.ops.projection import join_columns
@@ -78,11 +79,13 @@ class Spec(NamedTuple):
 
 def start_label_check(labels: Tensor, classes: int, ignore_index: int) -> Callable[[], None]:
     """Returns the function that raises. Calling it after the products are queued keeps the GPU busy while it waits."""
-    if isinstance(labels, _torch.fake.FakeTensor) or labels.numel() == 0:
+    if isinstance(labels, _torch.fake.FakeTensor) or labels.numel() == 0 or labels.is_meta:
         return lambda: None
     if labels.is_cuda and torch.cuda.is_current_stream_capturing():
         return lambda: None  # nothing can be read here; the kernel makes the loss NaN
-    extremes = torch.stack(labels.masked_fill(labels == ignore_index, 0).aminmax()).to("cpu", non_blocking=True)
+    extremes = torch.stack(labels.masked_fill(labels == ignore_index, 0).aminmax()).to(
+        "cpu", non_blocking=labels.is_cuda
+    )
     copied = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
 
     def finish() -> None:
@@ -300,6 +303,19 @@ def reference(hidden: Tensor, head: Head, labels: Tensor | None, spec: Spec) -> 
     return loss, log_sum
 
 
+def in_pytorch(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, spec: Spec) -> Tensor:
+    finish_check = None if torch.compiler.is_compiling() else start_label_check(labels, spec.classes, spec.ignore_index)
+    logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))
+    scores = logits.to(working_dtype(hidden.dtype))
+    scores = scores if spec.scale == 1 else scores * spec.scale
+    scores = scores.tanh() * spec.cap if spec.cap else scores
+    if finish_check is not None:
+        finish_check()
+    return F.cross_entropy(
+        scores, labels, ignore_index=spec.ignore_index, reduction=spec.reduction, label_smoothing=spec.label_smoothing
+    )
+
+
 def head_loss(hidden: Tensor, head: Head, labels: Tensor | None, spec: Spec) -> tuple[Tensor, Tensor]:
     """The loss and each token's log-sum-exp, from checked arguments: a matrix in the head's dtype, and int64 labels."""
     if not _backend.use_kernel("linear_cross_entropy", hidden, head.weight, head.bias):
@@ -350,5 +366,9 @@ def linear_cross_entropy(
     scale, cap = (logit_scale, 0.0) if softcap is None else (logit_scale / softcap, softcap)
     spec = Spec(weight.shape[0], reduction, ignore_index, float(label_smoothing), float(scale), float(cap))
     rows = hidden.reshape(labels.numel(), hidden.shape[-1]).to(dtype)
-    loss, _ = head_loss(rows, Head.of(weight, bias, dtype, snapshot=False), labels.reshape(-1).long(), spec)
+    if lacks_kernels(hidden):
+        _backend.record("linear_cross_entropy", _backend.device_choice(hidden.device))
+        loss = in_pytorch(rows, weight, bias, labels.reshape(-1).long(), spec)
+    else:
+        loss, _ = head_loss(rows, Head.of(weight, bias, dtype, snapshot=False), labels.reshape(-1).long(), spec)
     return loss.view(labels.shape) if reduction == "none" else loss

@@ -11,7 +11,8 @@ from mfuse.ops import _backend, _checks
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
 from mfuse.ops._draws import new_seed
-from mfuse.ops._layout import empty_rows, strided_rows, working_dtype
+from mfuse.ops._fallback import lacks_kernels
+from mfuse.ops._layout import empty_rows, strided_rows, without_autocast, working_dtype
 from mfuse.ops._native import Kernel, launcher
 
 _FORWARD = Kernel("softmax_forward", Label("softmax", "softmax"), tensors=7, pointers=2, scalars="3d")
@@ -25,6 +26,19 @@ def reference(
     if mask is not None:
         logits = logits.masked_fill(mask, fill)
     return F.dropout((logits if bias is None else logits + bias).softmax(-1), p).to(dtype)
+
+
+def in_pytorch(
+    scores: Tensor, mask: Tensor | None, bias: Tensor | None, scale: float, fill: float, p: float, dtype: torch.dtype
+) -> Tensor:
+    if mask is not None and torch.finfo(scores.dtype).max < abs(fill) < math.inf:
+        return reference(scores, mask, bias, scale, fill, p, dtype)
+    logits = scores if scale == 1 else scores * scale
+    logits = logits if mask is None else logits.masked_fill(mask, fill)
+    logits = logits if bias is None else logits + bias
+    with without_autocast(scores):
+        weights = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, dtype)).to(dtype)
+    return F.dropout(weights, p) if p else weights
 
 
 def _inputs(scores: Tensor, mask: Tensor | None, bias: Tensor | None) -> list[Tensor | None]:
@@ -139,5 +153,7 @@ def softmax(
         _checks.floats("bias", bias, scores)
         _checks.broadcasts("bias", bias, scores.shape)
     p, dtype = _checks.dropout("dropout_p", dropout_p, training), _checks.out_dtype(out_dtype, scores.dtype)
-    run: Any = _Softmax.apply if _backend.use_kernel("softmax", scores, mask, bias) else reference
+    run: Any = _Softmax.apply
+    if not _backend.use_kernel("softmax", scores, mask, bias):
+        run = in_pytorch if lacks_kernels(scores) else reference
     return run(scores, mask, bias, float(scale), float(fill), p, dtype)  # type: ignore[no-any-return]

@@ -16,6 +16,7 @@ from mfuse import _torch
 from mfuse.ops import _annotation, _backend, _checks, _native
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
+from mfuse.ops._fallback import lacks_kernels
 from mfuse.ops._layout import dtypes_of, even_rows, grad_dtypes, product_dtype, strided_rows, without_autocast
 from mfuse.ops._native import Kernel, launcher
 from mfuse.ops.activation import CODES, FUNCTIONS, GATE_FIRST, GATE_SECOND, UNPACKED, activate, halves
@@ -218,9 +219,13 @@ def _cast(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return list(weights) if weights[0].dtype == dtype else [_stacked(weights, dtype)]
 
 
+def _pytorch_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
 def _linear(x: Tensor, dtype: torch.dtype, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if weight.dtype == dtype:
-        return F.linear(x.to(dtype), weight, None if bias is None else bias.to(dtype))
+        return _pytorch_linear(x.to(dtype), weight, bias)
     return project(x, dtype, (weight.shape[0],), 1, weight, *([] if bias is None else [bias]))[0]
 
 
@@ -323,6 +328,11 @@ def feed_forward(
 
     spec = Spec(product_dtype(x), activation, UNPACKED if up_weight is None else GATE_FIRST)
     weights = [weight] if up_weight is None else [weight, up_weight]
+    if lacks_kernels(x):
+        rows = x.to(spec.dtype)
+        up = None if up_weight is None else _pytorch_linear(rows, up_weight, up_bias)
+        hidden = activate(_pytorch_linear(rows, weight, bias), None, up, None, activation, UNPACKED)
+        return _pytorch_linear(hidden, down_weight, down_bias)
     if _backend.choose(down_weight, down_bias).backend != "cuda":
         return _linear(_in_two_passes(x, spec, bias, up_bias, *weights), spec.dtype, down_weight, down_bias)
     return narrow(widen(x, spec, out_width, bias, up_bias, *weights), down_weight, down_bias)

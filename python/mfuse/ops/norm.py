@@ -10,8 +10,17 @@ from mfuse.ops import _backend, _checks
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
 from mfuse.ops._draws import new_seed
+from mfuse.ops._fallback import lacks_kernels, plus
 from mfuse.ops._joint_gradient import claim, place_of
-from mfuse.ops._layout import dtypes_of, empty_rows, empty_vector, grad_dtypes, strided_rows, working_dtype
+from mfuse.ops._layout import (
+    dtypes_of,
+    empty_rows,
+    empty_vector,
+    grad_dtypes,
+    strided_rows,
+    without_autocast,
+    working_dtype,
+)
 from mfuse.ops._native import Kernel, launcher, workspace_for
 
 NO_NORM, LAYER_NORM, RMS_NORM = range(3)
@@ -69,6 +78,29 @@ def reference(
     if weight is not None:
         out = out * (weight.to(dtype) + spec.formula.weight_offset)
     return (out if bias is None else out + bias).to(spec.out_dtype), total
+
+
+def in_pytorch(
+    x: Tensor, x_bias: Tensor | None, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, spec: Spec
+) -> tuple[Tensor | None, Tensor]:
+    kind, eps, offset = spec.formula.kind, spec.formula.eps, spec.formula.weight_offset
+    if kind != NO_NORM and (eps == 0 or spec.formula != Formula(kind, eps, weight_offset=offset)):
+        return reference(x, x_bias, residual, weight, bias, spec)
+    total = F.dropout(plus(x, x_bias), spec.dropout_p) if spec.dropout_p else plus(x, x_bias)
+    total = (total if residual is None else total + residual).to(spec.sum_dtype)
+    if kind == NO_NORM:
+        return None, total
+    # PyTorch's norms take one dtype.
+    dtype = torch.promote_types(total.dtype, spec.out_dtype)
+    dtype = dtype if weight is None else torch.promote_types(dtype, weight.dtype)
+    if weight is not None:
+        weight = weight.to(dtype) + offset if offset else weight.to(dtype)
+    with without_autocast(x):
+        if kind == LAYER_NORM:
+            out = F.layer_norm(total.to(dtype), x.shape[-1:], weight, None if bias is None else bias.to(dtype), eps)
+        else:
+            out = plus(F.rms_norm(total.to(dtype), x.shape[-1:], weight, eps), bias)
+    return out.to(spec.out_dtype), total
 
 
 @launcher(
@@ -193,7 +225,9 @@ def add_norm(
 ) -> tuple[Tensor, Tensor]:
     """The norm's output and the sum, from checked arguments. What `spec` does not ask for may be None."""
     op = "dropout_add" if spec.formula.kind == NO_NORM else "norm"
-    run: Any = _Norm.apply if _backend.use_kernel(op, x, x_bias, residual, weight, bias) else reference
+    run: Any = _Norm.apply
+    if not _backend.use_kernel(op, x, x_bias, residual, weight, bias):
+        run = in_pytorch if lacks_kernels(x) else reference
     return run(x, x_bias, residual, weight, bias, spec)  # type: ignore[no-any-return]
 
 

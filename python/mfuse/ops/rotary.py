@@ -8,6 +8,7 @@ from torch import Tensor
 from mfuse.ops import _backend, _checks
 from mfuse.ops._annotation import Label
 from mfuse.ops._autograd import first_order
+from mfuse.ops._fallback import lacks_kernels
 from mfuse.ops._joint_gradient import claim, place_of
 from mfuse.ops._layout import strided_rows, working_dtype
 from mfuse.ops._native import Kernel, launcher
@@ -30,6 +31,19 @@ def reference(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool
     rotated = (first * first_cos - second * first_sin, second * second_cos + first * second_sin)
     joined = torch.stack(rotated, -1).flatten(-2) if interleaved else torch.cat(rotated, -1)
     return torch.cat((joined.to(x.dtype), x[..., width:]), -1)
+
+
+def in_pytorch(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool) -> Tensor:
+    def joined(first: Tensor, second: Tensor) -> Tensor:
+        return torch.stack((first, second), -1).flatten(-2) if interleaved else torch.cat((first, second), -1)
+
+    if cos.shape[-1] != width:
+        cos, sin = joined(cos, cos), joined(sin, sin)
+    turned, rest = (x, None) if width == x.shape[-1] else x.split_with_sizes([width, x.shape[-1] - width], -1)
+    first, second = turned.unflatten(-1, (width // 2, 2)).unbind(-1) if interleaved else turned.chunk(2, -1)
+    partners = joined(second, -first) if clockwise else joined(-second, first)
+    out = (turned * cos + partners * sin).to(x.dtype)
+    return out if rest is None else torch.cat((out, rest), -1)
 
 
 @launcher("(Tensor x, Tensor cos, Tensor sin, int width, bool interleaved, bool clockwise, bool transpose) -> Tensor")
@@ -84,7 +98,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, c
     if choice.backend == "cuda" and torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
         choice = _backend.Choice("reference", "the kernel gives no gradient for cos and sin")
     _backend.record("rope", choice)
-    run: Any = _Rope.apply if choice.backend == "cuda" else reference
+    run: Any = _Rope.apply
+    if choice.backend != "cuda":
+        run = in_pytorch if lacks_kernels(x) else reference
     return run(x, cos, sin, width, interleaved, clockwise)  # type: ignore[no-any-return]
 
 
