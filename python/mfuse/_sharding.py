@@ -1,6 +1,6 @@
 """How torch.distributed has split a tensor over ranks. Importing this does not import DTensor, which is slow."""
 
-import functools
+import gc
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -72,32 +72,47 @@ class Spread(NamedTuple):
         return square
 
 
-def _flat_spreads() -> dict[int, Spread]:
-    """By the parameter's id. Nothing leads from an FSDP1 parameter to its group, so its owner is searched for."""
-    spreads = {}
-    for handle, parameters in _torch.fsdp.flat_handles():
-        spread = Spread((handle.process_group,), handle.device.type) if handle.uses_sharded_strategy else Spread()
-        spreads.update(dict.fromkeys(map(id, parameters), spread))
+def _flat_spreads(parameters: Sequence[Tensor]) -> dict[int, Spread]:
+    """By id, for those that FSDP1 holds. Raises if it may hold one, and how is not certain.
+
+    Nothing leads from a parameter to its FullyShardedDataParallel, so those are searched for, by their public class.
+    """
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
+    if kind is None or not parameters:
+        return {}
+    spreads: dict[int, Spread] = {}
+    held, whole = set[int](), set[int]()
+    # `isinstance` would ask each object for its class, which wakes lazy modules and proxies.
+    for wrapper in [each for each in gc.get_objects() if issubclass(type(each), kind) and hasattr(each, "training")]:
+        flat, group = _torch.fsdp.flat_parameters(wrapper)
+        spread = Spread() if group is None else Spread((group,), wrapper.compute_device.type)
+        spreads |= dict.fromkeys(map(id, flat), spread)
+        held.update(map(id, wrapper.parameters()))
+        whole.update(map(id, _torch.fsdp.ignored_parameters(wrapper)))
+    others = [parameter for parameter in parameters if id(parameter) not in spreads and id(parameter) not in whole]
+    if not held.isdisjoint(map(id, others)):
+        raise RuntimeError(
+            f"mfuse.AdamW cannot tell how FullyShardedDataParallel shards a parameter in torch {torch.__version__}, and"
+            " so cannot take the gradients' norm; leave max_grad_norm None, and call the model's clip_grad_norm_"
+        )
+    if gc.get_freeze_count() and any(map(_torch.fsdp.is_flattened, others)):  # the search does not see frozen objects
+        raise RuntimeError(
+            "mfuse.AdamW cannot find the FullyShardedDataParallel that holds a parameter, and so cannot take the"
+            " gradients' norm; call gc.freeze() only after the first step"
+        )
     return spreads
 
 
 def spreads_of(parameters: Sequence[Any]) -> list[Spread]:
-    flat_spreads = functools.cache(_flat_spreads)
+    flat_spreads = _flat_spreads([parameter for parameter in parameters if not is_dtensor(parameter)])
 
     def spread_of(parameter: Any) -> Spread:
-        if is_dtensor(parameter):
-            mesh = parameter.device_mesh
-            axes = [axis for axis, placement in enumerate(parameter.placements) if not placement.is_replicate()]
-            groups = tuple(mesh.get_group(axis) for axis in axes if mesh.size(axis) > 1)
-            return Spread(groups, mesh.device_type) if groups else Spread()
-        if not _torch.fsdp.is_flattened(parameter):
-            return Spread()
-        if id(parameter) not in flat_spreads():
-            raise RuntimeError(
-                "mfuse.AdamW cannot find the FullyShardedDataParallel that holds a parameter, and so cannot take the"
-                " gradients' norm; if you call gc.freeze(), do so after the first step"
-            )
-        return flat_spreads()[id(parameter)]
+        if not is_dtensor(parameter):
+            return flat_spreads.get(id(parameter), Spread())
+        mesh = parameter.device_mesh
+        axes = [axis for axis, placement in enumerate(parameter.placements) if not placement.is_replicate()]
+        groups = tuple(mesh.get_group(axis) for axis in axes if mesh.size(axis) > 1)
+        return Spread(groups, mesh.device_type) if groups else Spread()
 
     return list(map(spread_of, parameters))
 

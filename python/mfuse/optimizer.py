@@ -18,7 +18,7 @@ from mfuse.ops import adamw
 STATE_VERSION = 1
 _VERSION_KEY = "mfuse_state_version"
 
-_List = adamw.KernelList | adamw.ReferenceList
+_Lasting = adamw.KernelList | adamw.ForeachList  # these can serve the next step too
 
 
 def _check_max_grad_norm(value: object) -> None:
@@ -26,17 +26,13 @@ def _check_max_grad_norm(value: object) -> None:
         raise ValueError(f"max_grad_norm must be a positive number or None, not {value!r}")
 
 
-def _zero_wrapper() -> Any:
-    """The ZeroRedundancyOptimizer that is taking this step, if any. Nothing but the call leads to it.
-
-    It has given each rank some of the parameters. DeepSpeed cuts them up too, and also steps one group at a time.
-    """
+def _refuse_deepspeed() -> None:
+    """It gives each rank some of the parameters, and also steps one group at a time."""
     if "deepspeed" in sys.modules and _torch.optim.caller_in("deepspeed.runtime") is not None:
         raise RuntimeError(
             "max_grad_norm cannot see the whole gradient under DeepSpeed: leave it None, and set gradient_clipping in"
             " DeepSpeed's config"
         )
-    return _torch.optim.zero_wrapper()
 
 
 def _keys_unknown_to_a_checkpoint() -> tuple[str, ...]:
@@ -51,7 +47,7 @@ def _keys_unknown_to_a_checkpoint() -> tuple[str, ...]:
     return (_VERSION_KEY,) if is_flattened else (_VERSION_KEY, "max_grad_norm")
 
 
-def _norm(lists: Sequence[tuple[object, _List]], scaling: adamw.Scaling) -> Tensor:
+def _norm(lists: Sequence[tuple[object, adamw.List]], scaling: adamw.Scaling) -> Tensor:
     norms = [each.norm(scaling.to(each.device).grad_scale).reshape(()) for _, each in lists]
     return norms[0] if len(norms) == 1 else torch.stack([n.to(norms[0]) for n in norms]).norm()
 
@@ -63,12 +59,10 @@ def _local_entry(entry: adamw.Entry) -> adamw.Entry:
     if grad.placements != parameter.placements:  # sequence parallelism leaves the norms' gradients as partial sums
         grad = grad.redistribute(placements=parameter.placements)
     whole: tuple[Any, ...] = entry._replace(grad=grad)
-    return adamw.Entry._make(
-        _sharding.arrived(_torch.dtensor.local_tensor(t)) if _sharding.is_dtensor(t) else t for t in whole
-    )
+    return adamw.Entry._make(_sharding.arrived(t.to_local()) if _sharding.is_dtensor(t) else t for t in whole)
 
 
-class AdamW(torch.optim.AdamW):
+class AdamW(_torch.optim.TakesGradScale, torch.optim.AdamW):
     """`torch.optim.AdamW`, with `clip_grad_norm_(parameters, max_grad_norm)` folded into the step.
 
     The norm is taken over all groups, and `.grad` is left as it was. After a step that clips, `grad_norm` holds the
@@ -80,6 +74,8 @@ class AdamW(torch.optim.AdamW):
 
     grad_norm: Tensor | None = None
     _grad_norm_group: Any = None
+    # Under ZeroRedundancyOptimizer: its process group, and a parameter for the device, as this rank may have none.
+    _zero: tuple[Any, Tensor] | None = None
     _known_spreads: tuple[list[int], list[Spread]] = ([], [])
 
     def __init__(
@@ -102,22 +98,14 @@ class AdamW(torch.optim.AdamW):
             raise ValueError("differentiable=True is not supported; use torch.optim.AdamW")
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
         self._grad_norm_group = grad_norm_group
+        if (zero := _torch.optim.zero_wrapper()) is not None:
+            self._zero = zero.join_process_group, next(p for group in zero.param_groups for p in group["params"])
         self.defaults["max_grad_norm"] = max_grad_norm
         for group in self.param_groups:
             group.setdefault("max_grad_norm", max_grad_norm)
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """GradScaler then hands over its tensors instead of waiting for them. On that path, FSDP1's ShardedGradScaler
-        would not tell the other ranks of an overflow."""
-        return not (_sharding.is_distributed() and any(map(_torch.fsdp.is_flattened, self._parameters())))
-
-    @_step_supports_amp_scaling.setter
-    def _step_supports_amp_scaling(self, _value: bool) -> None:
-        """The base class sets it for `fused=True`."""
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -146,27 +134,27 @@ class AdamW(torch.optim.AdamW):
         return entry
 
     @functools.cached_property
-    def _remembered(self) -> dict[tuple[Any, ...], tuple[list[list[Any]], list[adamw.KernelList]]]:
-        """By group, the kernel lists of the last step and their fingerprint. Made on demand, as copies lack it."""
+    def _remembered(self) -> dict[tuple[Any, ...], tuple[list[list[Any]], list[_Lasting]]]:
+        """By group, the lists of the last step and their fingerprint. Made on demand, as copies lack it."""
         return {}
 
-    def _lists(self, name: object, members: list[Any], amsgrad: bool) -> Sequence[_List]:
+    def _lists(self, name: object, members: list[Any], amsgrad: bool) -> Sequence[adamw.List]:
         parameters = [parameter for parameter in members if parameter.grad is not None]
         states, key = [self.state[parameter] for parameter in parameters], (name, amsgrad)
         if key in self._remembered:
-            before, kernel_lists = self._remembered[key]
+            before, lasting = self._remembered[key]
             if all(map(operator.eq, before, adamw.fingerprint(parameters, states))):
-                for each in kernel_lists:
-                    each.follow_gradients()
-                return kernel_lists
+                for each in lasting:
+                    each.follow(self.state)
+                return lasting
             del self._remembered[key]
         lists = adamw.partition([self._entry(parameter, parameter.grad, amsgrad) for parameter in parameters])
-        kernel_lists = [each for each in lists if isinstance(each, adamw.KernelList)]
-        if len(kernel_lists) == len(lists):
-            self._remembered[key] = list(adamw.fingerprint(parameters, states)), kernel_lists
+        lasting = [each for each in lists if not isinstance(each, adamw.ReferenceList)]
+        if len(lasting) == len(lists):
+            self._remembered[key] = list(adamw.fingerprint(parameters, states)), lasting
         return lists
 
-    def _sharded_lists(self, name: object, members: list[Any], amsgrad: bool) -> Sequence[_List]:
+    def _sharded_lists(self, name: object, members: list[Any], amsgrad: bool) -> Sequence[adamw.List]:
         plain = [parameter for parameter in members if not _sharding.is_dtensor(parameter)]
         sharded = [parameter for parameter in members if _sharding.is_dtensor(parameter) and parameter.grad is not None]
         torch.autograd.graph.increment_version(sharded)  # writing to the local part does not
@@ -179,11 +167,11 @@ class AdamW(torch.optim.AdamW):
             self._known_spreads = identities, _sharding.spreads_of(parameters)
         return self._known_spreads[1]
 
-    def _lists_by_spread(self) -> dict[Spread, list[tuple[dict[str, Any], _List]]]:
+    def _lists_by_spread(self) -> dict[Spread, list[tuple[dict[str, Any], adamw.List]]]:
         """Has every spread, with gradients or not: a rank may hold no part of them, and must still join the sum."""
         clips = any(group["max_grad_norm"] for group in self.param_groups)
         spreads = iter(self._spreads()) if clips else itertools.repeat(Spread())
-        lists: dict[Spread, list[tuple[dict[str, Any], _List]]] = {}
+        lists: dict[Spread, list[tuple[dict[str, Any], adamw.List]]] = {}
         for index, group in enumerate(self.param_groups):
             members: dict[Spread, list[Tensor]] = {}
             for parameter in group["params"]:
@@ -193,14 +181,17 @@ class AdamW(torch.optim.AdamW):
                 lists.setdefault(spread, []).extend((group, each) for each in found)
         return lists
 
-    def _global_norm(self, lists: dict[Spread, list[tuple[dict[str, Any], _List]]], scaling: adamw.Scaling) -> Tensor:
-        zero = _zero_wrapper()  # under which this rank may have no parameter
-        device = next(p.device for group in (zero or self).param_groups for p in group["params"])
+    def _global_norm(
+        self, lists: dict[Spread, list[tuple[dict[str, Any], adamw.List]]], scaling: adamw.Scaling
+    ) -> Tensor:
+        _refuse_deepspeed()
+        zero_group, first = self._zero or (None, self._parameters()[0])
+        device = first.device
         square = torch.zeros((), dtype=torch.float32, device=device)
         for spread, members in lists.items():
             own = _norm(members, scaling).float().square() if members else torch.zeros_like(square)
             square = square + spread.total(own).to(device)
-        for group in dict.fromkeys((zero and zero.process_group, self._grad_norm_group)):
+        for group in dict.fromkeys((zero_group, self._grad_norm_group)):
             if group is not None:
                 square = _sharding.spread_over(group, device).total(square)
         return square.sqrt()

@@ -1,8 +1,7 @@
 """FSDP1's flat parameters and its marks on modules, and the state of FSDP2."""
 
 import contextlib
-import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +23,8 @@ class FlatWeight(NamedTuple):
 
 
 def is_flattened(parameter: Tensor) -> bool:
-    """Whether FSDP1 holds it as a flat vector."""
-    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
+    """Whether FSDP1 holds it as a flat vector. Raises `MissingName` rather than guess."""
+    return bool(find("torch.distributed.fsdp._common_utils:_is_fsdp_flattened")(parameter))
 
 
 def flat_weights(model: nn.Module) -> dict[nn.Module, dict[str, FlatWeight]]:
@@ -43,12 +42,22 @@ def flat_weights(model: nn.Module) -> dict[nn.Module, dict[str, FlatWeight]]:
     return weights
 
 
-def flat_handles() -> Iterator[tuple[Any, tuple[Tensor, ...]]]:
-    """Each of FSDP1's handles in this process, with the parameters that it holds."""
-    kind = find("torch.distributed.fsdp._flat_param:FlatParamHandle")
-    for handle in gc.get_objects():
-        if type(handle) is kind and hasattr(handle, "flat_param"):
-            yield handle, (handle.flat_param, *(handle.flat_param._params or ()))
+def flat_parameters(wrapper: Any) -> tuple[list[Tensor], Any]:
+    """The parameters that one FullyShardedDataParallel has flattened, and the group that it shards them over or None.
+
+    They are none if PyTorch keeps them otherwise, so the caller must account for all of `wrapper.parameters()`.
+    """
+    try:
+        handle = wrapper._handle  # None if the wrapper has no parameters of its own
+        group = handle.process_group if handle.uses_sharded_strategy else None
+        return [handle.flat_param, *(handle.flat_param._params or ())], group
+    except AttributeError:
+        return [], None
+
+
+def ignored_parameters(wrapper: Any) -> Iterable[Tensor]:
+    """Those that a FullyShardedDataParallel was told to leave whole."""
+    return getattr(wrapper, "_ignored_params", ())
 
 
 def precision_policy(module: Any) -> Any:

@@ -1,12 +1,38 @@
 """Finds out from the stack which of PyTorch's code is calling an optimizer."""
 
+import inspect
 import sys
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 
-_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+_PLAIN_SCALERS = (GradScaler, torch.cuda.amp.GradScaler, torch.cpu.amp.grad_scaler.GradScaler)
+
+
+class TakesGradScale:
+    """An optimizer whose `step` unscales, and skips an overflow, by its attributes `grad_scale` and `found_inf`."""
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """True makes GradScaler set those tensors instead of waiting for them. False is always correct.
+
+        So only GradScaler itself is told. Lightning would neither unscale the gradients nor clip them, and a subclass
+        such as FSDP1's ShardedGradScaler would not tell the other ranks of an overflow.
+        """
+        asker = sys._getframe(1)
+        if asker.f_code is not inspect.unwrap(GradScaler.step).__code__:
+            return False
+        return type(_owner_of(asker)) in _PLAIN_SCALERS
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _value: bool) -> None:
+        """PyTorch's optimizers set it for `fused=True`."""
+
+
+def _owner_of(method_call: FrameType) -> object:
+    return method_call.f_locals[method_call.f_code.co_varnames[0]]
 
 
 def caller_in(package: str) -> FrameType | None:
@@ -17,9 +43,18 @@ def caller_in(package: str) -> FrameType | None:
 
 
 def zero_wrapper() -> Any:
-    """The ZeroRedundancyOptimizer that is taking this step, if any. Nothing but the call leads to it."""
-    frame = caller_in(_ZERO) if _ZERO in sys.modules else None
-    return None if frame is None else frame.f_locals["self"]
+    """The ZeroRedundancyOptimizer that is being made, if that is the caller. Nothing else leads to it from its part.
+
+    It is known by the public class's constructor, whatever its module and its helpers are called.
+    """
+    kind = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
+    if kind is None:
+        return None
+    constructor = inspect.unwrap(kind.__init__).__code__
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not constructor:
+        frame = frame.f_back
+    return None if frame is None else _owner_of(frame)
 
 
 def checkpoint_flattens() -> bool | None:
