@@ -9,8 +9,9 @@ from torch import nn
 from torch_changes import dropped, path_of
 
 import mfuse
-from command import REPOSITORY
-from mfuse._torch import probe
+from command import REPOSITORY, run
+from mfuse._torch import names, probe
+from mfuse.ops import _backend
 
 
 def paths_of(part):
@@ -74,6 +75,47 @@ def test_a_profile_says_why_it_records_nothing(tmp_path, capsys):
         assert ("nothing is recorded" in line, path.replace(":", ".") in line, profile.trace_path) == (True, True, None)
 
 
+def test_adamw_steps_in_pytorch_and_warns_once(emulator):
+    for path in paths_of("adamw"):
+        ours, theirs, launches = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(4)), mfuse.ops.launch_counts()
+        ours.grad = theirs.grad = torch.arange(4.0)
+        with dropped(path), pytest.warns(UserWarning, match="AdamW runs in PyTorch.*a private name") as caught:
+            for optimizer in (mfuse.AdamW([ours]), torch.optim.AdamW([theirs])):
+                optimizer.step()
+                optimizer.step()
+        torch.testing.assert_close(ours, theirs)
+        assert (len(caught), mfuse.ops.launch_counts()) == (1, launches), path
+
+
+def test_adamw_steps_without_foreach_ops(monkeypatch):
+    monkeypatch.setattr(_backend, "_device_choice", lambda device: _backend.Choice("reference", "an old driver"))
+    for path in paths_of("foreach"):
+        weight = nn.Parameter(torch.ones(4))
+        weight.grad, optimizer = torch.ones(4), mfuse.AdamW([weight], lr=0.5, weight_decay=0, max_grad_norm=1.0)
+        with dropped(path):
+            optimizer.step()
+        torch.testing.assert_close(weight, torch.full((4,), 0.5))
+
+
+def test_mfuse_run_says_why_it_cannot_start(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("""
+import torch
+del torch._C._autograd._enable_record_function
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters())
+for _ in range(3):
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+print("trained")
+""")
+
+    done = run("run", sys.executable, script, cwd=tmp_path)
+
+    assert "trained" in done.stdout
+    assert done.stderr.count("has no torch._C._autograd._enable_record_function") == 1
+
+
 def test_each_export_imports_only_what_it_needs():
     assert (
         run_python("""
@@ -89,31 +131,32 @@ print("mfuse.fusion" in sys.modules)
 
 
 def test_everything_imports_with_no_private_name_at_all():
-    """PyTorch has imported what it needs before its names go."""
-    paths = sorted({path for part in probe.PARTS for path in paths_of(part)})
-    assert (
-        run_python(f"""
-import contextlib, importlib, operator, torch, torch._dynamo
-torch.compiler.disable(print)
-owners = []
-for path in {paths}:
-    module, _, chain = path.partition(":")
-    *steps, name = chain.split(".")
-    module = importlib.import_module(module)
-    owners.append((operator.attrgetter(".".join(steps))(module) if steps else module, name))
-torch.compiler.disable = lambda function: function  # it is public, and would have followed its own release's names
-torch.library.register_fake = lambda *args, **kwargs: None
-for owner, name in owners:
-    if type(owner) is type(torch):
-        vars(owner).pop(name, None)
+    assert run_python(f"""
+import sys, types
+names = sys.modules["mfuse._torch.names"] = types.ModuleType("names")
+exec(open({names.__file__!r}).read(), vars(names))
+names.importlib = types.SimpleNamespace(import_module=lambda name: object())
 import mfuse
 for name in mfuse.__all__:
     getattr(mfuse, name)
 from mfuse._torch import probe
-print(*(probe.missing(part) is not None for part in ("kernels", "adamw", "profile")))
-""")
-        == ["True"] * 3
-    )
+print(all(map(probe.missing, probe.PARTS)))
+""") == ["True"]
+
+
+def test_training_goes_on_after_names_are_really_deleted():
+    assert run_python("""
+import torch, torch._dynamo
+del torch._C._autograd._record_function_with_args_enter, torch._C._dynamo.guards._reinterpret_tensor
+del torch._dynamo.comptime.comptime, torch._subclasses.fake_tensor.DynamicOutputShapeException
+import mfuse
+model = torch.nn.Linear(4, 4)
+optimizer, meter = mfuse.AdamW(model.parameters(), max_grad_norm=1.0), mfuse.Meter(model)
+with mfuse.profile(model, "never written") as profile:
+    mfuse.ops.rms_norm(model(torch.ones(2, 4))).sum().backward()
+    optimizer.step(), meter.step(2), profile.step()
+print(callable(mfuse.fuse), optimizer.state[model.weight]["step"].item())
+""") == ["True", "1.0"]
 
 
 def test_the_version_is_the_distributions():
