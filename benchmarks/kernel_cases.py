@@ -1,4 +1,4 @@
-"""The cases of kernels.py: each op's inputs, the fewest bytes it must move, and its plain PyTorch spelling."""
+"""The cases of kernel_speed.py: each op's inputs, the fewest bytes it must move, and its plain PyTorch spelling."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Runs one case of kernels.py in one way: `mfuse`, `eager` or `compile`."""
+"""Runs one case of kernel_speed.py in one way: `mfuse`, `eager` or `compile`."""
 
 import functools
 import math

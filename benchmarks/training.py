@@ -1,7 +1,7 @@
 """Step time, MFU and peak memory of the reference jobs, each way in a process of its own with empty compile caches.
 
-The goal: mfuse is 1.2x as fast as the expert in the geometric mean of the five jobs and 1.1x on each, uses no more
-memory, and takes at most 15 s for its first three steps. It is 4x eager on gpt-124m and gpt-350m-4k (checked when eager
+The goal: mfuse is 1.24x as fast as the expert in the geometric mean of the five jobs and 1.1x on each, uses no more
+memory, and takes at most 6 s for its first three steps. It is 4x eager on gpt-124m and gpt-350m-4k (checked when eager
 runs), and reaches 48% MFU on gpt-1.3b and 55% on llama-1b.
 
 The ways that use torch.compile are compiled side by side first, and their warm-up includes that time. Everything
@@ -28,10 +28,10 @@ import workloads
 from worker import Worker, WorkerError
 
 WAYS = ["eager", "compile", "expert", "mfuse"]
-LONGEST_WARMUP_S = 15
+LONGEST_WARMUP_S = 6
 LEAST_SPEEDUP_OVER_EAGER = {"gpt-124m": 4, "gpt-350m-4k": 4}
 LEAST_SPEEDUP_OVER_EXPERT = dict.fromkeys(harness.REFERENCE_JOBS, 1.1)  # other jobs must draw level
-LEAST_MEAN_SPEEDUP = 1.2
+LEAST_MEAN_SPEEDUP = 1.24
 LEAST_MFU = {"gpt-1.3b": 0.48, "llama-1b": 0.55}
 
 # What the expert holds while it compiles: its peak without the optimizer's state, plus the allocator's slack.
@@ -115,17 +115,22 @@ def _goals(job: str, measured: dict[str, dict[str, Any]]) -> dict[str, bool]:
     return goals
 
 
-def _print_profile(job: str, profile: dict[str, Any]) -> None:
+def print_profile(job: str, profile: dict[str, Any]) -> None:
     print(
         f"\n{job}: GPU busy {profile['gpu_busy_ms']:.1f} ms in {profile['launches']} launches;"
         f" host {profile['host_ms']:.1f} ms; {profile['host_waits']} waits for the GPU"
         f" ({profile['host_wait_ms']:.1f} ms when profiled)"
     )
-    for key in ("fused", "skipped", "fallbacks"):
-        if profile[key]:
+    for key in ("coverage", "fused", "skipped", "graph_breaks", "not_replayed", "fallbacks"):
+        if profile.get(key):
             print(f"{key}:", ", ".join(f"{name} x{count}" for name, count in profile[key].items()))
     for kernel in profile["kernels"]:
         print(f"{kernel['ms']:6.2f} {kernel['calls']:3} {kernel['name']}")
+
+
+def outcome(goals: dict[str, bool]) -> str:
+    missed = [name for name, met in goals.items() if not met]
+    return f"{harness.verdict(not missed)}: {', '.join(missed or goals)}" if goals else ""
 
 
 def _row(cell: Cell) -> list[object]:
@@ -133,10 +138,7 @@ def _row(cell: Cell) -> list[object]:
     if "step_ms" not in figures:
         return [cell.job, cell.way, "failed"]
     row = [cell.job, cell.way, figures["step_ms"], f"{figures['mfu']:.1%}", figures["peak_gib"], figures["warmup_s"]]
-    goals = figures.get("goals", {})
-    missed = [name for name, met in goals.items() if not met]
-    outcome = f"{harness.verdict(not missed)}: {', '.join(missed or goals)}" if goals else ""
-    return [*row, figures["loss"], outcome]
+    return [*row, figures["loss"], outcome(figures.get("goals", {}))]
 
 
 def _print_speedups(cells: list[Cell]) -> None:
@@ -150,11 +152,11 @@ def _print_speedups(cells: list[Cell]) -> None:
         print(f"geometric mean {mean:.3f}x: {harness.verdict(mean >= LEAST_MEAN_SPEEDUP)}")
 
 
-def _report(cells: list[Cell], path: Path | None) -> None:
+def report(cells: list[Cell], goals: Callable[[str, dict[str, Any]], dict[str, bool]], path: Path | None) -> None:
     for cell in cells:
         measured = {other.way: other.figures for other in cells if other.job == cell.job and "step_ms" in other.figures}
         if cell.way == "mfuse" and "mfuse" in measured:
-            cell.figures["goals"] = _goals(cell.job, measured)
+            cell.figures["goals"] = goals(cell.job, measured)
     harness.write_report(path, cells=[{"job": cell.job, "way": cell.way, **cell.figures} for cell in cells])
 
 
@@ -182,12 +184,12 @@ def run(arguments: argparse.Namespace, prepare: training_cell.Prepare) -> int:
         for cell in sorted(cells, key=lambda cell: not cell.compiles):
             if not cell.failed:
                 _measure(cell, arguments.profile)
-                _report(cells, arguments.json)  # after each cell, so that an interrupted run keeps its figures
+                report(cells, _goals, arguments.json)  # after each cell, so that an interrupted run keeps its figures
 
-    _report(cells, arguments.json)
+    report(cells, _goals, arguments.json)
     for cell in cells:
         if cell.figures.get("profile"):
-            _print_profile(cell.job, cell.figures["profile"])
+            print_profile(cell.job, cell.figures["profile"])
     print(f"\n{torch.cuda.get_device_name()}, {time.perf_counter() - started:.0f} s in all")
     header = ["job", "way", "step ms", "MFU", "peak GiB", "warm-up s", "loss", "goals"]
     harness.print_table(header, [_row(cell) for cell in cells])

@@ -30,14 +30,18 @@ def prepare(name: str, way: str) -> tuple[workloads.Job, torch.optim.Optimizer]:
     return job, workloads.treat(job, way)
 
 
+def use_caches(folder: Path) -> None:
+    for variable in _CACHE_VARIABLES:
+        os.environ[variable] = str(folder / variable.lower())
+
+
 def load(name: str, way: str, caches: Path, prepare: Prepare = prepare) -> None:
     """Points every compile cache at an empty folder, and does the imports that `build` and `treat` would do."""
-    for variable in _CACHE_VARIABLES:
-        os.environ[variable] = str(caches / variable.lower())
+    use_caches(caches)
     _cell.name, _cell.way, _cell.job, _cell.prepare = name, way, None, prepare
     importlib.import_module("torch._dynamo")  # every optimizer's constructor does
     if way == "mfuse":
-        importlib.import_module("mfuse")
+        importlib.import_module("mfuse.fusion")
     if not name.startswith("gpt"):
         family = name.split("-")[0]
         importlib.import_module(f"transformers.models.{family}.modeling_{family}")
@@ -74,11 +78,14 @@ def _short_name(kernel: str) -> str:
     return name.split("(")[0][:56]
 
 
-def _fusion_summary() -> dict[str, Any]:
+def _fusion_summary(model: torch.nn.Module) -> dict[str, Any]:
     import mfuse
 
-    report = mfuse.explain(_cell.job.model).to_dict()
+    report = mfuse.explain(model).to_dict()
     return {
+        "coverage": report["coverage"],
+        "not_replayed": collections.Counter(record["reason"] for record in report["not_replayed"]),
+        "graph_breaks": collections.Counter(f"{each['source']}: {each['reason']}" for each in report["graph_breaks"]),
         "fused": collections.Counter(record["kind"] for record in report["fused"]),
         "skipped": collections.Counter(f"{record['kind']}: {record['reason']}" for record in report["skipped"]),
         "fallbacks": {": ".join(key): count for key, count in mfuse.ops.fallbacks().items()},
@@ -86,8 +93,11 @@ def _fusion_summary() -> dict[str, Any]:
 
 
 def profile() -> dict[str, Any]:
+    return profile_of(workloads.stepper(_cell.job, _cell.optimizer), _cell.job.model)
+
+
+def profile_of(step: Callable[[], Any], fused_model: torch.nn.Module | None) -> dict[str, Any]:
     """One step's kernels. `host_ms` is how long an unprofiled step takes to return, any wait for the GPU included."""
-    step = workloads.stepper(_cell.job, _cell.optimizer)
     torch.cuda.synchronize()
     started = time.perf_counter()
     step()
@@ -115,5 +125,5 @@ def profile() -> dict[str, Any]:
             {"name": name, "ms": total / 1e3, "calls": calls[name]}
             for name, total in microseconds.most_common(_TOP_KERNELS)
         ],
-        **_fusion_summary(),
+        **({} if fused_model is None else _fusion_summary(fused_model)),
     }

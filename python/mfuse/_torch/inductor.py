@@ -8,6 +8,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -95,11 +96,14 @@ class Tracer:
 
     def compile(self, traced: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Sequence[Tensor]]:
         """The function takes a list, and empties it. Its results have the strides that the trace shows."""
+        from torch._inductor.codegen.cpp import CppKernel
         from torch._inductor.compile_fx import compile_fx_inner
 
         output = traced.graph.output_node()
         output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
-        compiled: Any = compile_fx_inner(traced, inputs, is_inference=True)
+        # For the CPU, torch 2.11 widens a value that it has just rounded by taking the unrounded one.
+        with mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None):
+            compiled: Any = compile_fx_inner(traced, inputs, is_inference=True)
         return compiled  # type: ignore[no-any-return]
 
     def guard(self, numbers: Sequence[Any]) -> Callable[[Sequence[int]], bool]:

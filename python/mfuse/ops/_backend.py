@@ -59,6 +59,8 @@ def _device_choice(device: torch.device) -> Choice:
         return CPU_REFERENCE
     if device.type != "cuda" or torch.version.hip:
         return Choice("reference", f"the kernels need an NVIDIA GPU, and this tensor is on {device}")
+    if lack := _torch.probe.missing("kernels"):
+        return Choice("reference", lack)
     if not _library.has_kernels(_library.load()):
         return Choice("reference", "this mfuse was built without CUDA")
     with torch.cuda.device(device):

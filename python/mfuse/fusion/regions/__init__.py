@@ -99,10 +99,12 @@ def _keep_flex_attention(context: Context, root: fx.GraphModule) -> None:
     for node in context.each():
         if inductor.is_flex_attention(node.target) and nodes.FROZEN not in node.meta:
             subgraphs = [source for source in node.all_input_nodes if source.op == "get_attr"]
-            taken = list(node.users)
-            outs = [context.item(node, index) for index in range(len(value(node)))]
+            taken: list[Any] = list(node.users)
+            # The backward pass needs the second result, each row's log-sum. Inductor has the others only on demand.
+            count = max([1 + value(node)[0].requires_grad, *(item.args[1] + 1 for item in taken)])
+            outs = [context.item(node, index) for index in range(count)]
             for item in taken:
-                context.replace(item, outs[item.args[1]])  # type: ignore[index]
+                context.replace(item, outs[item.args[1]])
             sites = [context.site("compiled", "flex_attention", node)]
             _replace(context, root, sorted([*subgraphs, node, *outs]), outs, node, sites)
 

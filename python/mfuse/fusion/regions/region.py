@@ -74,6 +74,7 @@ class Region:
     def note_failure(self, scope: Scope | None, reason: object) -> None:
         if scope is not None:
             scope.note(self._sites[0], f"it runs in plain PyTorch, because {reason}")
+            scope.ledger.warn(f"mfuse runs a part of the model uncompiled, because {reason}")
 
     def __call__(self, *inputs: Any) -> Sequence[Tensor]:
         foreign = [type(each) for each in inputs if isinstance(each, Tensor) and type(each) not in PLAIN_TYPES]

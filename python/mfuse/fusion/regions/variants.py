@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -138,6 +139,7 @@ class Variants:
         try:
             return self._compile(arguments)
         except Exception as error:
+            _log.show("graph", "Inductor's failure", traceback.format_exc)
             self._failure = f"Inductor failed: {inductor.cause_of(error)}"
             raise Unavailable(self._failure) from error
 

@@ -1,0 +1,281 @@
+"""What no pattern claims is compiled, and computes what it did."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from region_models import WIDTH, Block, Experts, Modulated, assert_close, compiled, pair, snake, step, tokens
+from torch.utils import checkpoint
+
+import mfuse
+from mfuse._torch import inductor
+from zoo import IN_HOUSE, make_batch
+from zoo.agreement import run_step
+
+
+def with_middle(middle):
+    return lambda: Block(middle)
+
+
+def ops_in(traces):
+    return {op for trace in traces for op in trace}
+
+
+@pytest.mark.inductor
+def test_inductors_code_serves_every_length_after_the_second(device, traces):
+    model, fused = pair(Modulated, device)
+
+    for count, length in enumerate((12, 20, 7, 33)):
+        assert_close(step(fused, tokens(device, length)), step(model, tokens(device, length)))
+        if count == 1:
+            traces.clear()
+
+    assert traces == []
+    report = mfuse.explain(fused)
+    assert {(record.module, record.backend) for record in compiled(fused)} == {
+        ("blocks.0", "inductor"),
+        ("blocks.1", "inductor"),
+    }
+    assert {record.backend for record in report.fused if record.kind == "norm"} == {"inductor"}
+    assert report.skipped == ()
+    assert report.share.compiled > report.share.eager
+
+
+class Rounding(torch.nn.Module):
+    def forward(self, x):
+        steps = (x * 3.3).bfloat16().float() / 0.37
+        return (steps.round() * (x.bfloat16() * 1.25 + 0.375) - x).half().float()
+
+
+@pytest.mark.inductor
+def test_casts_and_quotients_keep_their_bits_with_and_without_gradients(device):
+    model, fused = pair(Rounding, device)
+    x = tokens(device, 512)
+
+    with torch.no_grad():
+        assert torch.equal(fused(x), model(x))
+    assert torch.equal(step(fused, x)[0], model(x))
+    assert compiled(fused)
+
+
+@pytest.mark.inductor
+def test_the_gradient_of_a_lookup_is_summed_in_fp32(device):
+    class Lookup(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Parameter(torch.zeros(2, WIDTH))
+
+        def forward(self, x):
+            return x + self.table[(x[..., 0] > 100).long()]
+
+    fused = mfuse.fuse(Lookup().to(device, torch.bfloat16))
+    fused(tokens(device, 512, torch.bfloat16)).sum().backward()
+
+    # In bf16, 256 + 1 is 256.
+    assert fused.table.grad[:, 0].tolist() == [1024, 0]
+
+
+@pytest.mark.parametrize("name", ["plain_gpt", "parallel_block", "post_norm_encoder", "sandwich_window"])
+def test_a_model_that_the_patterns_cover_compiles_nothing(name, device, traces):
+    specimen = IN_HOUSE[name]
+    model = mfuse.fuse(specimen.build(device))
+
+    run_step(specimen.step, model, make_batch(device))
+
+    assert (traces, compiled(model)) == ([], [])
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_routed_experts_agree_and_the_routers_scores_are_not_compiled(autocast, device, traces):
+    model, fused = pair(Experts, device)
+
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        assert_close(step(fused, tokens(device))[:1], step(model, tokens(device))[:1], 0.01)
+    assert_close(step(fused, tokens(device)), step(model, tokens(device)), 0.03)
+
+    forward_ops = ops_in(trace for trace in traces if "aten.mul.Tensor" in trace)
+    assert any("index" in record.detail for record in compiled(fused))
+    assert not any("sigmoid" in record.detail for record in compiled(fused))
+    assert not any(word in op for op in forward_ops for word in ("topk", "sort", "mm"))
+
+
+def test_the_same_scores_are_compiled_where_nothing_ranks_them(device):
+    _, fused = pair(with_middle(lambda _, x: (x.sigmoid() * 1.7 + 0.1).sqrt()), device)
+
+    step(fused, tokens(device))
+
+    assert all("sigmoid" in record.detail for record in compiled(fused)) and compiled(fused)
+
+
+def dropping(block, x):
+    return snake(block, F.dropout(snake(block, x), 0.3)) * torch.rand_like(x)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_random_draws_are_those_of_the_uncompiled_model_also_in_a_recomputation(reentrant, device, traces):
+    model, fused = pair(with_middle(dropping), device)
+    if reentrant is not None:
+        fused.run_block = lambda block, x: checkpoint.checkpoint(block, x, use_reentrant=reentrant)
+
+    for length in (12, 20, 12):
+        assert_close(step(fused, tokens(device, length)), step(model, tokens(device, length)))
+
+    assert len(compiled(fused)) == 4
+
+
+def test_a_selective_checkpoint_recomputes_regions(device):
+    model, fused = pair(Modulated, device)
+    kept = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+
+    def contexts():
+        return checkpoint.create_selective_checkpoint_contexts(kept)
+
+    fused.run_block = lambda block, x: checkpoint.checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+
+    assert_close(step(fused, tokens(device)), step(model, tokens(device)))
+    assert compiled(fused)
+
+
+class Bare(torch.nn.Module):
+    """No pattern takes any of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.vector = torch.nn.Parameter(torch.randn(WIDTH))
+
+    def forward(self, x):
+        return x.roll(1, 1) + snake(self, x.tanh())
+
+
+def test_a_second_derivative_runs_in_pytorch(device):
+    def penalty_gradients(model):
+        x = tokens(device).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *model.parameters()])
+
+    model, fused = pair(Bare, device)
+
+    assert_close(penalty_gradients(fused), penalty_gradients(model))
+    assert compiled(fused)
+
+
+def test_only_the_inputs_that_the_gradients_depend_on_are_kept(device):
+    class Gated(torch.nn.Module):
+        def forward(self, stream, branch, gate):
+            return stream + gate.sigmoid() * branch.tanh()
+
+    inputs = [tokens(device, seed=seed).requires_grad_() for seed in range(3)]
+    saved = []
+    fused = mfuse.fuse(Gated())
+    fused(*inputs)
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()) or t, lambda t: t):
+        fused(*inputs)
+
+    assert sorted(saved) == sorted(each.data_ptr() for each in inputs[1:])
+
+
+def test_a_result_without_a_gradient_gives_its_inputs_none_and_no_nan(device):
+    class TwoResults(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = (torch.nn.Parameter(torch.ones(WIDTH)) for _ in range(2))
+
+        def forward(self, x):
+            shared = (x * self.used).sin().relu()
+            return shared.cos() * 2, (shared * self.unused).sqrt()
+
+    model = TwoResults().to(device)
+    model(tokens(device))[0].sum().backward()
+    expected, model.used.grad = model.used.grad, None
+
+    mfuse.fuse(model)(tokens(device))[0].sum().backward()
+
+    assert_close([model.used.grad, model.unused.grad], [expected, None])
+    assert compiled(model)
+
+
+def test_an_op_stays_under_its_own_autocast(device):
+    def middle(block, x):
+        with torch.autocast(x.device.type, enabled=False):
+            wide = x.float().softmax(1).log() * 0.1
+        return snake(block, wide).softmax(1)
+
+    model, fused = pair(with_middle(middle), device)
+
+    with torch.autocast(device, torch.bfloat16):
+        actual, expected = fused(tokens(device)), model(tokens(device))
+
+    assert_close([actual], [expected], 0.005)
+    assert len(compiled(fused)) == 4
+
+
+@pytest.mark.parametrize("passes", ["both", "backward"])
+def test_where_inductor_fails_the_region_runs_in_pytorch_and_is_listed(passes, device, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no C++ compiler was found\nand more lines")
+
+    model, fused = pair(Modulated, device)
+    working = inductor.Tracer.compile
+    monkeypatch.setattr(
+        inductor.Tracer,
+        "compile",
+        lambda *given: fail() if passes == "both" or torch._C._current_graph_task_id() != -1 else working(*given),
+    )
+
+    with pytest.warns(UserWarning, match="no C.. compiler"):
+        for _ in range(2):
+            assert_close(step(fused, tokens(device)), step(model, tokens(device)))
+
+    skips = mfuse.explain(fused).skipped
+    assert {(skip.kind, skip.module) for skip in skips} == {("compiled", "blocks.0"), ("compiled", "blocks.1")}
+    assert all("no C++ compiler was found (region_models.py:" in skip.reason for skip in skips)
+    assert mfuse.explain(fused).share.compiled == 0
+    if passes == "both":
+        with pytest.raises(mfuse.FusionError, match="compiler"):
+            step(pair(Modulated, device, strict=True)[1], tokens(device))
+
+
+def test_a_helper_that_its_author_compiled_is_compiled_however_small(device):
+    def rescale(vector):
+        return vector.exp() * 0.5
+
+    counts = []
+    for helper in (rescale, torch.compile(rescale, backend="eager")):
+        model, fused = pair(with_middle(lambda block, x, h=helper: F.linear(x, h(block.vector).diag())), device)
+        assert_close(step(fused, tokens(device)), step(model, tokens(device)))
+        counts.append(len(compiled(fused)))
+
+    assert counts == [0, 2]
+
+
+def test_the_variable_turns_regions_off_and_refuses_other_values(device, monkeypatch):
+    monkeypatch.setenv("MFUSE_COMPILE", "0")
+    model, fused = pair(Modulated, device)
+    assert_close(step(fused, tokens(device)), step(model, tokens(device)))
+    assert compiled(fused) == []
+
+    monkeypatch.setenv("MFUSE_COMPILE", "off")
+    with pytest.raises(ValueError, match="MFUSE_COMPILE must be 0 or 1"):
+        mfuse.fuse(model)
+
+
+@pytest.mark.inductor
+def test_the_log_shows_the_graphs_and_the_generated_code(device, monkeypatch):
+    messages, logger = [], logging.getLogger("mfuse.graph")
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    monkeypatch.setattr(logger, "handlers", [handler])
+    monkeypatch.setattr(logger, "level", logging.NOTSET)
+    monkeypatch.setenv("MFUSE_LOG", "graph")
+
+    with torch.no_grad():
+        pair(Rounding, device)[1](tokens(device, 512))
+
+    captured, fused, *code = messages
+    assert (".round()" in captured, "compiled_region" in fused, ".round()" in fused) == (True, True, False)
+    assert code and all("def call(" in each for each in code)
+    monkeypatch.setenv("MFUSE_LOG", "graphs")
+    with pytest.raises(ValueError, match="MFUSE_LOG takes graph and replay"):
+        mfuse.fuse(Rounding())
