@@ -57,7 +57,7 @@ void write_coverage(const Status& status, const std::optional<KernelShares>& sha
     write("ours", &KernelShares::ours);
     write("compiled", &KernelShares::compiled);
     write("eager", &KernelShares::eager);
-    write("library", &KernelShares::library);
+    write("gemms", &KernelShares::library);
   });
   out.key("fused").object([&] {
     for (const auto& [kind, count] : status.fused) out.field(kind, count);

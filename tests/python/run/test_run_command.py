@@ -195,7 +195,7 @@ def test_the_summary_leads_with_coverage(tmp_path):
     assert report.items() >= counts.items() and report["not_replayed"] == 3
     share = report["share"]
     assert sum(share.values()) == pytest.approx(1)
-    assert share["compiled"] == 0 and share["library"] > share["ours"] > 0
+    assert share["compiled"] == 0 and share["gemms"] > share["ours"] > 0
     assert (
         f"goes on fused. Blocks: 23 of 24 captured, 20 of 24 replayed. GPU time: {share['ours']:.0%} ours, 0% compiled"
     ) in said
@@ -222,7 +222,7 @@ def test_a_kernel_counts_for_whoever_wrote_it_under_any_annotation(tmp_path):
             with trace.annotation(annotation):
                 trace.kernel(kernel, us)
     run("run", "--", *plant(tmp_path, [(EAGER, trace.write(tmp_path))]), 0)
-    assert only_report(tmp_path)["share"] == pytest.approx({"ours": 0.1, "library": 0.4, "compiled": 0.3, "eager": 0.2})
+    assert only_report(tmp_path)["share"] == pytest.approx({"ours": 0.1, "gemms": 0.4, "compiled": 0.3, "eager": 0.2})
 
 
 def test_the_idle_time_that_the_profiler_adds_does_not_count(tmp_path):
