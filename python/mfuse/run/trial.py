@@ -65,11 +65,11 @@ class Trial:
 
     def counts(self) -> dict[str, Any]:
         """For the rank's status file."""
-        records: dict[str, Any] = self.explanation().to_dict()
+        records = self.explanation().to_dict()
         return {
-            "coverage": records.get("coverage"),
+            "coverage": records["coverage"],
             "fused": dict(collections.Counter(record["kind"] for record in records["fused"])),
-            **{key: len(records[key]) for key in ("skipped", "graph_breaks", "not_replayed") if key in records},
+            **{key: len(records[key]) for key in ("skipped", "graph_breaks", "not_replayed")},
         }
 
     def end(self, *, keep: bool) -> None:

@@ -113,7 +113,9 @@ def between_layers(activate):
 
 def xielu(block, h):
     slope = F.softplus(block.slope)
-    return torch.where(h > 0, slope * h * h + h / 2, (torch.expm1(h.clamp(max=-1e-6)) - h) * slope + h / 2)
+    return torch.where(
+        h > 0, slope * h * h + h / 2, (torch.expm1(torch.min(h, -block.slope.detach())) - h) * slope + h / 2
+    )
 
 
 ACTIVATIONS = {
@@ -121,6 +123,7 @@ ACTIVATIONS = {
     "elu in place": (between_layers(lambda _, h: F.elu(h, inplace=True)), "(elu)"),
     "softplus and dropout": (between_layers(lambda _, h: F.dropout(F.softplus(h), 0.1)), "(softplus)"),
     "tanh": (between_layers(lambda _, h: h.tanh()), "(tanh)"),
+    "asinh": (between_layers(lambda _, h: h + h.asinh()), "(asinh)"),
     "prelu": (between_layers(lambda block, h: F.prelu(h, block.slope)), "learned parameters"),
     "xielu": (between_layers(xielu), "learned parameters"),
     "swish with a learned slope": (between_layers(lambda block, h: h * (block.slope * h).sigmoid()), "learned"),
@@ -146,6 +149,7 @@ RESEMBLANCES = {
     "linear attention's kernel": attending(delta_rule),
     "linear attention": attending(lambda q, k, v: (F.elu(q) + 1) @ ((F.elu(k) + 1).mT @ v)),
     "another op of a flash library": attending(lambda q, k, v: flash_dropout(q)),
+    "an indexer's scores": attending(lambda q, k, v: v * ((q @ k.mT).relu() @ (v[..., :1] * 2))),
     "a gate on attention's output": gated_attention,
     "a low-rank gate": lambda block, x: x * block.widen(block.narrow(x).tanh()),
     "a router's weight": lambda block, x: block.down(block.up(x) * block.router(x).sigmoid()[..., :1]),
@@ -222,6 +226,14 @@ def test_a_layer_of_experts_is_listed_once(name):
     skips = skips_of(make(), make())
     assert_listed_once_a_layer(skips, "experts", phrase)
     assert [skip.module for skip in skips] == ["0.experts", "1.experts"]
+
+
+def test_a_loop_over_experts_whose_weights_are_tall_matrices_is_listed():
+    blocks = [mixture(lambda experts, rows, chosen: rows * len(chosen.unique())) for _ in range(2)]
+    for block in blocks:
+        for weight in block.experts.parameters():
+            weight.data = weight.data.flatten(0, 1)
+    assert_listed_once_a_layer(skips_of(*blocks), "experts", "in a loop")
 
 
 def test_an_activation_between_grouped_gemms_is_listed_beside_its_experts():

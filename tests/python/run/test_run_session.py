@@ -59,6 +59,8 @@ def test_the_fusion_stays_only_if_it_is_faster_and_the_loss_goes_on(watch, speed
     assert train(model, optimizer, FUSED_STEPS + 1, **speeds) == pytest.approx(expected, rel=1e-4)
     assert (run.status["outcome"], is_fused(model), leftovers(model)) == (outcome, outcome == "kept", [])
     assert run.status["fused"].keys() >= {"mlp", "norm", "loss"}
+    assert run.status["coverage"]["captured"] == run.status["coverage"]["blocks"] > 0
+    assert (run.status["skipped"], run.status["graph_breaks"]) == (0, 0)
     assert run.recorded_steps("after") == [17, 18]
 
 

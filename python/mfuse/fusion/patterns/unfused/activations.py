@@ -4,12 +4,14 @@ The search goes back from each GEMM's input through elementwise ops. It counts o
 start is a GEMM's result, which leaves out gates on attention's output, routers' weights and modulated norms.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field
 
+import torch
 from torch.fx import Node
 
-from mfuse.fusion.graph import evaluate, nodes, spellings
+from mfuse.fusion.graph import nodes, spellings
 from mfuse.fusion.graph.nodes import shape
 from mfuse.fusion.ledger import running
 from mfuse.fusion.patterns.context import Context
@@ -21,10 +23,12 @@ _BOUNDED = frozenset(("sigmoid", "hardsigmoid", "tanh"))
 _NONLINEAR = _BOUNDED | frozenset((
     "relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish", "hardswish", "glu",
     "softplus", "softsign", "log_sigmoid", "hardtanh", "threshold", "softshrink", "hardshrink", "tanhshrink",
-    "erf", "erfc", "exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "atan", "asinh", "abs", "square", "pow",
-    "where", "maximum", "minimum", "clamp_min",
 ))  # fmt: skip
-_PASSED = spellings.REARRANGEMENTS | {*evaluate.ELEMENTWISE, "dropout", "masked_fill", "clamp", "lerp", "exposed"}
+# Any other of PyTorch's pointwise ops counts as nonlinear.
+_PASSED = spellings.REARRANGEMENTS | frozenset((
+    "to", "add", "sub", "rsub", "neg", "mul", "div", "addcmul", "lerp", "dropout", "masked_fill", "where", "clamp",
+    "nan_to_num", "round", "floor", "exposed",
+))  # fmt: skip
 # In the name of a custom op, or of an op in an autograd.Function, these show that it is no activation.
 _OTHER_WORDS = frozenset((
     "norm", "rmsnorm", "layernorm", "mean", "sum", "amax", "softmax", "round", "quantize", "quant", "cast", "dropout",
@@ -55,6 +59,13 @@ def _is_opaque_elementwise(node: Node) -> bool:
     return keeps_width and nodes.same_shape(given[:-1], made[:-1])
 
 
+@functools.cache
+def _has_pointwise_overload(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
+    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
+
+
 def _is_nonlinear_op(node: Node) -> bool:
     """A clamp at zero is a ReLU, and a fill by the values' own sign is one too. Other limits only guard a range."""
     name = calls.name_of(node)
@@ -63,7 +74,14 @@ def _is_nonlinear_op(node: Node) -> bool:
     if name in ("masked_fill", "where"):
         masks = [each for each in calls.operands_of(node) if calls.name_of(each) in ("lt", "le", "gt", "ge", "invert")]
         return any(nodes.same_shape(shape(mask), shape(node)) for mask in masks)
-    return name in _NONLINEAR
+    if name in _NONLINEAR or name in _PASSED or not name or not nodes.is_float(node):
+        return name in _NONLINEAR
+    keeps_shape = any(nodes.same_shape(shape(each), shape(node)) for each in calls.operands_of(node))
+    return keeps_shape and _has_pointwise_overload(name)  # `min` and `max` also reduce
+
+
+def _is_nonlinear(node: Node) -> bool:
+    return ACTIVATION in node.meta or _is_nonlinear_op(node) or _is_opaque_elementwise(node)
 
 
 def _rows(node: Node) -> object:
@@ -89,8 +107,7 @@ class _Stretch:
 
     def nonlinear(self) -> list[Node]:
         downstream = nodes.reachable(self.gemms, lambda node: (user for user in node.users if user in self.members))
-        found = (node for node in downstream if node not in self.gemms)
-        return [n for n in found if ACTIVATION in n.meta or _is_nonlinear_op(n) or _is_opaque_elementwise(n)]
+        return [node for node in downstream if node not in self.gemms and _is_nonlinear(node)]
 
     def has_learned_parameters(self) -> bool:
         factors = (node for node in self.broadcasts if any(calls.name_of(user) != "add" for user in node.users))
@@ -102,12 +119,11 @@ def _stretch_before(end: Node) -> _Stretch | None:
     stretch, pending, seen = _Stretch(), [end], {end}
     while pending:
         node = pending.pop()
-        name = calls.name_of(node)
         if _is_broadcast(node):
             stretch.broadcasts.append(node)
         elif _is_gemm(node):
             stretch.gemms.append(node)
-        elif name in _PASSED or name in _NONLINEAR or ACTIVATION in node.meta or _is_opaque_elementwise(node):
+        elif calls.name_of(node) in _PASSED or _is_nonlinear(node):
             stretch.members.append(node)
             sources = [each for each in node.all_input_nodes if each not in seen and nodes.carries_gradient(each)]
             seen.update(sources)
@@ -157,7 +173,8 @@ def _report(context: Context, hidden: Node, down: Node) -> None:
     if stretch is None or not (nonlinear := stretch.nonlinear()):
         return
     weighted = {_has_weights(gemm) for gemm in (down, *stretch.gemms)}
-    if weighted == {False} and not _is_listed(context, "attention", stretch.members):
+    mixes_values = not any(nodes.equal(size, 1) for result in calls.results_of(down) for size in result.shape[-2:])
+    if weighted == {False} and mixes_values and not _is_listed(context, "attention", stretch.members):
         reason = "its scores do not pass through a plain softmax, which flash attention needs"
         context.skip("attention", down if ACTIVATION in nonlinear[0].meta else nonlinear[0], reason)
     if weighted != {True} or any(ACTIVATION in node.meta for node in nonlinear):

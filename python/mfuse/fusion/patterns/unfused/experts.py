@@ -79,13 +79,17 @@ def _router_of(choice: Node) -> Node | None:
     return next((node for node in behind if calls.is_linear_layer(calls.origin_of(node))), None)
 
 
+def _count_stacks(module: nn.Module, experts: int) -> int:
+    """Some models keep a stack as one tall matrix. A linear layer has only one matrix, and an expert needs two."""
+    weights = list(module.parameters(recurse=False))
+    tall = sum(each.dim() == 2 and len(each) > experts and len(each) % experts == 0 for each in weights)
+    return sum(each.dim() == 3 and len(each) == experts for each in weights) + (tall if tall > 1 else 0)
+
+
 def _holders(owner: nn.Module, prefix: str, count: int) -> Iterator[str]:
     """The paths of the modules that hold `count` experts, as stacks of weights or as a list of modules."""
     modules = dict(owner.named_modules(prefix=prefix))
-    stacks = {
-        path: sum(each.dim() == 3 and len(each) == count for each in module.parameters(recurse=False))
-        for path, module in modules.items()
-    }
+    stacks = {path: _count_stacks(module, count) for path, module in modules.items()}
     for path, module in modules.items():
         members = list(module.children()) if isinstance(module, nn.ModuleList | nn.ModuleDict) else []
         if stacks[path]:
