@@ -33,6 +33,7 @@ class FusedModel:
         self.cache_readers: set[type] = set()  # blocks that a cache's stand-in does not serve
         self.first_passes = FirstPasses()
         self.is_reviewed = False
+        self.forwards: dict[str, FusedForward] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedModel, (self.ledger.strict, self.vocabularies)  # a copy captures its own graphs
@@ -45,7 +46,14 @@ class FusedModel:
                 installed.append(module)
         return installed
 
+    def restore(self) -> None:
+        """Puts back the forwards that were deleted. Hugging Face's `kernels` does that in `train()` and `eval()`."""
+        for fused in self.forwards.values():
+            if "forward" not in vars(fused.module) and not fused.removed:
+                fused.module.forward, fused.previous = fused, None
+
     def uninstall(self, modules: Iterable[nn.Module]) -> None:
+        self.restore()  # or one that was deleted would come back later
         for module in modules:
             for each in module.modules():
                 uninstall(each)
@@ -124,6 +132,7 @@ class FusedForward:
         self._enrol()
 
     def _enrol(self) -> None:
+        self.model.forwards[self.path] = self
         unseen_loss.watch(self.model.ledger, self.path, self.module)
         if self.role.captured:
             self.model.ledger.capturable[self.path] = self.role is Role.BLOCK
@@ -220,6 +229,8 @@ class FusedForward:
         return self._run_function(function, args, kwargs)
 
     def _run_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if running.scope is None and self.role is Role.WATCHED:
+            self.model.restore()
         call, scope = Call(function, self.module, args, kwargs), self.scope
         outer, outer_watcher, starts = (running.scope, running.capture), watcher.suspend(), scope.starts
         running.scope, running.capture, failure = scope, None, None

@@ -99,3 +99,12 @@ def test_experts_run_the_grouped_product_that_they_do_unfused(kernel_device):
         assert_steps_agree(actual, run_step(mixtral.step, eager, batch))
 
     assert {event.name for event in profiler.events() if "grouped_mm" in event.name} == {"aten::_grouped_mm"}
+
+
+def test_a_forward_that_is_deleted_as_by_kernelize_comes_back(device):
+    model, batch = mfuse.fuse(LLAMA.build(device)), make_batch(device)
+    del model.model.norm.forward
+
+    run_step(LLAMA.step, model, batch)
+
+    assert_fused(mfuse.explain(model).to_dict(), LLAMA.expected)
