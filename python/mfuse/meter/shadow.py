@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mfuse import _torch
+from mfuse.integrations import _trl
 from mfuse.meter import wrappers
 from mfuse.meter.calls import is_record
 from mfuse.meter.products import ProductRecorder
@@ -35,6 +36,8 @@ class Shadow:
             kwargs = {
                 name: value for name, value in kwargs.items() if not (name.startswith("output_") and value is True)
             }
+        if _trl.HEAD_SWITCH in kwargs:
+            kwargs = {name: value for name, value in kwargs.items() if name not in _trl.HEAD_ARGUMENTS}
         args, kwargs = self._copy((args, kwargs), "input")
         with self._recorder:
             self._model(*args, **kwargs)
@@ -76,7 +79,8 @@ class Shadow:
             state.pop(name, None)
             _torch.modules.parameters(shadow)[name] = self._weight(*weight)
         state.pop("forward", None)
-        if (forward := wrappers.own_forward(module)) is not None:
+        # On a GPU, TRL's head is a Triton kernel, which needs data. The class's forward has the same matmul.
+        if (forward := wrappers.own_forward(module)) is not None and not _trl.is_chunked_forward(forward):
             state["forward"] = types.MethodType(forward, shadow)
         # This takes the place of the whole of __call__, and so also of the hooks that apply to every module.
         state[_torch.modules.CALL_SLOT] = functools.partial(self._recorder.call, shadow)
