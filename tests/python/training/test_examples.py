@@ -64,6 +64,24 @@ def test_trainer_in_bf16_gives_the_unfused_losses(run_example, device, monkeypat
     assert logs[-1]["loss"] < 0.95 * logs[0]["loss"]
 
 
+def test_trl_with_lora_gives_the_unfused_losses(run_example, device, monkeypatch):
+    pytest.importorskip("trl")
+    trainer = run_example("with_trl")
+
+    report = mfuse.explain(trainer.model).to_dict()
+    assert kinds_within(report["fused"]) >= {"attention", "rope", "norm", "mlp"}
+    assert [record["kind"] for record in report["skipped"]] == ["loss"] and not report["graph_breaks"]
+    assert_backends(report, device)
+    logs = trainer.state.log_history[:STEPS]
+    assert logs[-1]["tokens_per_s"] * logs[-1]["step_s"] == pytest.approx(ROWS * LENGTH, rel=1e-4)
+    assert logs[-1]["mfu"] > 0
+    monkeypatch.setattr(mfuse, "fuse", lambda model: model)
+    monkeypatch.setattr(mfuse, "explain", repr)
+    unfused = run_example("with_trl").state.log_history[:STEPS]
+    assert [log["loss"] for log in logs] == pytest.approx([log["loss"] for log in unfused], rel=3e-3)
+    assert logs[-1]["loss"] < 0.98 * logs[0]["loss"]
+
+
 def test_accelerate_and_the_model_that_it_unwraps(run_example, device):
     model, history = run_example("with_accelerate")
 
