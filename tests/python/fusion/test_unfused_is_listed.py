@@ -152,6 +152,7 @@ RESEMBLANCES = {
     "an indexer's scores": attending(lambda q, k, v: v * ((q @ k.mT).relu() @ (v[..., :1] * 2))),
     "a gate on attention's output": gated_attention,
     "a low-rank gate": lambda block, x: x * block.widen(block.narrow(x).tanh()),
+    "a router's mixture": lambda block, x: x * F.linear(block.router(x).tanh(), block.out.weight[:1, :EXPERTS]),
     "a router's weight": lambda block, x: block.down(block.up(x) * block.router(x).sigmoid()[..., :1]),
     "a top-k choice without experts": lambda block, x: x * block.router(x).topk(1).values,
     "a conditioning path": lambda block, x: x * block.down(F.mish(block.up(x[:, 0])))[:, None],

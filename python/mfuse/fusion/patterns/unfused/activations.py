@@ -147,10 +147,16 @@ def _is_conditioning(context: Context, hidden: Node) -> bool:
     return False
 
 
-def _is_low_rank_gate(nonlinear: list[Node], hidden: Node, down: Node) -> bool:
+def _is_less(first: int, second: int) -> bool:
+    """Comparing symbolic sizes would add a guard."""
+    return isinstance(first, int) and isinstance(second, int) and first < second
+
+
+def _is_low_rank_gate(nonlinear: list[Node], hidden: Node, up: Node, down: Node) -> bool:
+    """A sigmoid or tanh of fewer columns than go in or come out, as in a router or a decay."""
     is_bounded = all(calls.name_of(node) in _BOUNDED for node in nonlinear)
-    widths = [result.shape[-1] for result in calls.results_of(down)]
-    return is_bounded and not is_grouped_gemm(down) and any(shape(hidden)[-1] < width for width in widths)
+    widths = [shape(calls.operands_of(up)[0])[-1], *(result.shape[-1] for result in calls.results_of(down))]
+    return is_bounded and not is_grouped_gemm(down) and any(_is_less(shape(hidden)[-1], width) for width in widths)
 
 
 def _why_unfused(stretch: _Stretch, nonlinear: list[Node]) -> str:
@@ -180,7 +186,8 @@ def _report(context: Context, hidden: Node, down: Node) -> None:
     if weighted != {True} or any(ACTIVATION in node.meta for node in nonlinear):
         return
     is_minor = not is_grouped_gemm(down) and _is_conditioning(context, hidden)
-    if not (is_minor or _is_low_rank_gate(nonlinear, hidden, down) or _is_listed(context, "mlp", stretch.members)):
+    is_minor = is_minor or _is_low_rank_gate(nonlinear, hidden, stretch.gemms[0], down)
+    if not (is_minor or _is_listed(context, "mlp", stretch.members)):
         context.skip("mlp", nonlinear[0], _why_unfused(stretch, nonlinear))
 
 
