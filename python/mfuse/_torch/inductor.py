@@ -82,7 +82,7 @@ class Tracer:
         with self._mode:
             return torch.empty_strided(sizes, strides, dtype=like.dtype, device=like.device)
 
-    def trace(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any]) -> fx.GraphModule:
+    def trace(self, function: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Any]) -> fx.GraphModule:
         """A graph with no write in place, and no op whose result is unused."""
         from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
         from torch.fx.experimental.proxy_tensor import make_fx
@@ -126,3 +126,10 @@ def cause_of(error: BaseException) -> str:
     while (inner := getattr(error, "inner_exception", None)) is not None:
         error = inner
     return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+
+
+def start_workers() -> None:
+    """The processes that compile Triton's kernels take seconds to start, and until then it is one kernel at a time."""
+    from torch._inductor.async_compile import maybe_warm_pool
+
+    maybe_warm_pool()

@@ -142,13 +142,12 @@ class CapturedForward:
         if (capture := self._model.captures.get(key)) is None:
             capture = Capture(self._fused.vocabularies, is_block=role.in_block, sizes_change=sizes_change)
             self._model.captures[key] = capture
+        self._scope.note_capture(True)
         try:
-            result = capture.whole(call, self._history)
+            return capture.whole(call, self._history)
         except Broken as broken:
             found = broken.found
-        else:
-            self._scope.note_capture(True)
-            return result
+        self._scope.note_capture(False)
         was_broken, self._is_broken = self._is_broken, True
         self._open(True)
         self._scope.starts += 1
@@ -158,6 +157,5 @@ class CapturedForward:
             self._is_broken = was_broken
             raise
         capture.first_break = found
-        self._scope.note_capture(False)
         self._scope.note_break(found)
         return result

@@ -121,6 +121,7 @@ class _Unbound:
 
 class FusedForward:
     is_traced = False  # by the user's torch.compile, whose guards then cover the module's call
+    _failure: str | None = None  # of mfuse's own code
     _decorated: tuple[Callable[..., Any], Callable[..., Any]] | None = None  # the forward, and its copy around ours
 
     def __init__(
@@ -229,17 +230,15 @@ class FusedForward:
         return self._run_function(function, args, kwargs)
 
     def _run_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if running.scope is None and self.role is Role.WATCHED:
-            self.model.restore()
         call, scope = Call(function, self.module, args, kwargs), self.scope
-        outer, outer_watcher, starts = (running.scope, running.capture), watcher.suspend(), scope.starts
-        running.scope, running.capture, failure = scope, None, None
+        outer, outer_watcher = (running.scope, running.capture), watcher.suspend()
+        running.scope, running.capture = scope, None
+        if outer[0] is None and not self.role.in_block:
+            self.model.restore()
         try:
-            result = self.captured(call) if self.role.captured else watcher.watch(call, self.vocabularies)
+            result = self._fused_unless_we_fail(call)
         except Exception as error:
-            if scope.ledger.rescue is None and scope.starts == starts and is_ours(error):
-                failure = blame.headline(error)
-            elif scope.ledger.rescue is None or not scope.ledger.rescue(error):
+            if scope.ledger.rescue is None or not scope.ledger.rescue(error):
                 raise
             result = _FAILED
         finally:
@@ -248,26 +247,42 @@ class FusedForward:
                 tied.forget()
             watcher.resume(outer_watcher)
         if result is _FAILED:
-            if failure is not None:
-                scope.note_failure(failure)
             self.model.uninstall([self.module])
             return call.run()
         if outer[0] is None and not self.model.is_reviewed:
             self._review()
         return unseen_loss.follow(scope, result)
 
+    def _fused_unless_we_fail(self, call: Call) -> Any:
+        """Once any of the module's work has begun, it cannot be begun again: it may have had effects."""
+        scope = self.scope
+        if self._failure is None:
+            starts = scope.starts
+            try:
+                return self.captured(call) if self.role.captured else watcher.watch(call, self.vocabularies)
+            except Exception as error:
+                if scope.ledger.rescue is not None or scope.starts != starts or not is_ours(error):
+                    raise
+                self._failure = blame.headline(error)
+        scope.note_failure(self._failure)
+        return call.run()
+
+    @functools.cached_property
+    def _blocks(self) -> list[str]:
+        return [path for path in self.model.ledger.blocks(self.path) if path != self.path or not self.path]
+
     def _review(self) -> None:
         """Tells of a model that gains nothing, after the first call that could have shown a gain."""
         ledger, name = self.model.ledger, type(self.module).__name__
         ledger.has_run |= not _torch.modes.has_dispatch_mode()
-        blocks = [path for path in ledger.blocks(self.path) if path != self.path or not self.path]
+        blocks = self._blocks
         verdicts = [ledger.captured[path] for path in blocks if path in ledger.captured]
         # A call under a mode, or one that generates, captures nothing. A part of the model speaks only for its blocks.
         if not ledger.has_run or not (verdicts if blocks else not self.path):
             return
         message = None
-        if any(record.kind == NO_KERNELS for record in ledger.skipped.values()):
-            pass  # that has its own warning
+        if ledger.warned or any(record.kind == NO_KERNELS for record in ledger.skipped.values()):
+            pass  # the cause has had its own warning
         elif not ledger.fused:
             message = f"mfuse found nothing to fuse in this {name}"
         elif verdicts and not any(verdicts):

@@ -7,7 +7,7 @@ import torch
 
 from mfuse import _torch
 from mfuse.fusion import reentrant
-from mfuse.fusion.ledger import FusionError, Scope, running
+from mfuse.fusion.ledger import FusionError, Notes, Scope, running
 from mfuse.fusion.replay.program import trial
 from mfuse.ops import LabelError
 from mfuse.run import blame
@@ -18,16 +18,17 @@ Function = Callable[..., Any]
 def is_ours(error: Exception) -> bool:
     """Whether running unfused may help. A model that has run out of memory would only need more."""
     is_meant = isinstance(error, FusionError | LabelError | torch.OutOfMemoryError)
-    return not is_meant and _torch.autograd.graph_task_id() == -1 and blame.is_from_the_fusion(error)
+    return not is_meant and blame.is_from_the_fusion(error)
 
 
 def unfused(captured: Function, error: Exception) -> Function:
     cause = blame.headline(error)
 
     def run(*inputs: Any) -> Any:
+        scope = running.scope or Notes()
+        scope.starts += 1
         results = captured(*inputs)  # if this fails too, the fault was the model's
-        if running.scope is not None:
-            running.scope.note_failure(cause)
+        scope.note_failure(cause)
         return results
 
     return run

@@ -56,11 +56,11 @@ class Ledger:
         self.capturable: dict[str, bool] = {}  # true for a block
         self.captured: dict[str, bool] = {}
         self.replay_obstacles: dict[str, str | None] = {}
-        self._warned: set[str] = set()
+        self.warned: set[str] = set()
 
     def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+        if message not in self.warned:
+            self.warned.add(message)
             warnings.warn(f"{message}; see mfuse.explain(model)", stacklevel=2)
 
     def blocks(self, prefix: str) -> list[str]:

@@ -9,7 +9,7 @@ import torch.utils.checkpoint
 from torch import fx
 
 from mfuse import _log, _torch
-from mfuse.fusion import work
+from mfuse.fusion import unseen_loss, work
 from mfuse.fusion.fused_graph import FusedGraph, Ways, unfused
 from mfuse.fusion.graph import nodes, spellings
 from mfuse.fusion.graph.custom_functions import respell_custom_activations
@@ -150,6 +150,8 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
             scope.note_break(found)
         for site, reason in skips:
             scope.note(site, reason)
+            if site.kind == NO_KERNELS:  # which is also why the loss is not fused
+                unseen_loss.settle(scope.ledger)
         for failure in failures:
             scope.ledger.warn(failure)
         scope.note_work(start and (start.module, start.source), costs)

@@ -122,11 +122,13 @@ class Watcher(TorchFunctionMode):
         try:
             return _HANDLERS[func](self, *args, **kwargs)
         except Exception as error:
-            if running.scope is None or running.scope.ledger.rescue is not None or not is_ours(error):
+            # A checkpoint ends its recomputation with an exception, and counts the tensors that were saved.
+            scope = running.scope
+            if scope is None or scope.ledger.rescue is not None or self._hooks is not None or not is_ours(error):
                 raise
             cause = blame.headline(error)
         result = func(*args, **kwargs)  # if this fails too, the fault was the model's
-        running.scope.note_failure(cause)
+        scope.note_failure(cause)
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -14,7 +14,7 @@ from mfuse.fusion.lazy import LazyTensor
 from mfuse.fusion.ledger import running
 from mfuse.ops._backend import PLAIN_TYPES
 
-COST = "mfuse_cost"  # in a node's meta
+_COST = "mfuse_cost"  # in a node's meta
 _UNCAPTURED = "uncaptured"
 _FLOPS_PER_BYTE = 250  # what an H100's tensor cores compute in 16 bits while its memory moves one byte
 _GEMMS = frozenset(["linear", "addmm", "mm", "bmm", "baddbmm", "matmul", "grouped_mm", "grouped_mm_fallback"])
@@ -66,15 +66,21 @@ def price(graph: fx.Graph) -> list[fx.Node]:
     for node in priced:
         arguments = fx.node.map_arg((node.args, node.kwargs), nodes.value)
         is_item = nodes.name_of(node) == "getitem" and not nodes.is_tensor(node.args[0])
-        node.meta[COST] = Cost(0) if is_item else cost_of(nodes.name_of(node), arguments, nodes.value(node))
+        node.meta[_COST] = Cost(0) if is_item else cost_of(nodes.name_of(node), arguments, nodes.value(node))
     return priced
+
+
+def take_costs(members: Iterable[fx.Node]) -> float:
+    """For a compiled region, which may also have taken in fused ops."""
+    originals = (each for node in members for each in (node, *node.meta.get(nodes.REPLACED, ())))
+    return float(sum(each.meta.pop(_COST, Cost(0)).bytes for each in originals))
 
 
 def by_fate(priced: Iterable[fx.Node]) -> dict[str, float]:
     """The costs of those ops, by what has become of them. A compiled region has taken its own away."""
     totals: dict[str, float] = collections.defaultdict(float)
     for node in priced:
-        cost, is_fused = node.meta.get(COST, Cost(0)), _torch.fx.is_erased(node)
+        cost, is_fused = node.meta.get(_COST, Cost(0)), _torch.fx.is_erased(node)
         is_gemm = cost.is_gemm and (not is_fused or nodes.op(node).name == "linear")  # the others are attention's
         totals["gemms" if is_gemm else "ours" if is_fused else "eager"] += cost.bytes
     return totals

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import mfuse
+from mfuse._torch import inductor
 from mfuse.fusion import capture, replay
 from mfuse.fusion.replay import program
 from mfuse.ops import _backend, _native
@@ -63,3 +64,16 @@ def _no_op_falls_back():
 def fresh_dynamo():
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The ATen graphs that were handed to Inductor."""
+    graphs, compile_ = [], inductor.Tracer.compile
+
+    def spied(self, traced, inputs):
+        graphs.append([str(node.target) for node in traced.graph.nodes if node.op == "call_function"])
+        return compile_(self, traced, inputs)
+
+    monkeypatch.setattr(inductor.Tracer, "compile", spied)
+    return graphs

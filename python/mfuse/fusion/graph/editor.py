@@ -58,6 +58,7 @@ def as_function(
 class Editor:
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
+        self._replaced: list[Node] = []  # by the latest fused op
         self._tracer = fx.proxy.GraphAppendingTracer(graph)
         self._symbols = {
             value(node).node.expr: node
@@ -129,6 +130,7 @@ class Editor:
         node.meta.update({"example_value": example, nodes.CASTS: casts or {}})
         if module is not None:
             node.meta[nodes.MODULE] = module
+            node.meta[nodes.REPLACED] = self._replaced = []
         return node
 
     def item(self, results: Node, index: int) -> Node:
@@ -165,6 +167,7 @@ class Editor:
             if _torch.fx.is_erased(node) or node.users or not (node is start or op(node).name):
                 continue
             pending += node.all_input_nodes
+            self._replaced.append(node)
             self.graph.erase_node(node)
 
     def hoist(self, needed: Iterable[Any], before: Node) -> bool:

@@ -121,11 +121,14 @@ def _replace(context: Context, x: Node, region: list[Node], rotation: _Rotation)
         "rope", layout + ("" if nodes.equal(shape(x)[-1], width) else f", first {width} columns"), anchor
     )
 
-    def fused_rope(x: Tensor, *tensors: Tensor) -> Tensor:
+    def rotated(rotate: Callable[..., Tensor], x: Tensor, *tensors: Tensor) -> Tensor:
         entries = [_entries(tensor, table) for tensor, table in zip(tensors, tables, strict=True)]
         cos, sin = [entries[place] for place in places] if ready else [gather(entries) for gather in gatherers]
         x = _regroup(x.to(dtype), interleaved) if rotation.regroups else x.to(dtype)
-        out = rotary.rotate(x, cos, sin, width, interleaved, clockwise and ready)
+        return rotate(x, cos, sin, width, interleaved, clockwise and ready)
+
+    def fused_rope(x: Tensor, *tensors: Tensor) -> Tensor:
+        out = rotated(rotary.rotate, x, *tensors)
         site.ran()
         return out
 
@@ -146,6 +149,8 @@ def _replace(context: Context, x: Node, region: list[Node], rotation: _Rotation)
         function, arguments = checked_rope, (arguments, indexes, sources)
     fused = context.call(result, function, arguments, value(result).to(dtype), {x: dtype}, module=site.module)
     is_plain = function is fused_rope and ready and not (interleaved or clockwise or rotation.regroups)
+    if function is fused_rope and ready and not any(table.part for table in tables):
+        fused.meta[nodes.PLAIN_FORM] = nodes.PlainForm(lambda *given: rotated(rotary.reference, *given), site)
     if is_plain and all(t.axes == 1 and not t.part and shape(t.node)[-1] == width == shape(x)[-1] for t in tables):
         fused.meta[head_norm.OFFER] = head_norm.PlainRope(places[0], places[1], site)
     context.replace_fused(result, fused)

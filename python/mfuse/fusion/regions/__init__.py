@@ -11,13 +11,16 @@ compiled, is a region by itself.
     variants.py   a pass, compiled for each layout of its tensors
 """
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from mfuse import _torch
 from mfuse._torch import inductor
 from mfuse.fusion import work
 from mfuse.fusion.graph import nodes
@@ -30,6 +33,7 @@ from mfuse.fusion.regions.steps import Kind
 
 VARIABLE = "MFUSE_COMPILE"
 _MOST_NAMED_OPS = 6
+_PLAIN_NAMES = {"getitem": "index", "autograd_function_apply": "autograd.Function"}
 
 
 def is_turned_on() -> bool:
@@ -57,6 +61,17 @@ def _function(
     return fx.GraphModule(root, graph).forward
 
 
+def _by_torch_compile(function: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+    """Where our way into Inductor fails, the public one may still give FlexAttention its kernel."""
+    compiled = functools.cache(lambda: torch.compile(lambda *inputs: function(*inputs)))
+
+    def run(*inputs: Any) -> Sequence[Tensor]:
+        with _torch.dynamo.config.patch(suppress_errors=True):
+            return compiled()(*inputs)
+
+    return run
+
+
 def _replace(
     context: Context, root: fx.GraphModule, members: Sequence[Node], outs: Sequence[Node], last: Node, sites: list[Site]
 ) -> None:
@@ -64,8 +79,9 @@ def _replace(
     inputs = list(dict.fromkeys(source for node in members for source in node.all_input_nodes if source not in inside))
     plain, uncompiled = (_function(root, inputs, members, outs, is_plain=each) for each in (True, False))
     examples = list(map(value, inputs)), list(map(value, outs))
-    sites[0].cost = sum(node.meta[work.COST].bytes for node in members if work.COST in node.meta)
-    region = Region(plain, uncompiled, examples, sites, is_attention=inductor.is_flex_attention(last.target))
+    sites[0].cost = work.take_costs(members)
+    is_attention = inductor.is_flex_attention(last.target)
+    region = Region(plain, _by_torch_compile(uncompiled) if is_attention else uncompiled, examples, sites, is_attention)
 
     def compiled_region(*inputs: Any) -> Sequence[Tensor]:
         return region(*inputs)
@@ -81,7 +97,6 @@ def _replace(
         results.append(node)
     for node in reversed(members):
         if not node.users:  # a subgraph may serve another call too
-            node.meta.pop(work.COST, None)  # the site has it now
             context.graph.erase_node(node)
 
 
@@ -89,9 +104,11 @@ def _sites(context: Context, group: Group) -> list[Site]:
     steps = [step for step in reversed(group.steps) if step.kind is not Kind.FREE]
     kernels = [step.node.meta[nodes.PLAIN_FORM].site for step in steps if step.kind is Kind.KERNEL]
     own = [step.node for step in steps if step.kind is not Kind.KERNEL]
-    names = ("index" if name == "getitem" else name for name in map(nodes.name_of, own))
+    names = (_PLAIN_NAMES.get(name, name) for name in map(nodes.name_of, own))
     listed = list(dict.fromkeys([*(site.kind for site in kernels), *names]))
     detail = ", ".join(listed[:_MOST_NAMED_OPS] + ["..."] * (len(listed) > _MOST_NAMED_OPS))
+    if not own:
+        return [Site("compiled", kernels[0].module, kernels[0].source, detail, kernels[0].ordinal), *kernels]
     return [context.site("compiled", detail, *own), *kernels]
 
 
@@ -111,6 +128,9 @@ def _keep_flex_attention(context: Context, root: fx.GraphModule) -> None:
 
 def compile_regions(context: Context, root: fx.GraphModule) -> None:
     """`root` holds the graph's subgraphs."""
-    for group in regions_of(context.graph, context.surroundings.verdicts) if is_turned_on() else ():
+    groups = regions_of(context.graph, root, context.surroundings.verdicts) if is_turned_on() else []
+    if any(value(group.outputs[0]).is_cuda for group in groups):
+        inductor.start_workers()
+    for group in groups:
         _replace(context, root, group.members, group.outputs, group.last, _sites(context, group))
     _keep_flex_attention(context, root)

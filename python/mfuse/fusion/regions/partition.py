@@ -15,6 +15,11 @@ _MANY_LAUNCHES = 16  # are worth joining however small their tensors are
 _MOST_REGIONS = 24  # of one graph; each takes a second or two to compile
 
 
+def _widens(step: Step) -> bool:
+    """Whether PyTorch has to make a wider copy of an operand for our kernel, which no pattern has claimed."""
+    return any(nodes.dtype(node).itemsize < dtype.itemsize for node, dtype in step.node.meta[nodes.CASTS].items())
+
+
 @dataclass(eq=False)
 class Group:
     """It runs where its last step stood."""
@@ -44,15 +49,15 @@ class Group:
     def saving(self) -> int:
         """The elements that the forward pass no longer reads or writes."""
         passes = [step for step in self.steps if step.kind is not Kind.FREE]
-        if all(step.kind is Kind.KERNEL for step in passes):
+        if all(step.kind is Kind.KERNEL and not _widens(step) for step in passes):
             return 0
         saved = sum(elements(node) for step in passes for node in (*step.node.all_input_nodes, *step.results))
         saved -= sum(map(elements, (*self.inputs, *self.outputs)))
         for step in passes:
             size = max(map(elements, step.results))
-            # A lookup gains in the backward pass. There our kernels lead, as they also sum their vectors' gradients.
+            # Our kernels lead in the backward pass, where they also sum their vectors' gradients.
             has_vector = any(nodes.is_float(s) and nodes.rank(s) == 1 for s in step.node.all_input_nodes)
-            saved += 2 * size if step.kind is Kind.LOOKUP else -2 * size * (step.kind is Kind.KERNEL and has_vector)
+            saved += 2 * size if step.kind is Kind.SLOW else -2 * size * (step.kind is Kind.KERNEL and has_vector)
         narrowed = (node for node in self.outputs if nodes.needed_dtype(node) != nodes.dtype(node))
         return saved + 2 * sum(map(elements, narrowed))
 
@@ -97,12 +102,12 @@ def _hidden_size(graph: fx.Graph) -> int:
     return 1 if size == math.inf else int(size)
 
 
-def regions_of(graph: fx.Graph, verdicts: dict[tuple[str, ...], bool]) -> list[Group]:
+def regions_of(graph: fx.Graph, root: fx.GraphModule, verdicts: dict[tuple[str, ...], bool]) -> list[Group]:
     """`verdicts` holds what earlier graphs of this code decided, as all of them must save the same tensors."""
-    steps, least_saving = steps_of(graph), 2 * _hidden_size(graph)
+    steps, least_saving = steps_of(graph, root), 2 * _hidden_size(graph)
 
     def pays(group: Group) -> bool:
-        passes = [step for step in group.steps if step.kind in (Kind.PASS, Kind.LOOKUP)]
+        passes = [step for step in group.steps if step.kind in (Kind.PASS, Kind.SLOW)]
         was_compiled = len(passes) > 1 and any(nodes.USER_COMPILED in step.node.meta for step in passes)
         return was_compiled or len(passes) >= _MANY_LAUNCHES or group.saving() >= least_saving
 

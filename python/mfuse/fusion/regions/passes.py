@@ -5,14 +5,14 @@ limit. So the forward pass is the same code with and without gradients, and PyTo
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx
 
 from mfuse import _torch
 from mfuse.fusion.regions.variants import Variants, Varying
+from mfuse.fusion.rerun import Function, gradients_by_rerun
 
 Flags = tuple[bool, ...]
 
@@ -45,50 +45,22 @@ def _reuse_attention(traced: fx.GraphModule, count: int) -> None:
 
 
 class Passes:
-    """For one setting of autocast, which is None where that is off."""
-
     def __init__(
-        self,
-        function: Callable[..., Sequence[Tensor]],
-        varying: tuple[Sequence[Varying], Sequence[Varying]],
-        device_type: str,
-        autocast: torch.dtype | None,
-        *,
-        keeps_results: bool,
+        self, function: Function, inputs: Sequence[Varying], outs: Sequence[Varying], keeps_results: bool
     ) -> None:
-        """`varying` describes the inputs and the results."""
-        self._function, (self._inputs, self._outs), self.keeps_results = function, varying, keeps_results
-        self._autocast = functools.partial(torch.autocast, device_type, autocast, cache_enabled=False)
-        self._has_autocast = autocast is not None
-        self.forward = Variants(self.values, self._inputs)
+        self.function, self._inputs, self._outs, self.keeps_results = function, inputs, outs, keeps_results
+        self.forward = Variants(self.values, inputs)
         self._backwards: dict[tuple[Flags, Flags], Variants] = {}
         self._needs: dict[Flags, Needs] = {}
-        self._learning: Sequence[bool] = ()
+        self._learning: Sequence[bool] = ()  # of the results, in the latest trace of a backward pass
 
     def values(self, *inputs: Any) -> list[Tensor]:
-        with self._autocast(self._has_autocast):
-            return _apart(self._function(*inputs), inputs)
+        return _apart(self.function(*inputs), inputs)
 
-    def gradients(self, wanted: Flags, inputs: Sequence[Any], out_grads: Sequence[Any]) -> list[Tensor | None]:
-        """Of the `wanted` inputs, by PyTorch's autograd. They are differentiable if gradients are on."""
-        is_nested = torch.is_grad_enabled()
-
-        def start(x: Tensor) -> Tensor:
-            return x.view_as(x) if is_nested and x.requires_grad else x.detach().requires_grad_()
-
-        with torch.enable_grad(), self._autocast(self._has_autocast):
-            inputs = [start(each) if is_wanted else each for each, is_wanted in zip(inputs, wanted, strict=True)]
-            outs = self._function(*inputs)
+    def _noting_what_learns(self, *inputs: Any) -> Sequence[Tensor]:
+        outs = self.function(*inputs)
         self._learning = [out.requires_grad for out in outs]
-        ends = [
-            (out, grad) for out, grad in zip(outs, out_grads, strict=True) if grad is not None and out.requires_grad
-        ]
-        starts = [each for each, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
-        if not ends:
-            return [None] * len(starts)
-        with self._autocast(False):
-            outs, grads = zip(*ends, strict=True)
-            return list(torch.autograd.grad(outs, starts, grads, create_graph=is_nested, allow_unused=True))
+        return outs
 
     def backward(self, wanted: Flags, live: Flags) -> Variants:
         """Takes the inputs, the gradients of the `live` results, and the results if they are kept."""
@@ -96,9 +68,8 @@ class Passes:
 
             def function(*arguments: Any) -> list[Tensor | None]:
                 grads = iter(arguments[len(wanted) :])
-                return self.gradients(
-                    wanted, arguments[: len(wanted)], [next(grads) if each else None for each in live]
-                )
+                out_grads = [next(grads) if is_live else None for is_live in live]
+                return gradients_by_rerun(self._noting_what_learns, arguments[: len(wanted)], wanted, out_grads)
 
             varying = [*self._inputs, *(each for each, is_live in zip(self._outs, live, strict=True) if is_live)]
             self._backwards[wanted, live] = (

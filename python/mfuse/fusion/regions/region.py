@@ -13,6 +13,7 @@ from mfuse.fusion.lazy import LazyTensor
 from mfuse.fusion.ledger import Scope, Site, running
 from mfuse.fusion.regions.passes import Passes
 from mfuse.fusion.regions.variants import Compiled, Unavailable, Varying
+from mfuse.fusion.rerun import autocast_dtype, gradients_by_rerun, under_autocast
 from mfuse.ops import _annotation, _native
 from mfuse.ops._annotation import Label
 from mfuse.ops._backend import PLAIN_TYPES, Choice
@@ -56,7 +57,6 @@ class Region:
         uncompiled: Callable[..., Sequence[Tensor]],
         examples: tuple[Sequence[Any], Sequence[Any]],
         sites: Sequence[Site],
-        *,
         is_attention: bool,
     ) -> None:
         """`function` has only PyTorch's ops, and `uncompiled` may have our kernels.
@@ -67,13 +67,14 @@ class Region:
         self._uncompiled, self._sites = uncompiled, sites
         self._device_type = examples[1][0].device.type
         inputs, outs = ([Varying.of(example) for example in each] for each in examples)
-        new_passes = functools.partial(Passes, function, (inputs, outs), self._device_type, keeps_results=is_attention)
-        self._passes = functools.cache(new_passes)
+        self._passes = functools.cache(
+            lambda autocast: Passes(under_autocast(function, self._device_type, autocast), inputs, outs, is_attention)
+        )
         self.label = Label("compiled", "attention" if is_attention else "compiled")
 
     def note_failure(self, scope: Scope | None, reason: object) -> None:
         if scope is not None:
-            scope.note(self._sites[0], f"it runs in plain PyTorch, because {reason}")
+            scope.note(self._sites[0], f"mfuse has not compiled it, because {reason}")
             scope.ledger.warn(f"mfuse runs a part of the model uncompiled, because {reason}")
 
     def __call__(self, *inputs: Any) -> Sequence[Tensor]:
@@ -82,8 +83,7 @@ class Region:
             self.note_failure(running.scope, f"it is given a {foreign[0].__name__}")
         if foreign or _torch.autograd.in_forward_mode():
             return self._uncompiled(*inputs)
-        kind = self._device_type
-        passes = self._passes(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
+        passes = self._passes(autocast_dtype(self._device_type))
         try:
             compiled = passes.forward.compiled_for(inputs)
         except Unavailable as reason:
@@ -139,5 +139,4 @@ class _Function(torch.autograd.Function):
                 grads = _launch(ctx.passes.backward(wanted, live).compiled_for(arguments), arguments, ctx.region.label)
             except Unavailable as reason:
                 ctx.region.note_failure(ctx.scope, f"in the backward pass {reason}")
-        remaining = iter(ctx.passes.gradients(wanted, inputs, out_grads) if grads is None else grads)
-        return None, *(next(remaining) if is_wanted else None for is_wanted in wanted)
+        return None, *(gradients_by_rerun(ctx.passes.function, inputs, wanted, out_grads) if grads is None else grads)

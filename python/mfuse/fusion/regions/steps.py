@@ -3,6 +3,7 @@
 import enum
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +33,7 @@ _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.in
 class Kind(enum.Enum):
     FREE = enum.auto()  # a view, or a copy that other strides might save
     PASS = enum.auto()  # reads its operands from memory, and writes its results
-    LOOKUP = enum.auto()  # a pass whose gradient PyTorch sums by sorting, at many times the cost
+    SLOW = enum.auto()  # costs PyTorch several passes: a lookup, whose gradient it sorts, or an autograd.Function
     KERNEL = enum.auto()  # one of ours, which also has a form that Inductor can take
 
 
@@ -43,10 +44,11 @@ class Step:
     node: Node
     results: list[Node]
     kind: Kind
+    bodies: Sequence[Node] = ()  # the two passes of an autograd.Function
 
     @property
     def members(self) -> list[Node]:
-        return list(dict.fromkeys([self.node, *self.results]))
+        return list(dict.fromkeys([*self.bodies, self.node, *self.results]))
 
     @property
     def users(self) -> list[Node]:
@@ -84,7 +86,7 @@ def _kind_of_op(op: Any) -> Kind | None:
     if op.is_view or name in _torch.aten.COPYING_NAMES:
         return Kind.FREE
     if name in _LOOKUPS:
-        return Kind.LOOKUP
+        return Kind.SLOW
     return Kind.PASS if name in _PASSES or torch.Tag.pointwise in op.tags else None
 
 
@@ -114,20 +116,35 @@ def _kind(node: Node, fake_mode: Any) -> Kind | None:
     except Exception:  # such as one that needs the autocast under which it stands
         return None
     kinds = listener.kinds
-    if Kind.LOOKUP in kinds and not nodes.is_float(node):
-        kinds = kinds - {Kind.LOOKUP} | {Kind.PASS}
-    return next((kind for kind in (None, Kind.LOOKUP, Kind.PASS) if kind in kinds), Kind.FREE)
+    if Kind.SLOW in kinds and not nodes.is_float(node):
+        kinds = kinds - {Kind.SLOW} | {Kind.PASS}
+    return next((kind for kind in (None, Kind.SLOW, Kind.PASS) if kind in kinds), Kind.FREE)
 
 
-def _step(node: Node) -> Step | None:
+def _function_step(node: Node, results: list[Node], bodies: list[Node], root: fx.GraphModule) -> Step | None:
+    """An `autograd.Function` keeps its own backward pass, which is traced with the rest."""
+    if node.target is not torch.ops.higher_order.autograd_function_apply or any(len(b.users) > 1 for b in bodies):
+        return None
+    kinds = set()
+    for inner in (each for body in bodies for each in getattr(root, str(body.target)).graph.nodes):
+        if inner.op.startswith("call_") and inner.target is not _torch.autograd.set_grad_enabled:
+            is_pure = value(inner) is not None and not nodes.name_of(inner).endswith("_")
+            kinds.add(_kind(inner, value(results[0]).fake_mode) if is_pure else None)
+    return None if None in kinds or kinds <= {Kind.FREE} else Step(node, results, Kind.SLOW, bodies)
+
+
+def _step(node: Node, root: fx.GraphModule) -> Step | None:
     if node.op not in ("call_function", "call_method") or nodes.FROZEN in node.meta or is_item(node):
         return None
     results = _results(node)
     if not results or nodes.op(node).name == "exposed" or any(nodes.FROZEN in each.meta for each in results):
         return None
-    device = value(results[0]).device
-    if not all(_is_plain(value(each), device) for each in (*node.all_input_nodes, *results)):
+    device, bodies = value(results[0]).device, [each for each in node.all_input_nodes if each.op == "get_attr"]
+    operands = (each for each in (*node.all_input_nodes, *results) if each not in bodies)
+    if device.type not in ("cuda", "cpu") or not all(_is_plain(value(each), device) for each in operands):
         return None
+    if bodies:
+        return _function_step(node, results, bodies, root)
     kind = _kind(node, value(results[0]).fake_mode)
     return None if kind is None else Step(node, results, kind)
 
@@ -139,12 +156,12 @@ def _chooses(node: Node) -> bool:
     return any(nodes.is_tensor(each) and not nodes.is_float(each) and each.users for each in _results(node) or ())
 
 
-def steps_of(graph: fx.Graph) -> dict[Node, Step]:
+def steps_of(graph: fx.Graph, root: fx.GraphModule) -> dict[Node, Step]:
     """By each of their members.
 
     The scores that a router ranks are left out, back to its GEMM: a last bit can decide which expert a token goes to.
     """
-    steps = {member: step for node in graph.nodes if (step := _step(node)) for member in step.members}
+    steps = {member: step for node in graph.nodes if (step := _step(node, root)) for member in step.members}
 
     def scores(node: Node) -> list[Node]:
         sources = (steps[source] for source in node.all_input_nodes if source in steps)

@@ -87,7 +87,7 @@ class _Variant(NamedTuple):
 class Variants:
     def __init__(
         self,
-        function: Callable[..., Sequence[Tensor]],
+        function: Callable[..., Sequence[Tensor | None]],
         varying: Sequence[Varying],
         edit: Callable[[fx.GraphModule], None] | None = None,
     ) -> None:

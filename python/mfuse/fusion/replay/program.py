@@ -17,7 +17,8 @@ from mfuse.fusion.replay.codegen import Replay, copy_of, write_function
 from mfuse.fusion.replay.products import with_final_products_first
 from mfuse.fusion.replay.recomputation import split_off_tail
 from mfuse.fusion.replay.runs import span_of
-from mfuse.fusion.replay.tape import Entry, Memory, Recorder, View, buffers_in
+from mfuse.fusion.replay.tape import Entry, Launch, Memory, Recorder, View, buffers_in, is_random
+from mfuse.fusion.rerun import autocast_dtype, gradients_by_rerun, under_autocast
 from mfuse.ops import _annotation, _draws
 from mfuse.ops._autograd import first_order
 
@@ -67,6 +68,7 @@ class Program:
         self.decisions = recorder.decisions
         self.notes = Notes()
         self.draws: list[str] = []
+        self.rerun: Callable[..., Sequence[Tensor]] | None = None  # the graph, if it has a second derivative
 
     def applies_to(self, inputs: Sequence[Any]) -> bool:
         return all(decide(inputs) is outcome for decide, outcome in self.decisions)
@@ -137,6 +139,10 @@ def _total(shares: Sequence[Tensor | None]) -> Tensor | None:
     return functools.reduce(torch.add, present) if present else None
 
 
+def _versions(inputs: Sequence[Any]) -> list[int]:
+    return [_torch.tensors.version(each) for each in inputs if isinstance(each, Tensor) and not each.is_inference()]
+
+
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Program, Replay, bool], *inputs: Any) -> tuple[Tensor, ...]:
@@ -148,6 +154,8 @@ class _Replay(torch.autograd.Function):
             else:
                 results = replay(list(inputs), None)
         count, ctx.program = len(program.outs), program
+        if program.rerun is not None:
+            ctx.inputs, ctx.versions = inputs, _versions(inputs)
         ctx.save_for_backward(*results[count:])
         if count > 1:
             ctx.set_materialize_grads(False)
@@ -156,8 +164,14 @@ class _Replay(torch.autograd.Function):
         return results[:count]
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, *out_grads: Any) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and ctx.program.rerun is not None and _versions(ctx.inputs) == ctx.versions:
+            return None, *gradients_by_rerun(ctx.program.rerun, ctx.inputs, ctx.needs_input_grad[1:], out_grads)
+        return _Replay._replayed_backward(ctx, *out_grads)
+
+    @staticmethod
+    @first_order
+    def _replayed_backward(ctx: Any, *out_grads: Any) -> tuple[Tensor | None, ...]:
         program = ctx.program
         sources = tuple([index for index in program.learning if out_grads[index] is not None])
         if not sources:
@@ -289,6 +303,8 @@ def record(
         return _SHARED
     program = Program(recorder, views, forward, out_views, backwards)
     program.notes, program.draws = notes, draws
+    if not any(isinstance(entry, Launch) or is_random(entry) for entry in forward):
+        program.rerun = under_autocast(graph, device.type, autocast_dtype(device.type))
     if any(out.buffer in program.saved and out != recorder.buffers[out.buffer] for out in out_views):
         return _SHARED  # autograd would not notice a later change to the output
     if check:

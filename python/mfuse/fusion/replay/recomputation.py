@@ -2,11 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-import torch
-
 from mfuse import _torch
 from mfuse.fusion.replay.casts import CAST
-from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, buffers_in
+from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, buffers_in, is_random
 
 
 def _writes(entries: Sequence[Entry], given: Collection[int]) -> list[set[int]]:
@@ -33,8 +31,7 @@ def split_off_tail(
     head: list[Entry] = []
     tail: list[Entry] = []
     for entry, writes in zip(reversed(entries), reversed(_writes(entries, given)), strict=True):
-        is_random = isinstance(entry, Call) and torch.Tag.nondeterministic_seeded in entry.function.tags
-        if is_random or writes & needed or buffers_in(entry) & overwritten:
+        if is_random(entry) or writes & needed or buffers_in(entry) & overwritten:
             head.append(entry)
             needed |= buffers_in(entry)
             overwritten |= writes

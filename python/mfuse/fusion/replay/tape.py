@@ -76,6 +76,10 @@ def buffers_in(items: Any) -> set[int]:
     return {view.buffer for view in _views(items)}
 
 
+def is_random(entry: Entry) -> bool:
+    return isinstance(entry, Call) and torch.Tag.nondeterministic_seeded in entry.function.tags
+
+
 def product_operands(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any] | None:
     """Left, right and bias, if the call makes a plain matrix product."""
     if function in (aten.mm.default, aten.mm.dtype):

@@ -45,9 +45,7 @@ def test_it_runs_in_inductors_kernel_and_never_holds_the_scores(device):
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.inductor])], indirect=False
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.inductor])])
 def test_the_backward_pass_takes_the_forward_passs_results(device, checkpointed, traces, monkeypatch):
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # Inductor has no backward pass for the CPU
     model, fused = pair(FlexBlock, device)
@@ -61,4 +59,5 @@ def test_the_backward_pass_takes_the_forward_passs_results(device, checkpointed,
 
     attention = [[op for op in trace if "flex" in op] for trace in traces]
     assert attention[:2] == [["flex_attention"], ["flex_attention_backward"]]
+    assert mfuse.explain(fused).coverage.replayed == (2 if device == "cuda" else 0)
     assert {skip.kind for skip in mfuse.explain(fused).skipped} == {"attention"}

@@ -148,7 +148,12 @@ class Bare(torch.nn.Module):
         return x.roll(1, 1) + snake(self, x.tanh())
 
 
-def test_a_second_derivative_runs_in_pytorch(device):
+@pytest.mark.parametrize("is_taped", [False, True])
+def test_a_second_derivative_runs_in_pytorch(is_taped, taped_device, monkeypatch):
+    device = taped_device
+    if not is_taped:
+        monkeypatch.setattr("mfuse.fusion.rewrite.replayer_for", lambda *_: None)
+
     def penalty_gradients(model):
         x = tokens(device).requires_grad_()
         (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
@@ -158,6 +163,7 @@ def test_a_second_derivative_runs_in_pytorch(device):
 
     assert_close(penalty_gradients(fused), penalty_gradients(model))
     assert compiled(fused)
+    assert mfuse.explain(fused).coverage.replayed == is_taped
 
 
 def test_only_the_inputs_that_the_gradients_depend_on_are_kept(device):
@@ -279,3 +285,42 @@ def test_the_log_shows_the_graphs_and_the_generated_code(device, monkeypatch):
     monkeypatch.setenv("MFUSE_LOG", "graphs")
     with pytest.raises(ValueError, match="MFUSE_LOG takes graph and replay"):
         mfuse.fuse(Rounding())
+
+
+class Clipped(torch.autograd.Function):
+    """Its backward pass is not its forward's derivative."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (x * 4).floor() / 4
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (ctx.saved_tensors[0].abs() < 0.5) * 3
+
+
+def test_an_autograd_function_is_compiled_with_its_own_backward_pass(device):
+    model, fused = pair(with_middle(lambda _, x: Clipped.apply(x)), device)
+    x = tokens(device)
+
+    assert_close(step(fused, x), step(model, x))
+
+    assert [record.detail for record in compiled(fused)] == ["autograd.Function"] * 2
+
+
+@pytest.mark.parametrize("block", [Modulated, Experts])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_block_with_regions_or_routing_is_replayed(block, checkpointed, taped_device, replays):
+    model, fused = pair(block, taped_device)
+    if checkpointed:
+        fused.run_block = lambda block, x: checkpoint.checkpoint(block, x, use_reentrant=False)
+    step(fused, tokens(taped_device))
+    replays.clear()
+
+    x = tokens(taped_device, seed=5)  # which goes to other experts
+    assert_close(step(fused, x), step(model, x), 0.03 if block is Experts else 2e-5)
+
+    assert mfuse.explain(fused).not_replayed == ()
+    assert len(replays) == 2
+    assert mfuse.explain(fused).to_dict()["coverage"] == {"blocks": 2, "captured": 2, "replayed": 2}

@@ -58,7 +58,7 @@ class Experts(nn.Module):
     def __init__(self, count=4, top=2):
         super().__init__()
         self.top, self.router, self.mix = top, nn.Linear(WIDTH, count), nn.Linear(WIDTH, WIDTH)
-        self.up, self.down = (nn.Parameter(torch.randn(count, WIDTH, WIDTH) / 6) for _ in range(2))
+        self.up, self.down = (nn.Parameter(torch.randn(count, WIDTH, WIDTH).bfloat16() / 6) for _ in range(2))
         self.bias = nn.Parameter(torch.randn(count, WIDTH))
 
     def forward(self, x):
@@ -66,16 +66,16 @@ class Experts(nn.Module):
         weights, chosen = (self.router(rows).sigmoid() * 1.7 + 0.1).topk(self.top)
         experts, order = chosen.flatten().sort()
         ends = (experts[:, None] <= torch.arange(len(self.up), device=x.device)).sum(0, dtype=torch.int32)
-        hidden = F.grouped_mm(rows[order // self.top].bfloat16(), self.up.bfloat16().mT, offs=ends)
+        hidden = F.grouped_mm(rows[order // self.top].bfloat16(), self.up.mT, offs=ends)
         hidden.add_(self.bias[experts])
-        out = F.grouped_mm(F.silu(hidden), self.down.bfloat16().mT, offs=ends) * weights.flatten()[order, None]
+        out = F.grouped_mm(F.silu(hidden), self.down.mT, offs=ends) * weights.flatten()[order, None]
         return x + torch.empty_like(out).index_copy_(0, order, out).view(-1, self.top, WIDTH).sum(1).view(x.shape)
 
 
-def pair(make_block, device, dtype=torch.float32, **options):
+def pair(make_block, device, **options):
     """The model, and a fused copy."""
     torch.manual_seed(0)
-    model = Stack(make_block).to(device, dtype)
+    model = Stack(make_block).to(device)
     return model, mfuse.fuse(copy.deepcopy(model), **options)
 
 
