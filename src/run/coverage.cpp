@@ -32,7 +32,7 @@ std::string counts(const Status& status) {
   fused.reserve(status.fused.size());
   for (const auto& [kind, count] : status.fused) fused.push_back(fmt::format("{} {}", count, kind));
   if (fused.empty()) fused.emplace_back("nothing");
-  return fmt::format("Fused: {}. Skipped: {}. Graph breaks: {}. Blocks not replayed: {}. explain.txt has the details.",
+  return fmt::format("Fused: {}. Skipped: {}. Graph breaks: {}. Lost replays: {}. explain.txt has the details.",
                      fmt::join(fused, ", "), as_count(status.skipped), as_count(status.graph_breaks),
                      as_count(status.not_replayed));
 }

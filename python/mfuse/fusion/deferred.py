@@ -145,7 +145,8 @@ def defer(
         return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
     head = loss.Head.of(weight, bias, dtype, snapshot=True)._replace(weight=tied.receiver_for(weight))
     classes, width = weight.shape
-    report = HeadReport(site, running.scope, classes in vocabularies, x.numel() // width * classes * dtype.itemsize)
+    is_vocabulary = classes in vocabularies and classes != width  # a table of positions may be as long as that
+    report = HeadReport(site, running.scope, is_vocabulary, x.numel() // width * classes * dtype.itemsize)
     return _attach(Source(x.to(dtype, copy=True), head, report))
 
 

@@ -138,6 +138,12 @@ def test_no_loss_is_listed_where_none_is_lost(loss_of):
     assert trained(mfuse.fuse(LanguageModel(), strict=True), loss_of)[1] == []
 
 
+def test_a_square_layer_as_wide_as_a_table_is_long_is_no_head():
+    model = LanguageModel()
+    model.backbone.positions, model.head = nn.Embedding(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+    assert trained(mfuse.fuse(model, strict=True), lambda model: model(TOKENS).tanh().sum()) == [[], []]
+
+
 def test_no_loss_is_listed_for_a_backbone_or_for_inference():
     backbone, model = mfuse.fuse(Backbone(), strict=True), mfuse.fuse(LanguageModel(), strict=True)
     assert trained(backbone, lambda backbone: backbone(TOKENS).sum()) == [[], []]

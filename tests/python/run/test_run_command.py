@@ -199,7 +199,7 @@ def test_the_summary_leads_with_coverage(tmp_path):
     assert (
         f"goes on fused. Blocks: 23 of 24 captured, 20 of 24 replayed. GPU time: {share['ours']:.0%} ours, 0% compiled"
     ) in said
-    assert "Fused: 24 mlp. Skipped: 2. Graph breaks: 1. Blocks not replayed: 3." in said
+    assert "Fused: 24 mlp. Skipped: 2. Graph breaks: 1. Lost replays: 3." in said
 
 
 def test_coverage_that_is_not_known_is_never_zero(tmp_path):

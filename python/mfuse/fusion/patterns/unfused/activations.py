@@ -7,6 +7,7 @@ start is a GEMM's result, which leaves out gates on attention's output, routers'
 import functools
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -61,7 +62,7 @@ def _is_opaque_elementwise(node: Node) -> bool:
 
 @functools.cache
 def _has_pointwise_overload(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
 
