@@ -1,13 +1,15 @@
 """Trains every causal language model of the installed transformers at a tiny size on the CPU, fused and unfused.
 
-It compares the loss and every gradient over two optimizer steps, and counts what is fused. Each model runs in a process
-of its own. Results are added to the log as they come, and a model that is in the log is not run again.
+It compares the loss and every gradient over two optimizer steps, and counts what is fused, first without and then with
+activation checkpointing. Each model runs in a process of its own. Results are added to the log as they come, and a
+model that is in the log is not run again.
 
     python benchmarks/sweep.py --log sweep.jsonl --table docs/models.md
     python benchmarks/sweep.py --only llama,gpt_oss --attention eager
 """
 
 import argparse
+import atexit
 import copy
 import gc
 import json
@@ -30,10 +32,10 @@ import sweep_census
 import sweep_models
 import sweep_table
 
-LOG_VERSION = 1
+LOG_VERSION = 2
 TOLERANCE = 2e-4  # of a tensor's largest element; a GELU with a rounded constant is 8e-4 away
 _SMALL_GRADIENT = 1e-3  # of the model's largest; below it, as for a key's bias, rounding is all there is
-_CPU_LIMIT_S, _WALL_LIMIT_S = 120, 900
+_CPU_LIMIT_S, _WALL_LIMIT_S = 180, 900
 Result = dict[str, Any]
 
 
@@ -58,13 +60,15 @@ def _largest_error(actual: dict[str, torch.Tensor], expected: dict[str, torch.Te
     return max((errors[name] / max(sizes[name], floor), name) for name in sizes)
 
 
-def _compare(model_type: str, attention: str | None, connection: Connection) -> None:
+def _compare(model: torch.nn.Module, connection: Connection, *, checkpointing: bool = False) -> None:
     """Each message holds what must be said of the model if no other follows."""
-    eager = sweep_models.build(model_type, attention)
-    fused = copy.deepcopy(eager)
-    connection.send({"status": "untrainable", "attention": eager.config._attn_implementation})
+    connection.send({"status": "untrainable"})
+    eager, fused = copy.deepcopy(model), copy.deepcopy(model)
     with sweep_census.take_census(eager) as census:
         sweep_models.loss_of(eager, 0)
+    if checkpointing:
+        eager.gradient_checkpointing_enable()
+        fused.gradient_checkpointing_enable()
     eager.load_state_dict(fused.state_dict())  # a forward pass may move running statistics
     expected = [_step(eager, seed) for seed in range(2)]
     if not all(tensor.isfinite().all() for step in expected for tensor in step.values()):
@@ -82,7 +86,12 @@ def _child(model_type: str, attention: str | None, connection: Connection) -> No
     resource.setrlimit(resource.RLIMIT_CPU, (_CPU_LIMIT_S, _CPU_LIMIT_S))
     torch.set_num_threads(1)  # remakes the pool before autograd's threads race to do so
     try:
-        _compare(model_type, attention, connection)
+        model = sweep_models.build(model_type, attention)
+        connection.send({"attention": model.config._attn_implementation})
+        _compare(model, connection)
+        if model.supports_gradient_checkpointing:
+            connection.send({"checkpointed": {}})
+            _compare(model, connection, checkpointing=True)
     except Exception as error:
         cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
         connection.send({"cause": cause[:300], "traceback": traceback.format_exc(limit=-4)[-2000:]})
@@ -96,14 +105,17 @@ def run_isolated(model_type: str, attention: str | None) -> Result:
     process.start()
     theirs.close()
     result: Result = {"version": LOG_VERSION, "model": model_type, "requested": attention, "status": "unbuildable"}
+    current = result  # once the child has announced its checkpointed run, its messages are about that
     try:
-        while "cpu_s" not in result and ours.poll(_WALL_LIMIT_S):
-            result |= ours.recv()
-        if "cpu_s" not in result:
-            result["cause"] = f"no answer in {_WALL_LIMIT_S} s"
+        while "cpu_s" not in current and ours.poll(_WALL_LIMIT_S):
+            current |= ours.recv()
+            current = result.get("checkpointed", result)
+        if "cpu_s" not in current:
+            current["cause"] = f"no answer in {_WALL_LIMIT_S} s"
     except EOFError:
         process.join()
-        result["cause"] = f"the process ended with status {process.exitcode}"
+        current["cause"] = f"the process ended with status {process.exitcode}"
+    result["cpu_s"] = current.pop("cpu_s", None)
     process.kill()
     process.join()
     return result
@@ -118,15 +130,16 @@ def _warm_up() -> None:
     sweep_models.loss_of(mfuse.fuse(sweep_models.build("llama", None)), 0)  # nor do autograd's, so no backward pass
     torch._dynamo.reset()
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
 
 
 def _read_log(path: Path | None, attention: str | None) -> dict[str, Result]:
-    """A later line replaces an earlier one. A line that an interruption cut short is run again."""
+    """A later line replaces an earlier one. A line that is cut short, or in an older format, is run again."""
     lines = path.read_text().splitlines() if path and path.exists() else []
     results = [json.loads(line) for line in lines if line.endswith('"complete": true}')]
     if newer := [result["version"] for result in results if result["version"] > LOG_VERSION]:
         sys.exit(f"{path} is in format {newer[0]}; this script reads up to {LOG_VERSION}")
-    return {result["model"]: result for result in results if result["requested"] == attention}
+    return {each["model"]: each for each in results if (each["version"], each["requested"]) == (LOG_VERSION, attention)}
 
 
 def main() -> int:
@@ -154,7 +167,7 @@ def main() -> int:
     print(sweep_table.summary(ordered))
     if arguments.table:
         arguments.table.write_text(sweep_table.page(ordered, TOLERANCE))
-    return int(any(result["status"] in sweep_table.FAULTS for result in ordered))
+    return int(any(map(sweep_table.is_faulty, ordered)))
 
 
 if __name__ == "__main__":
