@@ -137,7 +137,7 @@ class Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         swapped = self._swapped(func, args, kwargs) if self._swaps and func in _HANDLERS else None
         result = func(*args, **kwargs) if swapped is None else swapped
-        if self._costs is not None:
+        if self._costs is not None and not _torch.modes.is_under_functorch():  # whose tensors have no storage
             work.tally(self._costs, getattr(func, "__name__", ""), (args, kwargs), result, is_ours=swapped is not None)
         return result
 

@@ -108,3 +108,15 @@ def test_a_forward_that_is_deleted_as_by_kernelize_comes_back(device):
     run_step(LLAMA.step, model, batch)
 
     assert_fused(mfuse.explain(model).to_dict(), LLAMA.expected)
+
+
+def test_vmap_between_the_blocks_as_in_gemma_3s_masks(device):
+    def build():
+        model = LLAMA.build(device)
+        model.model.embed_tokens.register_forward_hook(lambda _module, _inputs, rows: torch.vmap(torch.sin)(rows))
+        return model
+
+    fused, batch = mfuse.fuse(build()), make_batch(device)
+
+    assert_steps_agree(run_step(LLAMA.step, fused, batch), run_step(LLAMA.step, build(), batch))
+    assert_fused(mfuse.explain(fused).to_dict(), LLAMA.expected)
