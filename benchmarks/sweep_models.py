@@ -17,7 +17,7 @@ _DEPTHS = "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_
 _FIELDS_BY_SIZE = {
     0: "num_kv_shared_layers num_nextn_predict_layers",
     1: "n_group topk_group n_groups first_k_dense_replace num_dense_layers depth moe_layer_end_index max_window_layers"
-    " conf_num_hidden_layers num_global_layers num_layers_per_stack",
+    " conf_num_hidden_layers num_global_layers num_layers_per_stack num_expert_group",
     2: _DEPTHS + " num_encoder_layers num_experts_per_tok num_experts_per_token moe_k moe_topk zero_expert_num o_groups"
     " hc_sinkhorn_iters index_n_heads linear_num_key_heads swa_num_key_value_heads index_topk_blocks",
     4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads"
@@ -52,13 +52,21 @@ _OVERRIDES: dict[str, dict[str, Any]] = {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {
+        "initializer_range": 1.0,  # it divides its gains by this, and with the default, fp32 is 2% away from fp64
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        **dict.fromkeys(["n_input_layers", "n_recurrent_layers", "n_output_layers"], 1),
+    },
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
+    **dict.fromkeys(["dots3_note", "dots3_note_text"], {"per_layer_config": {1: {"head_dim": 16}}}),
     "deepseek_v2": {"num_experts_per_tok": 2, "first_k_dense_replace": 1},
     "git": {"vision_config": {"image_size": 16, "patch_size": 8}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _MAMBA_THEN_ATTENTION,
     "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2},
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
+    "kolibri1_1": {"index_layers": None, "index_num_heads": 2},
     "lfm2": {"num_hidden_layers": 2, "full_attn_idxs": [1], "layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
