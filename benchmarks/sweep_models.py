@@ -59,7 +59,6 @@ _OVERRIDES: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["n_input_layers", "n_recurrent_layers", "n_output_layers"], 1),
     },
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
-    **dict.fromkeys(["dots3_note", "dots3_note_text"], {"per_layer_config": {1: {"head_dim": 16}}}),
     "deepseek_v2": {"num_experts_per_tok": 2, "first_k_dense_replace": 1},
     "git": {"vision_config": {"image_size": 16, "patch_size": 8}},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},

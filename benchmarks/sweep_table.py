@@ -20,7 +20,7 @@ is generated: `MFUSE_COMPILE=0 python benchmarks/sweep.py --log sweep.jsonl --ta
 Each model is shrunk to a width of 64 and two to four layers, and takes two fp32 optimizer steps on padded batches on
 the CPU, with the attention implementation that it chooses itself. It agrees with the unfused model if the loss and
 every gradient are within {tolerance:g} of their largest element. The CPU runs the same rewrites as a GPU, but not the
-kernels.
+kernels. Attention with a soft cap (tanh) needs our Hopper kernel, so it is not fused here.
 
 {summary}
 
