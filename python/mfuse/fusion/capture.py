@@ -138,7 +138,8 @@ class Capture:
         call, history = self._current
         self._check(history.needs_a_graph, call.module, call.arguments)
         # Outside the blocks, a long loop is most likely that over the layers.
-        self._loops, created = Loops(has_limit=self._is_block), []
+        self._loops = Loops(has_limit=self._is_block)
+        created: list[fx.Node] = []
 
         def create_node(*args: Any, **kwargs: Any) -> fx.Node:
             if created:  # only now has that node been told where it comes from

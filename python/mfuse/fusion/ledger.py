@@ -101,6 +101,7 @@ class Scope:
     _noted: dict[Any, object] = field(default_factory=dict)
     outer_path: str | None = None  # in the model that is being profiled, of which the fused one may be a part
     whole: "Scope | None" = None  # of the module that is captured in parts, of which this is one
+    _has_failed: bool = False
     starts: int = 0  # counts the times that the module's own work has begun
 
     @property
@@ -161,7 +162,7 @@ class Scope:
         self._noted[found] = True
 
     def note_capture(self, is_whole: bool) -> None:
-        self.ledger.captured[self.path] = is_whole
+        self.ledger.captured[self.path] = is_whole and not self._has_failed
 
     def note_replay(self, obstacle: str | None) -> None:
         self.ledger.replay_obstacles[self.path] = obstacle
@@ -173,6 +174,7 @@ class Scope:
 
     def note_failure(self, cause: str) -> None:
         """For a fault of mfuse's own, after which the code has run as written."""
+        self._has_failed = True
         self.note_capture(False)
         self.note_break(GraphBreak("", "mfuse", f"it failed, so this runs unfused ({cause})", None))
         self.ledger.warn(f"mfuse failed, so a part of the model runs unfused: {cause}")

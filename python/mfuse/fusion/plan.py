@@ -63,13 +63,13 @@ def _holds_blocks(module: nn.Module) -> bool:
     return bool(_blocks_in(module)) or any(map(_holds_blocks, module.children()))
 
 
-def _is_single_call(module: nn.Module) -> bool:
-    """One of PyTorch's own layers, or a module that only holds tables."""
+def _is_single_call(module: nn.Module, in_block: bool) -> bool:
+    """One of PyTorch's own layers, or a module beside the blocks that only holds tables."""
     if next(module.children(), None) is not None:
         return False
     is_native = type(module).forward.__module__.startswith("torch.nn.")
     has_weights = next(module.parameters(), None) is not None or module in _flat_matrices
-    return is_native or (not has_weights and next(module.buffers(), None) is not None)
+    return is_native or (not in_block and not has_weights and next(module.buffers(), None) is not None)
 
 
 def assign_roles(module: nn.Module, path: str, *, in_block: bool) -> Iterator[tuple[str, nn.Module, Role]]:
@@ -80,7 +80,7 @@ def assign_roles(module: nn.Module, path: str, *, in_block: bool) -> Iterator[tu
     watched = Role.WATCHED_IN_BLOCK if in_block else Role.WATCHED
     if not _has_forward(module):
         yield from assign_children(module, path, in_block=in_block)
-    elif _is_single_call(module):
+    elif _is_single_call(module, in_block):
         # Inside a block only a norm is swapped, and that has no matrix.
         if not (in_block and any(parameter.dim() >= 2 for parameter in module.parameters())):
             yield path, module, watched

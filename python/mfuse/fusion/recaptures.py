@@ -69,7 +69,9 @@ class History:
 
     def needs_a_graph(self, module: torch.nn.Module, arguments: Sequence[Any]) -> None:
         """Each mode and each dtype has a right to its graph, and so have the first few sizes."""
-        forms = tuple((a.dtype, a.dim(), a.requires_grad) if isinstance(a, Tensor) else type(a) for a in arguments)
+        forms: Hashable = tuple(
+            (a.dtype, a.dim(), a.requires_grad) if isinstance(a, Tensor) else type(a) for a in arguments
+        )
         kind = torch.is_grad_enabled(), module.training, forms
         call, look = self._latest
         if call == self._calls:  # Dynamo has started over

@@ -1,6 +1,7 @@
 """A rough estimate of the time that the ops of a forward pass take unfused, for `explain`'s shares."""
 
 import collections
+import contextlib
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -100,7 +101,9 @@ def new_tally() -> dict[str, float] | None:
 
 
 def tally(costs: dict[str, float], name: str, arguments: Any, result: Any, *, is_ours: bool) -> None:
-    with _torch.modes.without_subclass_functions():
+    cost = Cost(0)
+    # Any tensor may pass here, such as one of vmap's, and an estimate is not worth the user's step.
+    with _torch.modes.without_subclass_functions(), contextlib.suppress(RuntimeError, TypeError, IndexError):
         cost = cost_of(name, arguments, result)
     is_ours = is_ours or any(isinstance(each, LazyTensor) for each in _tensors(arguments))
     costs["gemms" if cost.is_gemm else "ours" if is_ours else "eager"] += cost.bytes

@@ -24,7 +24,8 @@ class Needs(NamedTuple):
 
 def _apart(outs: Sequence[Tensor], inputs: Sequence[Any]) -> list[Tensor]:
     """An autograd function's result must be one of its inputs, or have memory of its own."""
-    seen, result = {_torch.tensors.storage_of(each) for each in inputs if isinstance(each, Tensor)}, []
+    seen = {_torch.tensors.storage_of(each) for each in inputs if isinstance(each, Tensor)}
+    result: list[Tensor] = []
     for out in outs:
         is_handed_on = any(out is each for each in inputs) and not any(out is each for each in result)
         result.append(out.clone() if _torch.tensors.storage_of(out) in seen and not is_handed_on else out)
