@@ -46,10 +46,14 @@ def is_symbol(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and bool(size.node.expr.is_Symbol)
 
 
-def pinned_expressions(sizes: Iterable[Any]) -> list[Any]:
-    """The expressions in these sizes that the trace has assumed to keep their present values, of 2 or more."""
+def pinned_expressions(sizes: Iterable[Any]) -> list[tuple[Any, int]]:
+    """The expressions in these sizes that the trace has assumed to keep their present values, if those are over 1."""
     nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
     symbols = {symbol for node in nodes for symbol in node._expr.free_symbols}
     equations = (guard.expr for guard in (nodes[0].shape_env.guards if nodes else ()) if guard.expr.is_Equality)
     sides = (sorted(each.args, key=lambda side: bool(side.is_Integer)) for each in equations)
-    return [side for side, number in sides if number.is_Integer and number > 1 and side.free_symbols & symbols]
+    return [
+        (side, int(number))
+        for side, number in sides
+        if number.is_Integer and number > 1 and side.free_symbols & symbols
+    ]

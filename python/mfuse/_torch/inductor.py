@@ -6,6 +6,7 @@ patterns that change results, and put its guards and wrappers in front of every 
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -128,8 +129,38 @@ def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
 
 
-def start_workers() -> None:
-    """The processes that compile Triton's kernels take seconds to start, and until then it is one kernel at a time."""
+@functools.cache
+def warm_up() -> None:
+    """Starts what the first compilation for a GPU would wait for, so that it happens while Inductor is being imported.
+
+    That is the processes that compile Triton's kernels, and the hashes of torch's and Triton's files for the cache.
+    """
     from torch._inductor.async_compile import maybe_warm_pool
+    from torch._inductor.codecache import torch_key
+    from torch._inductor.runtime.triton_compat import triton_key
+
+    def hash_files() -> None:
+        with contextlib.suppress(Exception):  # it will show again where the hash is needed
+            triton_key(), torch_key()
 
     maybe_warm_pool()
+    threading.Thread(target=hash_files, daemon=True).start()
+
+
+_unfinished: list[tuple[Any, dict[str, Any]]] = []  # the globals of generated modules, which still hold futures
+
+
+def without_waiting() -> contextlib.AbstractContextManager[Any]:
+    """What is compiled in here has its kernels built in the background, and must not run before `finish`."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    return mock.patch.object(AsyncCompile, "wait", lambda builder, scope: _unfinished.append((builder, scope)))
+
+
+def finish(compiled: Any) -> None:
+    """Equal graphs share one module, so any compiled function may have to wait."""
+    key = getattr(compiled, "cache_key", None)
+    for builder, scope in list(_unfinished):
+        if key is None or scope.get("key", key) == key:
+            builder.wait(scope)
+            _unfinished[:] = [each for each in _unfinished if each[1] is not scope]

@@ -45,10 +45,9 @@ class Loops:
             if self._has_limit and self._turns[frames, owner, name] > _MOST_TURNS:
                 raise NotWorthCapturing(f"it has a loop of more than {_MOST_TURNS} turns", frames)
 
-    def longest(self) -> str | None:
-        """Its frames."""
-        repeated = [(turns, frames) for (frames, _, _), turns in self._turns.items() if turns > 1]
-        return max(repeated)[1] if repeated else None
+    def longest(self) -> tuple[int, str]:
+        """Its turns and its frames."""
+        return max(((turns, frames) for (frames, _, _), turns in self._turns.items()), default=(0, ""))
 
 
 class History:
@@ -90,7 +89,8 @@ class History:
         pinned = _torch.fake.pinned_expressions(sizes)
         self._pinned += bool(pinned)
         # A size itself may be pinned by chance, as when it equals a table's. A count of chunks is no chance.
-        if (frames := loops.longest()) and not all(each.is_Symbol for each in pinned):
+        turns, frames = loops.longest()
+        if any(not expression.is_Symbol and turns >= max(2, count - 1) for expression, count in pinned):
             raise NotWorthCapturing("it has a loop whose turns depend on the length of its input", frames, changing)
         if self._pinned > _MOST_PINNED:
             raise NotWorthCapturing("it needs a graph for each length of its input", "", changing)

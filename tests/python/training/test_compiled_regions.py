@@ -223,12 +223,10 @@ def test_where_inductor_fails_the_region_runs_in_pytorch_and_is_listed(passes, d
         raise RuntimeError("no C++ compiler was found\nand more lines")
 
     model, fused = pair(Modulated, device)
-    working = inductor.Tracer.compile
-    monkeypatch.setattr(
-        inductor.Tracer,
-        "compile",
-        lambda *given: fail() if passes == "both" or torch._C._current_graph_task_id() != -1 else working(*given),
-    )
+    if passes == "both":
+        monkeypatch.setattr(inductor.Tracer, "compile", fail)
+    else:
+        monkeypatch.setattr("mfuse.fusion.regions.passes.gradients_by_rerun", fail)
 
     with pytest.warns(UserWarning, match="no C.. compiler"):
         for _ in range(2):
@@ -324,3 +322,13 @@ def test_a_block_with_regions_or_routing_is_replayed(block, checkpointed, taped_
     assert mfuse.explain(fused).not_replayed == ()
     assert len(replays) == 2
     assert mfuse.explain(fused).to_dict()["coverage"] == {"blocks": 2, "captured": 2, "replayed": 2}
+
+
+@pytest.mark.inductor
+def test_two_regions_that_are_alike_share_their_code(device):
+    model, fused = pair(with_middle(lambda block, x: snake(block, block.second(snake(block, x)))), device)
+
+    assert_close(step(fused, tokens(device)), step(model, tokens(device)))
+
+    assert len(compiled(fused)) == 4
+    assert "compiled" not in {skip.kind for skip in mfuse.explain(fused).skipped}

@@ -61,3 +61,25 @@ def test_the_backward_pass_takes_the_forward_passs_results(device, checkpointed,
     assert attention[:2] == [["flex_attention"], ["flex_attention_backward"]]
     assert mfuse.explain(fused).coverage.replayed == (2 if device == "cuda" else 0)
     assert {skip.kind for skip in mfuse.explain(fused).skipped} == {"attention"}
+
+
+def test_a_call_without_a_block_mask_is_compiled_too(device):
+    model, fused = (each.requires_grad_(False) for each in pair(FlexBlock, device))
+
+    assert_close([fused(tokens(device, LENGTH), None)], [model(tokens(device, LENGTH), None)], 1e-3)
+
+    assert "flex_attention" in [record.detail for record in compiled(fused)]
+    assert mfuse.explain(fused).graph_breaks == ()
+
+
+def test_a_block_that_builds_its_mask_keeps_the_kernel(device):
+    class Building(FlexBlock):
+        def forward(self, x):
+            return super().forward(x, causal(x.device))
+
+    model, fused = (each.requires_grad_(False) for each in pair(Building, device))
+
+    assert_close([fused(tokens(device, LENGTH))], [model(tokens(device, LENGTH))], 1e-3)
+
+    assert "flex_attention" in [record.detail for record in compiled(fused)]
+    assert mfuse.explain(fused).graph_breaks == ()

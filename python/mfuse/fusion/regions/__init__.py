@@ -11,6 +11,7 @@ compiled, is a region by itself.
     variants.py   a pass, compiled for each layout of its tensors
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -130,7 +131,8 @@ def compile_regions(context: Context, root: fx.GraphModule) -> None:
     """`root` holds the graph's subgraphs."""
     groups = regions_of(context.graph, root, context.surroundings.verdicts) if is_turned_on() else []
     if any(value(group.outputs[0]).is_cuda for group in groups):
-        inductor.start_workers()
+        with contextlib.suppress(Exception):  # it only saves time, and a region will report the cause
+            inductor.warm_up()
     for group in groups:
         _replace(context, root, group.members, group.outputs, group.last, _sites(context, group))
     _keep_flex_attention(context, root)

@@ -5,13 +5,15 @@ limit. So the forward pass is the same code with and without gradients, and PyTo
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from mfuse import _torch
-from mfuse.fusion.regions.variants import Variants, Varying
+from mfuse.fusion.regions.variants import Unavailable, Variants, Varying
 from mfuse.fusion.rerun import Function, gradients_by_rerun
 
 Flags = tuple[bool, ...]
@@ -20,6 +22,27 @@ Flags = tuple[bool, ...]
 class Needs(NamedTuple):
     inputs: Sequence[bool]  # those whose values the gradients depend on
     learning: Sequence[bool]  # the results that carry a gradient
+
+
+class Unsaved(NamedTuple):
+    """An input that the gradients do not depend on."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Unsaved":
+        return cls(tensor.shape, tensor.dtype, tensor.device)
+
+    def stand_in(self) -> Tensor:
+        return _one(self.dtype, self.device).expand(self.shape)
+
+
+@functools.cache
+def _one(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with _torch.modes.without_dispatch_modes(), torch.inference_mode(False):
+        return torch.ones((), dtype=dtype, device=device)
 
 
 def _apart(outs: Sequence[Tensor], inputs: Sequence[Any]) -> list[Tensor]:
@@ -80,9 +103,25 @@ class Passes:
             )
         return self._backwards[wanted, live]
 
+    def _expect_backward(self, wanted: Flags, inputs: Sequence[Any], outs: Sequence[Tensor]) -> None:
+        """Its kernels take longest to build, which can happen during the rest of the forward pass."""
+        needs = self._needs[wanted]
+        # Gradients are mostly laid out like their results, and attention's log-sums seldom get one.
+        live = tuple(learns and not (index and self.keeps_results) for index, learns in enumerate(needs.learning))
+        pairs = zip(inputs, needs.inputs, strict=True)
+        given = [Unsaved.of(x).stand_in() if isinstance(x, Tensor) and not is_needed else x for x, is_needed in pairs]
+        if any(live):
+            kept = outs if self.keeps_results else ()
+            self.backward(wanted, live).expect([*given, *itertools.compress(outs, live), *kept])
+
     def needs(self, wanted: Flags, inputs: Sequence[Any], outs: Sequence[Tensor]) -> Needs:
         if wanted not in self._needs:
             backward = self.backward(wanted, (True,) * len(outs))
-            read = backward.arguments_read([*inputs, *outs, *(outs if self.keeps_results else ())])
-            self._needs[wanted] = Needs(read[: len(inputs)], self._learning)
+            try:
+                read = backward.arguments_read([*inputs, *outs, *(outs if self.keeps_results else ())])
+            except Unavailable:  # the backward pass will say why
+                self._needs[wanted] = Needs([True] * len(inputs), [out.is_floating_point() for out in outs])
+            else:
+                self._needs[wanted] = Needs(read[: len(inputs)], self._learning)
+                self._expect_backward(wanted, inputs, outs)
         return self._needs[wanted]

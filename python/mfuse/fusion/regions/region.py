@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from mfuse import _torch
 from mfuse._sharding import arrived
 from mfuse.fusion.lazy import LazyTensor
 from mfuse.fusion.ledger import Scope, Site, running
-from mfuse.fusion.regions.passes import Passes
+from mfuse.fusion.regions.passes import Passes, Unsaved
 from mfuse.fusion.regions.variants import Compiled, Unavailable, Varying
 from mfuse.fusion.rerun import autocast_dtype, gradients_by_rerun, under_autocast
 from mfuse.ops import _annotation, _native
@@ -19,20 +19,6 @@ from mfuse.ops._annotation import Label
 from mfuse.ops._backend import PLAIN_TYPES, Choice
 
 INDUCTOR = Choice("inductor")
-
-
-class _Unsaved(NamedTuple):
-    """An input that the gradients do not depend on."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-
-@functools.cache
-def _one(dtype: torch.dtype, device: torch.device) -> Tensor:
-    with _torch.modes.without_dispatch_modes(), torch.inference_mode(False):
-        return torch.ones((), dtype=dtype, device=device)
 
 
 def _launch(compiled: Compiled, arguments: Sequence[Any], label: Label) -> Sequence[Any]:
@@ -112,11 +98,7 @@ class _Function(torch.autograd.Function):
             saved = [each for each, is_needed in pairs if is_needed and isinstance(each, Tensor)]
             ctx.save_for_backward(*saved, *(outs if passes.keeps_results else ()))
             ctx.inputs = [
-                each
-                if not isinstance(each, Tensor)
-                else None
-                if is_needed
-                else _Unsaved(each.shape, each.dtype, each.device)
+                each if not isinstance(each, Tensor) else None if is_needed else Unsaved.of(each)
                 for each, is_needed in pairs
             ]
             ctx.region, ctx.passes, ctx.scope = region, passes, running.scope
@@ -128,7 +110,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *out_grads: Any) -> tuple[Tensor | None, ...]:
         saved, wanted = iter(ctx.saved_tensors), ctx.needs_input_grad[1:]
         inputs = [
-            next(saved) if each is None else _one(*each[1:]).expand(each.shape) if isinstance(each, _Unsaved) else each
+            next(saved) if each is None else each.stand_in() if isinstance(each, Unsaved) else each
             for each in ctx.inputs
         ]
         out_grads = tuple(map(arrived, out_grads))

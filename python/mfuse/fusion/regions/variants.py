@@ -115,33 +115,49 @@ class Variants:
 
     def arguments_read(self, arguments: Sequence[Any]) -> list[bool]:
         """Which arguments' values the results depend on."""
-        tracer = inductor.Tracer()
-        with _undisturbed(), tracer.active():
+        with self._noting_failure(), _undisturbed(), (tracer := inductor.Tracer()).active():
             traced, _, places = self._traced(tracer, arguments)
         return [bool(node.users) for node in traced.graph.find_nodes(op="placeholder")[len(places) :]]
 
-    def _compile(self, arguments: Sequence[Any]) -> _Variant:
+    def _compile(self, arguments: Sequence[Any], is_early: bool) -> _Variant:
         tracer = inductor.Tracer()
         with _undisturbed(), tracer.active():
             traced, fakes, places = self._traced(tracer, arguments)
             numbers = _numbers(fakes)
-            compiled = tracer.compile(traced, [*(numbers[at] for at in places), *fakes])
+            with inductor.without_waiting() if is_early else contextlib.nullcontext():
+                compiled = tracer.compile(traced, [*(numbers[at] for at in places), *fakes])
             _log.show("graph", "Inductor's code", lambda: inductor.source_of(compiled))
             return _Variant(tracer.guard(numbers), compiled, places)
 
-    def _new_variant(self, arguments: Sequence[Any]) -> _Variant:
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
         if self._failure is not None:
             raise Unavailable(self._failure)
-        if len(self._variants) == _MOST_VARIANTS:
-            raise Unavailable(f"it has been compiled for {_MOST_VARIANTS} layouts of its tensors, and met another")
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise Unavailable("it met a new layout of its tensors while a CUDA graph was being captured")
         try:
-            return self._compile(arguments)
+            yield
         except Exception as error:
             _log.show("graph", "Inductor's failure", traceback.format_exc)
             self._failure = f"Inductor failed: {inductor.cause_of(error)}"
             raise Unavailable(self._failure) from error
+
+    def _variant_for(self, arguments: Sequence[Any], *, is_early: bool = False) -> _Variant:
+        tensors = ((each.dim(), each.dtype) for each in arguments if isinstance(each, Tensor))
+        kinds, numbers = (torch.are_deterministic_algorithms_enabled(), *tensors), _numbers(arguments)
+        for own, variant in self._variants:
+            if own == kinds and variant.holds(numbers):
+                return variant
+        if len(self._variants) == _MOST_VARIANTS:
+            raise Unavailable(f"it has been compiled for {_MOST_VARIANTS} layouts of its tensors, and met another")
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise Unavailable("it met a new layout of its tensors while a CUDA graph was being captured")
+        with self._noting_failure():
+            self._variants.append((kinds, self._compile(arguments, is_early)))
+        return self._variants[-1][1]
+
+    def expect(self, arguments: Sequence[Any]) -> None:
+        """Starts to compile for arguments like these. A failure is reported when the code is asked for."""
+        with contextlib.suppress(Unavailable):
+            self._variant_for(arguments, is_early=True)
 
     def compiled_for(self, arguments: Sequence[Any]) -> Compiled:
         """The code for arguments with these very sizes and strides."""
@@ -152,12 +168,9 @@ class Variants:
         known = self._known.get(layout)
         if known is not None:
             return known
-        kinds = layout[0], *((a.dim(), a.dtype) for a in arguments if isinstance(a, Tensor))
-        numbers = _numbers(arguments)
-        variant = next((each for own, each in self._variants if own == kinds and each.holds(numbers)), None)
-        if variant is None:
-            variant = self._new_variant(arguments)
-            self._variants.append((kinds, variant))
+        variant, numbers = self._variant_for(arguments), _numbers(arguments)
+        with self._noting_failure(), _undisturbed():
+            inductor.finish(variant.compiled)
         if len(self._known) == _MOST_LAYOUTS:
             self._known.clear()
         self._known[layout] = functools.partial(_call, variant.compiled, [numbers[at] for at in variant.symbols])

@@ -63,7 +63,7 @@ def _is_opaque_elementwise(node: Node) -> bool:
 @functools.cache
 def _has_pointwise_overload(name: str) -> bool:
     packet: Any = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
+    overloads = packet.overloads() if packet is not None and hasattr(packet, "overloads") else ()
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
 
 
