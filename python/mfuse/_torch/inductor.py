@@ -113,13 +113,26 @@ class Tracer:
         return lambda values: code is None or self._shapes.evaluate_guards_expression(code, values)
 
 
+def compile_with_autograd(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """As torch.compile would, for these very sizes."""
+    from torch._inductor import compile as compile_fx
+
+    graph = fx.Graph()  # Inductor changes the one that it is given
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.nodes:
+        node.meta.clear()
+    options = {name: _OPTIONS[name] for name in ("emulate_precision_casts", "pattern_matcher")}
+    compiled: Any = compile_fx(fx.GraphModule(module, graph), list(inputs), {**options, "fallback_random": True})
+    return compiled  # type: ignore[no-any-return]
+
+
 def source_of(compiled: Any) -> str:
     """The code that Inductor generated."""
     return str(getattr(compiled, "source_code", ""))
 
 
 def is_flex_attention(target: Any) -> bool:
-    return target is getattr(torch.ops.higher_order, "flex_attention", None)
+    return target is torch.ops.higher_order.flex_attention
 
 
 def cause_of(error: BaseException) -> str:

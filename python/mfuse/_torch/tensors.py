@@ -9,6 +9,8 @@ NAMES: Table = {
     "base": Attribute("torch:Tensor", "_base"),  # of a view, else None
     "storage_id": Attribute("torch:UntypedStorage", "_cdata"),
     "is_copy_on_write": "torch._C:_is_cow_tensor",
+    "is_transformed": "torch._C:_functorch.is_functorch_wrapped_tensor",  # by vmap, or another of torch.func
+    "untransformed": "torch._C:_functorch.get_unwrapped",
     "lazy_clone": "torch:Tensor._lazy_clone",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     # These three are what Inductor's code calls.
@@ -21,4 +23,6 @@ __getattr__ = on_first_use(globals(), NAMES)
 
 def storage_of(tensor: Tensor) -> int:
     """Equal for tensors that share their memory, fake ones too."""
+    while __getattr__("is_transformed")(tensor):
+        tensor = __getattr__("untransformed")(tensor)
     return int(tensor.untyped_storage()._cdata)

@@ -32,7 +32,7 @@ from mfuse.fusion.patterns.sdpa import refine_sdpa_calls
 from mfuse.fusion.patterns.softmax import fuse_softmaxes
 from mfuse.fusion.patterns.unfused import note_function_bodies, report_unfused
 from mfuse.fusion.places import mark_modules, with_module_ranges
-from mfuse.fusion.regions import compile_regions
+from mfuse.fusion.regions import as_captured, compile_regions
 from mfuse.fusion.replay import obstacle_in, replayer_for
 from mfuse.ops import _backend
 from mfuse.run import blame
@@ -156,7 +156,7 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
             scope.ledger.warn(failure)
         scope.note_work(start and (start.module, start.source), costs)
 
-    ways = Ways(forward if with_replay is None else with_replay(forward), forward, module.forward)
+    ways = Ways(forward if with_replay is None else with_replay(forward), forward, as_captured(module))
     return FusedGraph(ways, report, device, is_pure=is_pure).__call__
 
 
@@ -167,4 +167,4 @@ def rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...,
     except Exception as error:
         if blame.is_from_a_signal(error):
             raise
-        return unfused(module.forward, error)
+        return unfused(as_captured(module), error)

@@ -40,7 +40,7 @@ def _is_view(result: Tensor, operand: Tensor) -> bool:
         type(t) not in (*PLAIN_TYPES, _torch.fake.FakeTensor) or t.layout != torch.strided for t in (result, operand)
     ):
         return isinstance(result, LazyTensor)
-    return result.untyped_storage() is operand.untyped_storage()
+    return _torch.tensors.storage_of(result) == _torch.tensors.storage_of(operand)
 
 
 def cost_of(name: str, arguments: Any, result: Any) -> Cost:

@@ -30,16 +30,19 @@ def causal(device, length=LENGTH):
     return flex.create_block_mask(lambda b, h, i, j: i >= j, None, None, length, length, device=device)
 
 
+def holds_scores(model, *inputs):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        model(*inputs)
+    return any(shape[-2:] == [LENGTH, LENGTH] for event in profile.events() for shape in event.input_shapes)
+
+
 @pytest.mark.inductor
 def test_it_runs_in_inductors_kernel_and_never_holds_the_scores(device):
     model, fused = (each.requires_grad_(False) for each in pair(FlexBlock, device))
     x, mask = tokens(device, LENGTH), causal(device)
     assert_close([fused(x, mask)], [model(x, mask)], 1e-3)
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
-        fused(x, mask)
-
-    assert not any(shape[-2:] == [LENGTH, LENGTH] for event in profile.events() for shape in event.input_shapes)
+    assert holds_scores(model, x, mask) and not holds_scores(fused, x, mask)
     assert [record.detail for record in compiled(fused)] == ["flex_attention"] * 2
     assert {skip.kind for skip in mfuse.explain(fused).skipped} == {"attention"}
 
@@ -83,3 +86,16 @@ def test_a_block_that_builds_its_mask_keeps_the_kernel(device):
 
     assert "flex_attention" in [record.detail for record in compiled(fused)]
     assert mfuse.explain(fused).graph_breaks == ()
+
+
+@pytest.mark.inductor
+@pytest.mark.filterwarnings("ignore:mfuse")
+@pytest.mark.parametrize("name", ["mfuse._torch.inductor.Tracer.trace", "mfuse.fusion.rewrite.normalize"])
+def test_it_keeps_its_kernel_where_mfuse_fails(name, device, monkeypatch):
+    monkeypatch.setattr(name, None)
+    model, fused = (each.requires_grad_(False) for each in pair(FlexBlock, device))
+    x, mask = tokens(device, LENGTH), causal(device)
+
+    assert_close([fused(x, mask)], [model(x, mask)], 1e-3)
+
+    assert not holds_scores(fused, x, mask)

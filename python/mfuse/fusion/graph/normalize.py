@@ -227,7 +227,16 @@ def _relax_views(editor: Editor) -> None:
             node.meta[nodes.FROZEN] = "a view reinterprets its values as another dtype"
 
 
+def _freeze_transformed(editor: Editor) -> None:
+    """FlexAttention's masks, for one, are built under vmap."""
+    for node in editor.each():
+        leaves = _torch.pytree.leaves([value(each) for each in (node, *node.all_input_nodes)])
+        if any(isinstance(leaf, torch.Tensor) and _torch.tensors.is_transformed(leaf) for leaf in leaves):
+            node.meta[nodes.FROZEN] = "it runs under vmap, or another transform of torch.func"
+
+
 def normalize(editor: Editor) -> None:
+    _freeze_transformed(editor)
     settle_grad_modes(editor)
     expand_multi_head_attention(editor)
     expand_einops(editor)

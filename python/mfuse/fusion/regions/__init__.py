@@ -4,20 +4,19 @@ A region is a stretch of memory-bound ops between the GEMMs and our kernels. GEM
 place stay outside it, and so run as they would without it. FlexAttention, which has a kernel only where it is
 compiled, is a region by itself.
 
-    steps.py      which nodes may be in a region
-    partition.py  which of them go together, and whether that pays
-    region.py     the autograd function that takes their place
-    passes.py     its forward and backward pass
-    variants.py   a pass, compiled for each layout of its tensors
+    steps.py        which nodes may be in a region
+    partition.py    which of them go together, and whether that pays
+    region.py       the autograd function that takes their place
+    passes.py       its forward and backward pass
+    variants.py     a pass, compiled for each layout of its tensors
+    last_resort.py  what FlexAttention gets where all this fails
 """
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
@@ -28,6 +27,7 @@ from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.nodes import value
 from mfuse.fusion.ledger import Site
 from mfuse.fusion.patterns.context import Context
+from mfuse.fusion.regions.last_resort import compiled_as_a_whole
 from mfuse.fusion.regions.partition import Group, regions_of
 from mfuse.fusion.regions.region import Region
 from mfuse.fusion.regions.steps import Kind
@@ -44,9 +44,9 @@ def is_turned_on() -> bool:
     return setting == "1"
 
 
-def _function(
+def _as_module(
     root: fx.GraphModule, inputs: Sequence[Node], members: Sequence[Node], outs: Sequence[Node], *, is_plain: bool
-) -> Callable[..., Sequence[Tensor]]:
+) -> fx.GraphModule:
     """With `is_plain`, it has PyTorch's ops in place of our kernels, and does the casts that its users would."""
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
@@ -59,18 +59,7 @@ def _function(
         if (dtype := nodes.needed_dtype(out)) != nodes.dtype(out):
             copies[out] = graph.call_method("to", (copies[out], dtype))
     graph.output([copies[out] for out in outs])
-    return fx.GraphModule(root, graph).forward
-
-
-def _by_torch_compile(function: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
-    """Where our way into Inductor fails, the public one may still give FlexAttention its kernel."""
-    compiled = functools.cache(lambda: torch.compile(lambda *inputs: function(*inputs)))
-
-    def run(*inputs: Any) -> Sequence[Tensor]:
-        with _torch.dynamo.config.patch(suppress_errors=True):
-            return compiled()(*inputs)
-
-    return run
+    return fx.GraphModule(root, graph)
 
 
 def _replace(
@@ -78,17 +67,20 @@ def _replace(
 ) -> None:
     inside = set(members)
     inputs = list(dict.fromkeys(source for node in members for source in node.all_input_nodes if source not in inside))
-    plain, uncompiled = (_function(root, inputs, members, outs, is_plain=each) for each in (True, False))
+    plain, uncompiled = (_as_module(root, inputs, members, outs, is_plain=each) for each in (True, False))
     examples = list(map(value, inputs)), list(map(value, outs))
     sites[0].cost = work.take_costs(members)
     is_attention = inductor.is_flex_attention(last.target)
-    region = Region(plain, _by_torch_compile(uncompiled) if is_attention else uncompiled, examples, sites, is_attention)
+    fallback = compiled_as_a_whole(uncompiled) if is_attention else uncompiled.forward
+    region = Region(plain.forward, fallback, examples, sites, is_attention)
 
     def compiled_region(*inputs: Any) -> Sequence[Tensor]:
         return region(*inputs)
 
     # A region that is made later must not narrow what this one reads at its full width.
     results = context.call(last, compiled_region, inputs, tuple(examples[1]), module=sites[0].module)
+    if nodes.FROZEN in last.meta:  # FlexAttention, which has not moved
+        results.meta[nodes.FROZEN] = last.meta[nodes.FROZEN]
     for index, out in enumerate(outs):
         context.redirect(out, context.item(results, index), [user for user in out.users if user not in inside])
     # Views of a result may have stood before the region's last step, though nothing has used them by then.
@@ -115,7 +107,7 @@ def _sites(context: Context, group: Group) -> list[Site]:
 
 def _keep_flex_attention(context: Context, root: fx.GraphModule) -> None:
     for node in context.each():
-        if inductor.is_flex_attention(node.target) and nodes.FROZEN not in node.meta:
+        if inductor.is_flex_attention(node.target) and not _torch.tensors.is_transformed(value(node)[0]):
             subgraphs = [source for source in node.all_input_nodes if source.op == "get_attr"]
             taken: list[Any] = list(node.users)
             # The backward pass needs the second result, each row's log-sum. Inductor has the others only on demand.
@@ -125,6 +117,13 @@ def _keep_flex_attention(context: Context, root: fx.GraphModule) -> None:
                 context.replace(item, outs[item.args[1]])
             sites = [context.site("compiled", "flex_attention", node)]
             _replace(context, root, sorted([*subgraphs, node, *outs]), outs, node, sites)
+
+
+def as_captured(module: fx.GraphModule) -> Callable[..., Any]:
+    """The graph with nothing fused. FlexAttention must not lose its kernel even then."""
+    bodies = (each for each in module.modules() if isinstance(each, fx.GraphModule))
+    has_flex = any(inductor.is_flex_attention(node.target) for body in bodies for node in body.graph.nodes)
+    return compiled_as_a_whole(module) if has_flex else module.forward
 
 
 def compile_regions(context: Context, root: fx.GraphModule) -> None:
