@@ -238,6 +238,10 @@ def plan_for_large(left: Tensor, right: Tensor, bias: Tensor | None, result: Ten
 
 def multiply(left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor, *, accumulates: bool = False) -> None:
     """`result = left @ right + bias`, or `result += left @ right`. The result may be fp32 where the rest is not."""
+    if result.is_cuda and result.get_device() != _torch.cuda.current_device():
+        with torch.cuda.device(result.device):
+            multiply(left, right, bias, result, accumulates=accumulates)
+        return
     # A dispatch mode, such as a FLOP counter, is owed the op.
     plan = None if _torch.modes.dispatch_depth() else plan_for_large(left, right, bias, result)
     if plan is None:

@@ -19,9 +19,12 @@ class FlexBlock(nn.Module):
         self.norm, self.slopes = nn.RMSNorm(WIDTH), nn.Parameter(torch.tensor([0.01, 0.03]))
         self.qk, self.v, self.out = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
 
+    def heads(self, x):
+        return x.unflatten(-1, (2, -1)).transpose(1, 2)
+
     def forward(self, x, mask):
         normed, slopes = self.norm(x), self.slopes
-        q, k, v = (t.unflatten(-1, (2, -1)).transpose(1, 2) for t in (*self.qk(normed).chunk(2, -1), self.v(normed)))
+        q, k, v = map(self.heads, (*self.qk(normed).chunk(2, -1), self.v(normed)))
         mixed = flex.flex_attention(q, k, v, lambda score, b, h, i, j: score + slopes[h] * (j - i), mask)
         return x + self.out(mixed.transpose(1, 2).flatten(2))
 
@@ -92,8 +95,12 @@ def test_a_block_that_builds_its_mask_keeps_the_kernel(device):
 @pytest.mark.filterwarnings("ignore:mfuse")
 @pytest.mark.parametrize("name", ["mfuse._torch.inductor.Tracer.trace", "mfuse.fusion.rewrite.normalize"])
 def test_it_keeps_its_kernel_where_mfuse_fails(name, device, monkeypatch):
+    class Dense(FlexBlock):  # for the CPU, torch.compile itself takes no other in torch 2.11
+        def heads(self, x):
+            return super().heads(x).contiguous()
+
     monkeypatch.setattr(name, None)
-    model, fused = (each.requires_grad_(False) for each in pair(FlexBlock, device))
+    model, fused = (each.requires_grad_(False) for each in pair(Dense, device))
     x, mask = tokens(device, LENGTH), causal(device)
 
     assert_close([fused(x, mask)], [model(x, mask)], 1e-3)

@@ -124,3 +124,24 @@ def test_without_kernels_the_model_is_compiled_and_nothing_counts_as_ours(device
     assert report.share.ours == 0
     with pytest.raises(mfuse.FusionError, match="too old"):
         run_step(specimen.step, mfuse.fuse(model, strict=True), batch)
+
+
+@pytest.mark.gpu
+def test_a_model_on_another_gpu_than_the_current_one_is_replayed(monkeypatch):
+    """With one GPU, the current one only seems to be another, until a guard is entered."""
+    guards = []
+
+    class Guard(torch.cuda.device):
+        def __enter__(self):
+            guards.append(self)
+
+        def __exit__(self, *_):
+            guards.pop()
+
+    model, fused = pair(lambda: Block(lambda _, x: x), "cuda")
+    expected = step(model, tokens("cuda"))
+    monkeypatch.setattr(torch.cuda, "device", Guard)
+    monkeypatch.setattr("mfuse._torch.cuda.current_device", lambda: 0 if guards else 1, raising=False)
+
+    assert_close(step(fused, tokens("cuda")), expected)
+    assert mfuse.explain(fused).coverage.replayed == 2
