@@ -87,6 +87,7 @@ def assert_really_fused(model, expected, device, skipped=(), compiled=()):
     report = mfuse.explain(model).to_dict()
     assert_fused(report, expected)
     assert {record["kind"] for record in report["skipped"]} == set(skipped), report["skipped"]
-    assert report["graph_breaks"] == []
+    breaks = [record for record in report["graph_breaks"] if "generate()" not in record["reason"]]  # GRPO generates
+    assert not breaks, breaks
     ours = [record for record in report["fused"] if record["backend"] != "inductor" or record["kind"] not in compiled]
     assert_backends({"fused": ours}, device)
