@@ -104,8 +104,10 @@ def _without_dynamos_own_warning() -> contextlib.AbstractContextManager[Any]:
 
 
 class Capture:
-    def __init__(self, vocabularies: frozenset[int] | None, *, is_block: bool, sizes_change: bool) -> None:
-        self._vocabularies, self._is_block = vocabularies, is_block
+    def __init__(
+        self, vocabularies: frozenset[int] | None, *, is_block: bool, runs_once: bool, sizes_change: bool
+    ) -> None:
+        self._vocabularies, self._is_block, self._runs_once = vocabularies, is_block, runs_once
         # Unlike config.patch, which takes 30 microseconds a call, this is cheap enough to wrap every layer.
         self._apply_settings = _torch.dynamo.settings_patcher(**_SETTINGS)
         self.first_break: GraphBreak | None = None
@@ -161,7 +163,14 @@ class Capture:
         found = _graph_break(ended.reason, ended.user_stack) if ended.graph_break else None  # type: ignore[union-attr,arg-type]
         paths = {str(id(module)): path for path, module in modules.items()}
         surroundings = Surroundings(
-            paths, self._vocabularies, self._latest_break, found, is_whole, self._verdicts, modules.get("")
+            paths,
+            self._vocabularies,
+            self._latest_break,
+            found,
+            is_whole,
+            self._verdicts,
+            self._runs_once,
+            modules.get(""),
         )
         self._latest_break = found or self._latest_break
         with _torch.fake.unset_temporarily(), hooks_put_aside():

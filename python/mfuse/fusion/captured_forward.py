@@ -140,7 +140,12 @@ class CapturedForward:
         role, sizes_change = self._fused.role, bool(self._history.changing_sizes)
         key = call.function, role, self._structure, sizes_change
         if (capture := self._model.captures.get(key)) is None:
-            capture = Capture(self._fused.vocabularies, is_block=role.in_block, sizes_change=sizes_change)
+            capture = Capture(
+                self._fused.vocabularies,
+                is_block=role.in_block,
+                runs_once=self._fused.runs_once,
+                sizes_change=sizes_change,
+            )
             self._model.captures[key] = capture
         self._scope.note_capture(True)
         try:

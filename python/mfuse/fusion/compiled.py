@@ -142,7 +142,10 @@ def _rewritten(piece: fx.GraphModule, call: _Call) -> Callable[..., Any]:
                 settings.enter_context(torch.autocast(kind, call.autocasts.get(kind), kind in call.autocasts))
         if _sharding.is_distributed():
             tensor_parallel.localize(piece)
-        return rewrite(piece, Surroundings(paths, call.fused.vocabularies, None, None, True, {}, call.fused.module))
+        return rewrite(
+            piece,
+            Surroundings(paths, call.fused.vocabularies, None, None, True, {}, call.fused.runs_once, call.fused.module),
+        )
 
 
 def _unless_changed(piece: fx.GraphModule, rewritten: Callable[..., Any]) -> Callable[..., Any]:

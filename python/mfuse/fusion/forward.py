@@ -17,6 +17,7 @@ from mfuse.fusion.first_passes import FirstPasses
 from mfuse.fusion.fused_graph import is_ours
 from mfuse.fusion.ledger import NO_KERNELS, FusionError, Ledger, Scope, running
 from mfuse.fusion.plan import Role
+from mfuse.ops import _annotation
 from mfuse.run import blame
 
 PICKLE_VERSION = 1
@@ -188,6 +189,10 @@ class FusedForward:
     def vocabularies(self) -> frozenset[int] | None:
         return None if self.role.in_block else self.model.vocabularies
 
+    @property
+    def runs_once(self) -> bool:
+        return not self.role.in_block and any(self.model.ledger.capturable.values())
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return self._run(args, kwargs)
@@ -254,14 +259,17 @@ class FusedForward:
         return unseen_loss.follow(scope, result)
 
     def _fused_unless_we_fail(self, call: Call) -> Any:
-        """Once any of the module's work has begun, it cannot be begun again: it may have had effects."""
+        """Once any of the module's work has begun, it cannot be begun again: it may have had effects. Nor can a
+        recomputation take another way than its first pass.
+        """
         scope = self.scope
         if self._failure is None:
             starts = scope.starts
             try:
                 return self.captured(call) if self.role.captured else watcher.watch(call, self.vocabularies)
             except Exception as error:
-                if scope.ledger.rescue is not None or scope.starts != starts or not is_ours(error):
+                is_late = scope.starts != starts or _annotation.in_backward()
+                if is_late or scope.ledger.rescue is not None or not is_ours(error):
                     raise
                 self._failure = blame.headline(error)
         scope.note_failure(self._failure)

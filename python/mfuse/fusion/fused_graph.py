@@ -9,7 +9,7 @@ from mfuse import _torch
 from mfuse.fusion import reentrant
 from mfuse.fusion.ledger import FusionError, Notes, Scope, running
 from mfuse.fusion.replay.program import trial
-from mfuse.ops import LabelError
+from mfuse.ops import LabelError, _annotation
 from mfuse.run import blame
 
 Function = Callable[..., Any]
@@ -85,7 +85,9 @@ class FusedGraph:
             with reentrant.answer_held(), _torch.modes.without_dispatch_modes(), trial(self._device):
                 self._op_by_op(*inputs)
         except Exception as error:
-            if not self._may_rescue(scope, error):
+            # Only a reentrant checkpoint's second pass may differ from its first, and then has its masks compared.
+            is_bound = _annotation.in_backward() and not reentrant.in_either_pass()
+            if is_bound or not self._may_rescue(scope, error):
                 raise
             return self._from_now_on(unfused(self._captured, error), inputs)
         self._has_run = True

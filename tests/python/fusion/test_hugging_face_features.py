@@ -98,7 +98,8 @@ def test_experts_run_the_grouped_product_that_they_do_unfused(kernel_device):
             actual = run_step(mixtral.step, model, batch)
         assert_steps_agree(actual, run_step(mixtral.step, eager, batch))
 
-    assert {event.name for event in profiler.events() if "grouped_mm" in event.name} == {"aten::_grouped_mm"}
+    ops = {event.name for event in profiler.events() if not event.name.startswith("mfuse::")}  # a replay's own ranges
+    assert {name for name in ops if "grouped_mm" in name} == {"aten::_grouped_mm"}
 
 
 def test_a_forward_that_is_deleted_as_by_kernelize_comes_back(device):

@@ -373,7 +373,7 @@ def test_a_spelling_is_fused_and_agrees_with_eager(name, device):
 
     for fused, eager in pairs:
         assert_steps_agree(fused[name], eager[name])
-    assert kinds_within(report["fused"], f"members.{name}") == {kind} - {None}
+    assert kinds_within(report["fused"], f"members.{name}") - {"compiled"} == {kind} - {None}
 
 
 def test_only_the_near_misses_are_reported(device):

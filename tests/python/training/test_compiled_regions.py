@@ -10,7 +10,7 @@ from torch.utils import checkpoint
 
 import mfuse
 from mfuse._torch import inductor
-from zoo import IN_HOUSE, make_batch
+from zoo import SPECIMENS, make_batch
 from zoo.agreement import run_step
 
 
@@ -76,9 +76,22 @@ def test_the_gradient_of_a_lookup_is_summed_in_fp32(device):
     assert fused.table.grad[:, 0].tolist() == [1024, 0]
 
 
-@pytest.mark.parametrize("name", ["plain_gpt", "parallel_block", "post_norm_encoder", "sandwich_window"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "plain_gpt",
+        "parallel_block",
+        "post_norm_encoder",
+        "sandwich_window",
+        "single_forward",
+        "bert-sdpa",
+        "vit-sdpa",
+        "qwen3-sdpa",
+        "gpt2-eager",
+    ],
+)
 def test_a_model_that_the_patterns_cover_compiles_nothing(name, device, traces):
-    specimen = IN_HOUSE[name]
+    specimen = SPECIMENS[name]
     model = mfuse.fuse(specimen.build(device))
 
     run_step(specimen.step, model, make_batch(device))

@@ -4,6 +4,7 @@ import logging
 import warnings
 
 import pytest
+import torch
 from region_models import Block, assert_close, compiled, pair, step, tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint

@@ -17,6 +17,12 @@ def assert_fused(report, expected):
 
 
 def assert_backends(report, device):
+    """Inductor may have a region, and the kinds that a region's record names."""
+    regions = [record for record in report["fused"] if record["kind"] == "compiled"]
     for record in report["fused"]:
         on_gpu = {"cuda", "cudnn"} if record["kind"] == "attention" else {"cuda"}
-        assert record["backend"] in ({"reference"} if str(device) == "cpu" else on_gpu), record
+        taken_in = any(record["kind"] in region["detail"].split(", ") for region in regions)
+        usual = {"reference"} if str(device) == "cpu" else on_gpu
+        assert record["backend"] in (
+            {"inductor"} if record in regions else usual | {"inductor"} if taken_in else usual
+        ), record

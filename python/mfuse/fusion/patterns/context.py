@@ -24,6 +24,7 @@ class Surroundings(NamedTuple):
     break_after: GraphBreak | None
     is_whole_forward: bool  # its outputs go back to plain Python, not on to other captured code
     verdicts: dict[tuple[str, ...], bool]  # on whether regions are compiled, shared by the graphs of one code
+    runs_once: bool  # in a step, beside blocks that run many times
     module: nn.Module | None = None  # the one that `module_paths` are relative to; only for its structure
 
 

@@ -128,7 +128,7 @@ def as_captured(module: fx.GraphModule) -> Callable[..., Any]:
 
 def compile_regions(context: Context, root: fx.GraphModule) -> None:
     """`root` holds the graph's subgraphs."""
-    groups = regions_of(context.graph, root, context.surroundings.verdicts) if is_turned_on() else []
+    groups = regions_of(context.graph, root, context.surroundings) if is_turned_on() else []
     if any(value(group.outputs[0]).is_cuda for group in groups):
         with contextlib.suppress(Exception):  # it only saves time, and a region will report the cause
             inductor.warm_up()

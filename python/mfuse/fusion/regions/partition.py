@@ -1,7 +1,7 @@
 """Groups the steps that no pattern claimed into regions, and keeps those that save a pass over memory."""
 
-import math
-from collections.abc import Collection
+import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -9,9 +9,11 @@ from torch import fx
 from torch.fx import Node
 
 from mfuse.fusion.graph import nodes
+from mfuse.fusion.patterns.context import Surroundings
 from mfuse.fusion.regions.steps import Kind, Step, elements, steps_of
 
 _MANY_LAUNCHES = 16  # are worth joining however small their tensors are
+_MARGIN_BESIDE_BLOCKS = 8  # there a saving counts once in a step, and is seldom worth starting Inductor for
 _MOST_REGIONS = 24  # of one graph; each takes a second or two to compile
 
 
@@ -93,23 +95,24 @@ def _grouped(graph: fx.Graph, steps: dict[Node, Step]) -> list[Group]:
 def _hidden_size(graph: fx.Graph) -> int:
     """The elements of the hidden states that pass through the graph."""
 
-    def largest(candidates: Collection[Node]) -> float:
+    def sizes(candidates: Iterable[Node]) -> list[int]:
         states = (each for each in candidates if nodes.is_float(each) and nodes.rank(each) >= 2)
-        sizes = (elements(each) for each in states if not isinstance(nodes.value(each), torch.nn.Parameter))
-        return max(sizes, default=math.inf)
+        return [elements(each) for each in states if not isinstance(nodes.value(each), torch.nn.Parameter)]
 
-    size = min(largest(graph.find_nodes(op="placeholder")), largest(graph.output_node().all_input_nodes))
-    return 1 if size == math.inf else int(size)
+    # At one end there may be a mask or logits, which are larger. A whole model takes tokens and gives a number.
+    ends = [sizes(graph.find_nodes(op="placeholder")), sizes(graph.output_node().all_input_nodes)]
+    return min(map(max, ends)) if all(ends) else statistics.median_high(sizes(graph.nodes) or [1])
 
 
-def regions_of(graph: fx.Graph, root: fx.GraphModule, verdicts: dict[tuple[str, ...], bool]) -> list[Group]:
-    """`verdicts` holds what earlier graphs of this code decided, as all of them must save the same tensors."""
-    steps, least_saving = steps_of(graph, root), 2 * _hidden_size(graph)
+def regions_of(graph: fx.Graph, root: fx.GraphModule, surroundings: Surroundings) -> list[Group]:
+    """What earlier graphs of this code decided still holds, as all of them must save the same tensors."""
+    verdicts, margin = surroundings.verdicts, _MARGIN_BESIDE_BLOCKS if surroundings.runs_once else 1
+    steps, least_saving = steps_of(graph, root), 2 * margin * _hidden_size(graph)
 
     def pays(group: Group) -> bool:
         passes = [step for step in group.steps if step.kind in (Kind.PASS, Kind.SLOW)]
         was_compiled = len(passes) > 1 and any(nodes.USER_COMPILED in step.node.meta for step in passes)
-        return was_compiled or len(passes) >= _MANY_LAUNCHES or group.saving() >= least_saving
+        return was_compiled or len(passes) >= margin * _MANY_LAUNCHES or group.saving() >= least_saving
 
     def chosen(groups: list[Group]) -> list[Group]:
         paying = {group.fingerprint for group in groups if pays(group)}
