@@ -1,7 +1,8 @@
 """Step time, peak memory and start-up of the second set of jobs (current.py) and of TRL's trainers (trl_jobs.py).
 
-Each way runs alone, in a process of its own, with empty compile caches. Way `warm` is `mfuse` again, with the caches
-that it has left. Way `baseline` is `mfuse` from the folder that --baseline names, such as an earlier release.
+Each way runs alone, in a process of its own, with empty compile caches; only TRL's untimed first steps run side by
+side. Way `warm` is `mfuse` again, with the caches that it has left. Way `baseline` is `mfuse` from the folder that
+--baseline names, such as an earlier release.
 
 The goals: mfuse is as fast as the expert, where its attention and its linear attention have no kernel yet as fast as
 the baseline or as eager. Its first three steps take no longer than the expert's, and under 12 s with warm caches.
@@ -11,7 +12,10 @@ Under TRL it is 1.25x as fast as the default, as fast as torch.compile, and take
 import importlib
 import sys
 import tempfile
+import threading
 import time
+import types
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -30,6 +34,8 @@ RIVALS = {"qwen3.5-2b": "eager", "gpt-oss-20b": "baseline", "gemma3-1b": "baseli
 LONGEST_WARM_START_S = 12
 LEAST_SPEEDUP_UNDER_TRL = 1.25
 
+_trl = types.SimpleNamespace(may_go_on=threading.Event(), training=None)
+
 
 def _load(job: str, way: str, caches: Path, baseline: Path | None) -> None:
     """Does the imports that a script would have done before its first step."""
@@ -42,11 +48,29 @@ def _load(job: str, way: str, caches: Path, baseline: Path | None) -> None:
     torch.cuda.synchronize()  # makes the CUDA context
 
 
+def _warm_up_trl(job: str, way: str) -> None:
+    """Trains on a thread, which stops before the first timed step until `_measure` is called."""
+    trl_jobs, on_log = sys.modules["trl_jobs"], sys.modules["trl_jobs"].Clock.on_log
+    is_warm = threading.Event()
+
+    def pausing(clock: Any, args: Any, state: Any, *others: Any, **options: Any) -> None:
+        if state.global_step == trl_jobs.WARMUP:
+            is_warm.set()
+            _trl.may_go_on.wait()
+        on_log(clock, args, state, *others, **options)
+
+    trl_jobs.Clock.on_log = pausing
+    _trl.training = ThreadPoolExecutor().submit(trl_jobs.run, TRL_JOBS[job], way, tiny=harness.DEVICE == "cpu")
+    _trl.training.add_done_callback(lambda _: is_warm.set())
+    is_warm.wait()
+
+
 def _measure(job: str, way: str, profile: bool) -> dict[str, Any]:
     way = "mfuse" if way in ("warm", "baseline") else way
     if job in TRL_JOBS:
-        figures = sys.modules["trl_jobs"].run(TRL_JOBS[job], way, tiny=False)
-        return {**figures, "loss": figures["losses"][-1], "peak_bytes": torch.cuda.max_memory_allocated()}
+        _trl.may_go_on.set()
+        figures = _trl.training.result()
+        return {**figures, "warmup_s": None, "loss": figures["losses"][-1], "peak_bytes": torch.cuda.max_memory_allocated()}
     built = current.build(job, way, harness.DEVICE)
     step = current.stepper(built, current.treat(built, way))
     figures = current.measure(built, step)
@@ -82,7 +106,7 @@ def _ways(job: str, wanted: list[str] | None, has_baseline: bool) -> list[str]:
 def _row(cell: training.Cell) -> list[object]:
     if cell.failed:
         return [cell.job, cell.way, "failed"]
-    figures = [cell.figures[name] for name in ("step_ms", "peak_gib", "warmup_s", "loss")]
+    figures = [cell.figures[name] or "n/a" for name in ("step_ms", "peak_gib", "warmup_s", "loss")]
     return [cell.job, cell.way, *figures, training.outcome(cell.figures.get("goals", {}))]
 
 
@@ -106,6 +130,11 @@ def main() -> int:
             folder = caches / cell.job / ("mfuse" if cell.way == "warm" else cell.way)
             cell.worker.submit(_load, cell.job, cell.way, folder, arguments.baseline)
         for cell in cells:
+            cell.result()
+        trainers = [cell for cell in cells if cell.job in TRL_JOBS and not cell.failed]
+        for cell in trainers:
+            cell.worker.submit(_warm_up_trl, cell.job, cell.way)
+        for cell in trainers:
             cell.result()
         for cell in [cell for cell in cells if not cell.failed]:
             cell.worker.submit(_measure, cell.job, cell.way, arguments.profile and cell.way in ("expert", "mfuse"))
