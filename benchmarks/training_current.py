@@ -70,7 +70,12 @@ def _measure(job: str, way: str, profile: bool) -> dict[str, Any]:
     if job in TRL_JOBS:
         _trl.may_go_on.set()
         figures = _trl.training.result()
-        return {**figures, "warmup_s": None, "loss": figures["losses"][-1], "peak_bytes": torch.cuda.max_memory_allocated()}
+        return {
+            **figures,
+            "warmup_s": None,
+            "loss": figures["losses"][-1],
+            "peak_bytes": torch.cuda.max_memory_allocated(),
+        }
     built = current.build(job, way, harness.DEVICE)
     step = current.stepper(built, current.treat(built, way))
     figures = current.measure(built, step)

@@ -8,7 +8,7 @@ import torch
 from mfuse import _torch
 from mfuse.fusion import reentrant
 from mfuse.fusion.ledger import FusionError, Notes, Scope, running
-from mfuse.fusion.replay.program import trial
+from mfuse.fusion.replay.program import rehearse
 from mfuse.ops import LabelError, _annotation
 from mfuse.run import blame
 
@@ -82,8 +82,8 @@ class FusedGraph:
     def _rehearsed(self, scope: Scope, inputs: Sequence[Any]) -> Any:
         """A checkpoint could not recompute a pass that was begun twice, so a failure has to show before that."""
         try:
-            with reentrant.answer_held(), _torch.modes.without_dispatch_modes(), trial(self._device):
-                self._op_by_op(*inputs)
+            with reentrant.answer_held():
+                rehearse(self._op_by_op, inputs, self._device)
         except Exception as error:
             # Only a reentrant checkpoint's second pass may differ from its first, and then has its masks compared.
             is_bound = _annotation.in_backward() and not reentrant.in_either_pass()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mfuse
-from mfuse.ops import _backend
+from mfuse.ops import _backend, norm
 from zoo import IN_HOUSE, make_batch
 from zoo.agreement import assert_steps_agree, run_step
 
@@ -50,6 +50,19 @@ def test_a_failure_of_ours_unfuses_the_block_and_warns(name, reentrant, device, 
     assert (report.coverage.captured, [each.module for each in report.graph_breaks]) == (0, ["blocks.0", "blocks.1"])
     with pytest.raises(mfuse.FusionError, match="TypeError"):
         step(pair(dropping_block, device, strict=True)[1], tokens(device))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_backward_kernel_that_fails_is_found_before_the_script_runs_it(checkpointed, kernel_device, monkeypatch):
+    for kernel in norm._BACKWARD:
+        monkeypatch.setattr(kernel, "function", lambda: lambda *_: 2)  # the status of a failed launch
+    model, fused = pair(dropping_block, kernel_device)
+    if checkpointed:
+        fused.run_block = lambda block, x: checkpoint(block, x, use_reentrant=False)
+
+    (message,) = two_steps(model, fused, kernel_device)
+
+    assert "mfuse_norm_backward" in message
 
 
 def test_a_torch_that_lacks_a_private_name_trains_unfused(device, monkeypatch):

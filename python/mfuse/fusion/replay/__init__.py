@@ -17,7 +17,7 @@ from mfuse._torch.checkpoint import Pass, pass_under
 from mfuse.fusion import reentrant
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.ledger import running
-from mfuse.fusion.replay.program import Program, record
+from mfuse.fusion.replay.program import Program, record, rehearse
 from mfuse.fusion.replay.shelf import Shelf
 from mfuse.ops import _backend, _draws
 from mfuse.run import blame
@@ -72,9 +72,11 @@ class _Replayer:
         try:
             with reentrant.answer_held():
                 return record(self._graph, inputs, self._device, check=not self._is_checked)
-        except Exception as error:  # a trial leaves no trace, and a fault of the graph shows again op by op
+        except Exception as error:  # a trial leaves no trace
             if blame.is_from_a_signal(error) or isinstance(error, torch.OutOfMemoryError):
                 raise
+            with reentrant.answer_held():
+                rehearse(self._graph, inputs, self._device)  # raises if the fault is the graph's, and not the tape's
             return f"recording it failed ({blame.headline(error)})"
 
     def _program_for(self, inputs: Sequence[Any], current: Pass, hooks: Any) -> Program | str:

@@ -208,7 +208,7 @@ def _stand_ins(inputs: Sequence[Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def trial(device: torch.device) -> Iterator[Notes]:
+def _trial(device: torch.device) -> Iterator[Notes]:
     """Leaves random generators, checkpoints and the ledger as they were, and keeps the backward pass on this thread."""
     scope, running.scope = running.scope, Notes()
     try:
@@ -233,6 +233,17 @@ def _gradients(outs: list[Tensor], inputs: Sequence[Any], out_grads: list[Tensor
         grads = torch.autograd.grad(outs, learning, out_grads, retain_graph=retain, allow_unused=True)
     by_input = dict(zip(map(id, learning), grads, strict=True))
     return [by_input.get(id(item)) for item in inputs]
+
+
+def rehearse(graph: Callable[..., Sequence[Any]], inputs: Sequence[Any], device: torch.device) -> None:
+    """Runs both passes op by op, to no effect, so that a failure shows while it can still be made up for."""
+    stand_ins = [
+        each.detach().requires_grad_(each.requires_grad) if isinstance(each, Tensor) else each for each in inputs
+    ]
+    with _torch.modes.without_dispatch_modes(), _trial(device):
+        outs = [out for out in graph(*stand_ins) if isinstance(out, Tensor) and out.grad_fn is not None]
+        if outs:
+            _gradients(outs, stand_ins, list(map(torch.randn_like, outs)), retain=False)
 
 
 def _overlap(first: View, second: View) -> bool:
@@ -278,7 +289,7 @@ def record(
     recorder = Recorder(inputs, stand_ins, device)
     views = [recorder.new_buffer(item) if isinstance(item, Tensor) else None for item in stand_ins]
     first_own, backwards, trials = len(recorder.buffers), {}, {}
-    with trial(device) as notes:
+    with _trial(device) as notes:
         with recorder, _draws.logged() as draws:
             outs = graph(*stand_ins)
         if not recorder.is_faithful:
@@ -308,7 +319,7 @@ def record(
     if any(out.buffer in program.saved and out != recorder.buffers[out.buffer] for out in out_views):
         return _SHARED  # autograd would not notice a later change to the output
     if check:
-        with trial(device):
+        with _trial(device):
             replayed = program(stand_ins)
             if not all(_agree([out], [again]) for out, again in zip(outs, replayed, strict=True)):
                 return FAILED_CHECK
