@@ -52,8 +52,6 @@ def pinned_expressions(sizes: Iterable[Any]) -> list[tuple[Any, int]]:
     symbols = {symbol for node in nodes for symbol in node._expr.free_symbols}
     equations = (guard.expr for guard in (nodes[0].shape_env.guards if nodes else ()) if guard.expr.is_Equality)
     sides = (sorted(each.args, key=lambda side: bool(side.is_Integer)) for each in equations)
-    return [
-        (side, int(number))
-        for side, number in sides
-        if number.is_Integer and number > 1 and side.free_symbols & symbols
-    ]
+    pinned = [(side, int(number)) for side, number in sides if number.is_Integer and side.free_symbols & symbols]
+    # Some hold for any size, though sympy cannot show it.
+    return [(side, n) for side, n in pinned if n > 1 and side.subs(dict.fromkeys(side.free_symbols, 1 << 20)) != n]

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from . import fake
+from .names import find
 
 _OPTIONS = {
     # Each 16-bit result is rounded where PyTorch would round it, and a quotient has PyTorch's bits.
@@ -45,6 +46,10 @@ def _decompositions() -> dict[Any, Any]:
     return {**select_decomp_table(), torch.ops.aten.index_put.default: _accumulate_in_fp32}
 
 
+def _lock() -> Any:
+    return find("torch._dynamo.convert_frame:compile_lock")
+
+
 class Tracer:
     """Makes symbols and fake tensors, traces a function of them, and compiles the trace. Use it inside `active()`."""
 
@@ -62,6 +67,7 @@ class Tracer:
         from torch._inductor.virtualized import V
 
         with (
+            _lock(),  # tracing patches classes for the whole process
             config.patch(_OPTIONS),
             tracing(TracingContext(self._mode)),
             V.set_fake_mode(self._mode),
@@ -173,7 +179,8 @@ def without_waiting() -> contextlib.AbstractContextManager[Any]:
 def finish(compiled: Any) -> None:
     """Equal graphs share one module, so any compiled function may have to wait."""
     key = getattr(compiled, "cache_key", None)
-    for builder, scope in list(_unfinished):
-        if key is None or scope.get("key", key) == key:
-            builder.wait(scope)
-            _unfinished[:] = [each for each in _unfinished if each[1] is not scope]
+    with _lock():
+        for builder, scope in list(_unfinished):
+            if key is None or scope.get("key", key) == key:
+                builder.wait(scope)
+                _unfinished[:] = [each for each in _unfinished if each[1] is not scope]

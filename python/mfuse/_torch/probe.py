@@ -34,7 +34,7 @@ _PARTS = {
     "kernels": _KERNELS,
     "replay": """
         aten.HigherOrderOperator aten.OpOverload aten.OpOverloadPacket aten.cpp_function aten.schema aten.to_copy
-        autograd.current_node autograd.next_sequence_number autograd.sequence_number_method
+        autograd.current_node autograd.keeps_graph autograd.next_sequence_number autograd.sequence_number_method
         autograd.top_saved_tensors_hooks checkpoint.pass_under cuda.current_device cuda.is_cudnn_sdpa_enabled
         cuda.is_efficient_sdpa_enabled cuda.is_flash_sdpa_enabled fake.is_dense modes.DispatchModeBase
         modes.dispatch_depth modes.without_autocast modes.without_dispatch_modes profiler.is_recording pytree.leaves

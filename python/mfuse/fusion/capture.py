@@ -16,6 +16,7 @@ from mfuse._fused import CAPTURE_FILE
 from mfuse.fusion import tensor_parallel
 from mfuse.fusion.checkpoint_passes import hooks_put_aside
 from mfuse.fusion.graph.compiled_code import mark_compiled_code
+from mfuse.fusion.graph_sets import GraphSets
 from mfuse.fusion.ledger import running
 from mfuse.fusion.patterns.context import Surroundings
 from mfuse.fusion.recaptures import History, Loops, NotWorthCapturing
@@ -79,9 +80,8 @@ def _in_pieces(function: Callable[..., Any], module: nn.Module, args: tuple[Any,
     return function(module, *args, **kwargs)
 
 
-def _fresh(entry: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo keeps graphs and seen shapes by code object, so each capture gets its own."""
-    name = f"mfuse_capture_{next(_serial)}"
+def _copy_of(entry: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Dynamo keeps graphs by code object, and the shapes that it has seen by the code's name."""
     return types.FunctionType(entry.__code__.replace(co_name=name, co_filename=CAPTURE_FILE), dict(globals()), name)
 
 
@@ -107,70 +107,113 @@ class Capture:
     def __init__(
         self, vocabularies: frozenset[int] | None, *, is_block: bool, runs_once: bool, sizes_change: bool
     ) -> None:
-        self._vocabularies, self._is_block, self._runs_once = vocabularies, is_block, runs_once
+        self.is_block = is_block
+        self.surroundings = Surroundings({}, vocabularies, None, None, True, {}, runs_once)
+        self.first_break: GraphBreak | None = None
+        self.refusal: NotWorthCapturing | None = None  # once there is one, no layer gets another graph
         # Unlike config.patch, which takes 30 microseconds a call, this is cheap enough to wrap every layer.
         self._apply_settings = _torch.dynamo.settings_patcher(**_SETTINGS)
-        self.first_break: GraphBreak | None = None
-        self._refusal: NotWorthCapturing | None = None  # once there is one, no layer gets another graph
-        self._verdicts: dict[tuple[str, ...], bool] = {}
-        # Of the call that is running:
-        self._current: tuple[Call, History] | None = None
-        self._latest_break: GraphBreak | None = None
-        self._loops = Loops(has_limit=False)
-        self._has_refused = self._has_compiled = False
-        # The first attempt refuses graph breaks, as Dynamo reports one to a backend only if it leaves a graph behind.
         optimize = functools.partial(_torch.dynamo.optimize, dynamic=sizes_change or None)
-        self._whole = optimize(lambda graph, _: self._compile(graph, True), error_on_graph_break=True)(_fresh(_whole))
-        self._in_pieces = optimize(lambda graph, _: self._compile(graph, False))(_fresh(_in_pieces))
+        name = f"mfuse_capture_{next(_serial)}"
+        # The first attempt refuses graph breaks, as Dynamo reports one to a backend only if it leaves a graph behind.
+        whole = functools.partial(optimize, lambda graph, _: running.capture.compile(graph), error_on_graph_break=True)
+        self.graph_sets = GraphSets(lambda: whole()(_copy_of(_whole, name)))
+        self._in_pieces = optimize(lambda graph, _: running.capture.compile(graph), error_on_graph_break=False)(
+            _copy_of(_in_pieces, f"{name}_pieces")
+        )
 
-    def _check(self, check: Callable[..., None], *arguments: Any) -> None:
-        """Dynamo wraps what is raised while it traces. A recomputation is owed the way that its first pass took."""
-        if _annotation.in_backward():
-            return
+    def _run(self, entry: Callable[..., Any], attempt: "_Attempt") -> Any:
+        module = attempt.call.module
+        unsharded = _torch.fsdp.as_unsharded(module) if _torch.fsdp.MODULE_MARK in vars(module) else _NOTHING
+        revert, outer, running.capture = self._apply_settings(), running.capture, attempt
         try:
-            if self._refusal is not None:
-                raise self._refusal
-            check(*arguments)
-        except NotWorthCapturing as refusal:
-            self._refusal, self._has_refused = refusal, True
-            raise RuntimeError(str(refusal)) from None
+            with _without_dynamos_own_warning(), unsharded:
+                return entry(*attempt.call)
+        finally:
+            running.capture = outer
+            revert()
+
+    def whole(self, call: Call, history: History) -> Any:
+        """Raises `Broken` or `NotWorthCapturing` before any of the call has run."""
+        found = self.first_break
+        while found is None:
+            attempt = _Attempt(self, call, history, is_whole=True)
+            try:
+                return self._run(self.graph_sets.entry_for(call.arguments), attempt)
+            except _torch.dynamo.Error as error:
+                if attempt.is_refused and self.refusal is not None:
+                    raise self.refusal.again() from None
+                if not attempt.has_made_room:
+                    found = _graph_break(str(error), getattr(error, "real_stack", None))
+        raise Broken(found)
+
+    def in_pieces(self, call: Call, history: History) -> Any:
+        """Raises `NotWorthCapturing`, before any of the call has run, if earlier calls have shown that."""
+        if self.refusal is not None and not _annotation.in_backward():
+            raise self.refusal.again()
+        attempt = _Attempt(self, call, history, is_whole=False)
+        result = self._run(self._forgivingly, attempt)
+        if attempt.has_compiled:
+            with contextlib.suppress(RuntimeError):
+                attempt.check(history.needs_a_graph, call.module, call.arguments)
+        return result
+
+    def _forgivingly(self, *call: Any) -> Any:
+        with _torch.dynamo.config.patch(suppress_errors=True):
+            return self._in_pieces(*call)
+
+
+class _Attempt:
+    """One call, as Dynamo's hooks see it. Dynamo wraps what they raise, so they leave the cause here."""
+
+    is_refused = has_made_room = has_compiled = False
+    _latest_break: GraphBreak | None = None
+
+    def __init__(self, capture: Capture, call: Call, history: History, *, is_whole: bool) -> None:
+        self._capture, self.call, self._history, self._is_whole = capture, call, history, is_whole
+
+    def check(self, check: Callable[..., None], *arguments: Any) -> None:
+        if _annotation.in_backward():  # a recomputation is owed the way that its first pass took
+            return
+        if self._capture.refusal is None:
+            try:
+                check(*arguments)
+            except NotWorthCapturing as refusal:
+                self._capture.refusal = refusal.again()
+        if self._capture.refusal is not None:
+            self.is_refused = True
+            raise RuntimeError(str(self._capture.refusal))
 
     def begin_trace(self, graph: fx.Graph) -> None:
-        assert self._current is not None
-        call, history = self._current
-        self._check(history.needs_a_graph, call.module, call.arguments)
+        self.check(self._history.needs_a_graph, self.call.module, self.call.arguments)
+        if not _annotation.in_backward() and self._capture.graph_sets.make_room(self.call.arguments):
+            self.has_made_room = True
+            raise RuntimeError("this graph belongs in another set")
         # Outside the blocks, a long loop is most likely that over the layers.
-        self._loops = Loops(has_limit=self._is_block)
+        self._loops = Loops(has_limit=self._capture.is_block)
         created: list[fx.Node] = []
 
         def create_node(*args: Any, **kwargs: Any) -> fx.Node:
             if created:  # only now has that node been told where it comes from
-                self._check(self._loops.count, created.pop())
+                self.check(self._loops.count, created.pop())
             created.append(fx.Graph.create_node(graph, *args, **kwargs))
             return created[0]
 
         vars(graph)["create_node"] = create_node
 
-    def _compile(self, graph: fx.GraphModule, is_whole: bool) -> Callable[..., Any]:
+    def compile(self, graph: fx.GraphModule) -> Callable[..., Any]:
         vars(graph.graph).pop("create_node", None)
-        self._has_compiled, modules = True, {}
-        if self._current is not None:
-            call, history = self._current
-            modules = dict(call.module.named_modules())
-            if is_whole:
-                self._check(history.check_sizes, graph.graph, self._loops, call.arguments)
+        self.has_compiled, modules = True, dict(self.call.module.named_modules())
+        if self._is_whole:
+            self.check(self._history.check_sizes, graph.graph, self._loops, self.call.arguments)
         ended = graph.compile_subgraph_reason
         found = _graph_break(ended.reason, ended.user_stack) if ended.graph_break else None  # type: ignore[union-attr,arg-type]
-        paths = {str(id(module)): path for path, module in modules.items()}
-        surroundings = Surroundings(
-            paths,
-            self._vocabularies,
-            self._latest_break,
-            found,
-            is_whole,
-            self._verdicts,
-            self._runs_once,
-            modules.get(""),
+        surroundings = self._capture.surroundings._replace(
+            module_paths={str(id(module)): path for path, module in modules.items()},
+            break_before=self._latest_break,
+            break_after=found,
+            is_whole_forward=self._is_whole,
+            module=self.call.module,
         )
         self._latest_break = found or self._latest_break
         with _torch.fake.unset_temporarily(), hooks_put_aside():
@@ -178,41 +221,3 @@ class Capture:
             if _sharding.is_distributed():
                 tensor_parallel.localize(graph)
             return rewrite(graph, surroundings)
-
-    def _run(self, entry: Callable[..., Any], call: Call, history: History) -> Any:
-        unsharded = _torch.fsdp.as_unsharded(call.module) if _torch.fsdp.MODULE_MARK in vars(call.module) else _NOTHING
-        revert, outer = self._apply_settings(), (running.capture, self._current)
-        running.capture, self._current, self._latest_break = self, (call, history), None
-        self._has_refused = self._has_compiled = False
-        try:
-            with _without_dynamos_own_warning(), unsharded:
-                return entry(*call)
-        finally:
-            running.capture, self._current = outer
-            revert()
-
-    def whole(self, call: Call, history: History) -> Any:
-        """Raises `Broken` or `NotWorthCapturing` before any of the call has run."""
-        if self.first_break is not None:
-            raise Broken(self.first_break)
-        try:
-            return self._run(self._whole, call, history)
-        except _torch.dynamo.Error as error:
-            if self._has_refused and self._refusal is not None:
-                raise self._refusal.with_traceback(None) from None
-            found = _graph_break(str(error), getattr(error, "real_stack", None))
-        raise Broken(found)
-
-    def in_pieces(self, call: Call, history: History) -> Any:
-        """Raises `NotWorthCapturing`, before any of the call has run, if earlier calls have shown that."""
-        if self._refusal is not None and not _annotation.in_backward():
-            raise self._refusal.with_traceback(None)
-        result = self._run(self._forgivingly, call, history)
-        if self._has_compiled:
-            with contextlib.suppress(RuntimeError):
-                self._check(history.needs_a_graph, call.module, call.arguments)
-        return result
-
-    def _forgivingly(self, *call: Any) -> Any:
-        with _torch.dynamo.config.patch(suppress_errors=True):
-            return self._in_pieces(*call)

@@ -37,16 +37,34 @@ def undecorated(function: Function) -> Function:
 
 
 class _Replacement:
-    """It passes for the function, whose name, code or signature a decorator may look at in each call."""
+    """It passes for the function, which a decorator may look at, look up, write to or bind in each call."""
+
+    __slots__ = ("__wrapped__", "mfuse_replacement")
 
     def __init__(self, function: Function, replacement: Function) -> None:
-        self.__wrapped__, self._replacement = function, replacement
+        object.__setattr__(self, "__wrapped__", function)
+        object.__setattr__(self, "mfuse_replacement", replacement)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
+    def __getattribute__(self, name: str) -> Any:
+        is_own = name in ("__wrapped__", "mfuse_replacement", "__call__", "__get__")
+        return object.__getattribute__(self, name) if is_own else getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __get__(self, instance: object, _owner: type | None = None) -> Function:
+        return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._replacement(*args, **kwargs)
+        if not args:  # all arguments were bound by name, the module too
+            args = (kwargs.pop(self.__wrapped__.__code__.co_varnames[0]),)
+        return self.mfuse_replacement(*args, **kwargs)
 
 
 def redecorated(function: Any, replacement: Function) -> Function:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mfuse import _torch
+from mfuse import _blame, _torch
 from mfuse.fusion import compiled, decorators, plan, tied, unseen_loss, watcher
 from mfuse.fusion.capture import Call, Capture
 from mfuse.fusion.captured_forward import CapturedForward
@@ -18,7 +18,6 @@ from mfuse.fusion.fused_graph import is_ours
 from mfuse.fusion.ledger import NO_KERNELS, FusionError, Ledger, Scope, running
 from mfuse.fusion.plan import Role
 from mfuse.ops import _annotation
-from mfuse.run import blame
 
 PICKLE_VERSION = 1
 _FAILED = object()
@@ -271,7 +270,7 @@ class FusedForward:
                 is_late = scope.starts != starts or _annotation.in_backward()
                 if is_late or scope.ledger.rescue is not None or not is_ours(error):
                     raise
-                self._failure = blame.headline(error)
+                self._failure = _blame.headline(error)
         scope.note_failure(self._failure)
         return call.run()
 

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mfuse import _torch
+from mfuse import _blame, _torch
 from mfuse.fusion import reentrant
 from mfuse.fusion.ledger import FusionError, Notes, Scope, running
 from mfuse.fusion.replay.program import rehearse
 from mfuse.ops import LabelError, _annotation
-from mfuse.run import blame
 
 Function = Callable[..., Any]
 
@@ -18,11 +17,11 @@ Function = Callable[..., Any]
 def is_ours(error: Exception) -> bool:
     """Whether running unfused may help. A model that has run out of memory would only need more."""
     is_meant = isinstance(error, FusionError | LabelError | torch.OutOfMemoryError)
-    return not is_meant and blame.is_from_the_fusion(error)
+    return not is_meant and _blame.is_from_the_fusion(error)
 
 
 def unfused(captured: Function, error: Exception) -> Function:
-    cause = blame.headline(error)
+    cause = _blame.headline(error)
 
     def run(*inputs: Any) -> Any:
         scope = running.scope or Notes()

@@ -193,7 +193,7 @@ class Notes(Scope):
 
 class _Running(threading.local):
     scope: Scope | None = None
-    capture: Any = None  # the `Capture` for which Dynamo would trace now
+    capture: Any = None  # the attempt of capture.py for which Dynamo would trace now
 
 
 running = _Running()

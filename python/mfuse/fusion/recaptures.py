@@ -24,10 +24,20 @@ class NotWorthCapturing(Exception):
         super().__init__(reason)
         self.frames, self.sizes = frames, sizes
 
+    def again(self) -> "NotWorthCapturing":
+        """An exception that has been raised keeps its callers' variables alive."""
+        return NotWorthCapturing(str(self), self.frames, self.sizes)
+
 
 def _sizes_in(arguments: Sequence[Any]) -> frozenset[int]:
     tensors = (each for each in arguments if type(each) is Tensor and not each.is_nested)
     return frozenset(size for each in tensors for size in each.shape)
+
+
+def kind_of_call(arguments: Sequence[Any]) -> Hashable:
+    """Calls of different kinds never share a graph."""
+    forms: list[Any] = [(a.dtype, a.dim(), a.requires_grad) if isinstance(a, Tensor) else type(a) for a in arguments]
+    return torch.is_grad_enabled(), *forms
 
 
 class Loops:
@@ -68,10 +78,7 @@ class History:
 
     def needs_a_graph(self, module: torch.nn.Module, arguments: Sequence[Any]) -> None:
         """Each mode and each dtype has a right to its graph, and so have the first few sizes."""
-        forms: Hashable = tuple(
-            (a.dtype, a.dim(), a.requires_grad) if isinstance(a, Tensor) else type(a) for a in arguments
-        )
-        kind = torch.is_grad_enabled(), module.training, forms
+        kind = module.training, kind_of_call(arguments)
         call, look = self._latest
         if call == self._calls:  # Dynamo has started over
             return

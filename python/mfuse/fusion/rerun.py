@@ -1,6 +1,6 @@
 """Gradients from running a function again under PyTorch's autograd, which can differentiate them once more."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def gradients_by_rerun(
-    function: Function, inputs: Sequence[Any], wanted: Sequence[bool], out_grads: Sequence[Tensor | None]
+    function: Function, inputs: Sequence[Any], wanted: Sequence[bool], out_grads: Iterable[Tensor | None]
 ) -> list[Tensor | None]:
     """One for each input. They are differentiable if gradients are on."""
     is_nested = torch.is_grad_enabled()

@@ -8,7 +8,7 @@ import torch
 import torch.utils.checkpoint
 from torch import fx
 
-from mfuse import _log, _torch
+from mfuse import _blame, _log, _torch
 from mfuse.fusion import unseen_loss, work
 from mfuse.fusion.fused_graph import FusedGraph, Ways, unfused
 from mfuse.fusion.graph import nodes, spellings
@@ -35,7 +35,6 @@ from mfuse.fusion.places import mark_modules, with_module_ranges
 from mfuse.fusion.regions import as_captured, compile_regions
 from mfuse.fusion.replay import obstacle_in, replayer_for
 from mfuse.ops import _backend
-from mfuse.run import blame
 
 # Consumers come before producers, so that each op knows the dtype in which its result is wanted.
 PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
@@ -114,7 +113,7 @@ def _apply_patterns(
                 pattern(context)
                 context.graph.lint()
             except Exception as error:
-                failures[pattern] = f"mfuse failed while looking for it: {blame.headline(error)}"
+                failures[pattern] = f"mfuse failed while looking for it: {_blame.headline(error)}"
                 break
         else:
             context.failures = list(failures.values())
@@ -165,6 +164,6 @@ def rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...,
     try:
         return _rewrite(module, surroundings)
     except Exception as error:
-        if blame.is_from_a_signal(error):
+        if _blame.is_from_a_signal(error):
             raise
         return unfused(as_captured(module), error)

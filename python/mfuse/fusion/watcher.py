@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mfuse import _sharding, _torch
+from mfuse import _blame, _sharding, _torch
 from mfuse.fusion import deferred, tied, work
 from mfuse.fusion.deferred_loss import REPLACEMENT
 from mfuse.fusion.fused_graph import is_ours
@@ -21,7 +21,6 @@ from mfuse.fusion.sources import calling_line
 from mfuse.ops import _backend, norm
 from mfuse.ops._backend import PLAIN_TYPES
 from mfuse.ops._layout import product_dtype
-from mfuse.run import blame
 
 if TYPE_CHECKING:
     from mfuse.fusion.capture import Call
@@ -126,7 +125,7 @@ class Watcher(TorchFunctionMode):
             scope = running.scope
             if scope is None or scope.ledger.rescue is not None or self._hooks is not None or not is_ours(error):
                 raise
-            cause = blame.headline(error)
+            cause = _blame.headline(error)
         result = func(*args, **kwargs)  # if this fails too, the fault was the model's
         scope.note_failure(cause)
         return result

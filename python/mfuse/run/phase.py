@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mfuse import _blame
 from mfuse.ops._annotation import in_backward
 from mfuse.profiling import counters, files
 from mfuse.profiling.modules import ModuleAnnotations
 from mfuse.profiling.recording import Recording, gpu_of
-from mfuse.run import blame
 from mfuse.run.steps import Step, Timing, memory_figures
 
 _RECORDED = 2
@@ -239,6 +239,6 @@ class Phase:
         except Exception as error:
             self._stop_recording()
             self._scratch.close()
-            if blame.is_from_a_signal(error):
+            if _blame.is_from_a_signal(error):
                 raise
-            self._obstacle, self._attempts = blame.headline(error), _MOST_ATTEMPTS + 1
+            self._obstacle, self._attempts = _blame.headline(error), _MOST_ATTEMPTS + 1

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import mfuse
+from mfuse import _blame
 from mfuse.fusion import forward
 from mfuse.ops._annotation import in_backward
-from mfuse.run import blame
 
 
 def obstacle(model: nn.Module, *, saw_second_derivative: bool) -> str | None:
@@ -43,11 +43,11 @@ class Trial:
 
     def _rescue(self, error: Exception) -> bool:
         # A checkpoint ends its recomputation with an exception.
-        if in_backward() or not blame.is_from_the_fusion(error):
+        if in_backward() or not _blame.is_from_the_fusion(error):
             return False
         if self._is_kept and isinstance(error, torch.OutOfMemoryError):  # unfused would take more
             return False
-        cause = blame.headline(error)
+        cause = _blame.headline(error)
         if self._is_kept and self._failure is None:
             with contextlib.suppress(OSError, ValueError):
                 sys.stderr.write(f"mfuse run: a fused module failed, and runs unfused from now on ({cause})\n")

@@ -77,7 +77,7 @@ def test_many_lengths_in_flight_are_each_recomputed_as_they_first_ran(taped_devi
             sum(GPT.step(model, batch)["loss"] for batch in batches(taped_device, lengths)).backward()
         assert_gradients_agree(gradients_of(fused), gradients_of(eager))
 
-    assert len(recordings) == 4  # 12 on each graph, 9, and in the second round 10
+    assert len(recordings) == 3  # 12 on its own graph, 9, and in the second round 10
 
 
 def test_checkpointed_inputs_that_are_offloaded(taped_device, replays):

@@ -1,6 +1,7 @@
 """What no pattern claims is compiled, and computes what it did."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils import checkpoint
 
 import mfuse
 from mfuse._torch import inductor
+from mfuse.fusion import capture
 from zoo import SPECIMENS, make_batch
 from zoo.agreement import run_step
 
@@ -182,17 +184,17 @@ def test_a_second_derivative_runs_in_pytorch(is_taped, taped_device, monkeypatch
 def test_only_the_inputs_that_the_gradients_depend_on_are_kept(device):
     class Gated(torch.nn.Module):
         def forward(self, stream, branch, gate):
-            return stream + gate.sigmoid() * branch.tanh()
+            return stream + gate * branch.sin()
 
     inputs = [tokens(device, seed=seed).requires_grad_() for seed in range(3)]
     saved = []
     fused = mfuse.fuse(Gated())
     fused(*inputs)
 
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()) or t, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         fused(*inputs)
 
-    assert sorted(saved) == sorted(each.data_ptr() for each in inputs[1:])
+    assert sorted(each.data_ptr() for each in saved) == sorted(each.data_ptr() for each in inputs[1:])
 
 
 def test_a_result_without_a_gradient_gives_its_inputs_none_and_no_nan(device):
@@ -239,7 +241,14 @@ def test_where_inductor_fails_the_region_runs_in_pytorch_and_is_listed(passes, d
     if passes == "both":
         monkeypatch.setattr(inductor.Tracer, "compile", fail)
     else:
-        monkeypatch.setattr("mfuse.fusion.regions.passes.gradients_by_rerun", fail)
+        working = inductor.Tracer.compile
+
+        def only_forward(self, traced, inputs):  # here only a backward pass sums over the tokens
+            return (
+                fail() if "sum.dim_IntList" in traced.code and "[1]" in traced.code else working(self, traced, inputs)
+            )
+
+        monkeypatch.setattr(inductor.Tracer, "compile", only_forward)
 
     with pytest.warns(UserWarning, match="no C.. compiler"):
         for _ in range(2):
@@ -345,3 +354,80 @@ def test_two_regions_that_are_alike_share_their_code(device):
 
     assert len(compiled(fused)) == 4
     assert "compiled" not in {skip.kind for skip in mfuse.explain(fused).skipped}
+
+
+MIDDLES = {
+    "size": lambda _, x: (x * 2 + 1).view(x.shape).sin(),
+    "float": lambda _, x: ((x * 2 + 1) * x.shape[1] ** -0.5).tanh(),
+    "lookup": lambda _, x: (x.reshape(-1, WIDTH)[x[..., 0].flatten().argsort()] * 2).view(2, -1, WIDTH),
+}
+
+
+@pytest.mark.parametrize("name", MIDDLES)
+def test_a_recomputation_runs_its_first_passs_graph_though_one_for_any_length_has_come(name, taped_device, captures):
+    def gradients(model):
+        model.zero_grad()
+        sum(model(tokens(taped_device, length).requires_grad_()).sin().sum() for length in (12, 20)).backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    model, fused = pair(with_middle(MIDDLES[name]), taped_device)
+    fused.run_block = lambda block, x: checkpoint.checkpoint(block, x, use_reentrant=False)
+
+    for _ in range(2):
+        assert_close(gradients(fused), gradients(model))
+
+    assert len(captures) == 2
+
+
+def test_the_caller_may_write_to_what_pytorch_would_not_have_saved(device):
+    class Centred(Bare):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.randn(WIDTH))
+
+        def forward(self, x):
+            return ((x * 0.5 + self.vector - self.centre) * 2).tanh()
+
+    def gradients(model):
+        x = (start := tokens(device).requires_grad_()) * 1
+        x += model(x)
+        for block in model.blocks:
+            block.centre.data.mul_(0.5)
+        return torch.autograd.grad(x.sin().sum(), [start, *model.parameters()])
+
+    model, fused = pair(Centred, device)
+
+    assert_close(gradients(fused), gradients(model))
+    assert compiled(fused)
+
+
+def test_running_statistics_are_read_before_their_update(device):
+    class Normed(Bare):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.BatchNorm1d(WIDTH, momentum=0.5)
+
+        def forward(self, x):
+            drift = ((x - self.norm.running_mean) * self.vector).tanh()
+            return snake(self, drift + self.norm(x.mT + 3).mT)
+
+    model, fused = pair(Normed, device)
+
+    for _ in range(2):
+        assert_close(step(fused, tokens(device)), step(model, tokens(device)), 1e-4)
+    assert_close(list(fused.buffers()), list(model.buffers()))
+    assert compiled(fused)
+
+
+def test_threads_may_make_the_first_calls_together(device):
+    model, fused = pair(Modulated, device)
+    call = torch.nn.Module.__call__
+
+    # Torch 2.11 keeps these for the whole process, and threads may put them back in the wrong order.
+    settings = torch._dynamo.config.patch({name: getattr(torch._dynamo.config, name) for name in capture._SETTINGS})
+    with settings, torch._dynamo.error_on_graph_break(False), ThreadPoolExecutor(3) as pool:
+        outs = list(pool.map(lambda length: fused(tokens(device, length)), (12, 12, 20)))
+
+    assert_close(outs, [model(tokens(device, length)) for length in (12, 12, 20)])
+    assert torch.nn.Module.__call__ is call
+    assert mfuse.explain(fused).skipped == ()

@@ -1,7 +1,10 @@
 """A block that cannot be captured whole, or not for good, has its children fused, and computes what it did."""
 
 import functools
+import gc
+import inspect
 import logging
+import weakref
 
 import pytest
 import torch
@@ -169,3 +172,41 @@ def test_a_length_that_equals_a_tables_keeps_the_block_whole(device):
         step(fused, tokens(device, length))
 
     assert mfuse.explain(fused).coverage.captured == 2
+
+
+def test_a_decorator_finds_the_function_that_it_was_given(device):
+    gains = {}
+
+    def counting(forward):
+        forward.calls, gains[forward] = 0, 2.0
+
+        @functools.wraps(forward)
+        def wrapper(*args):
+            forward.calls += 1
+            by_name = forward(**inspect.signature(forward).bind(*args).arguments)
+            return by_name * gains.get(forward, 1) + forward.__get__(args[0])(*args[1:]) * len(forward.__doc__)
+
+        return wrapper
+
+    class Decorated(Layer):
+        @counting
+        def forward(self, x):
+            """Text."""
+            return super().forward(x) / 8
+
+    model, fused = pair(Decorated, device, strict=True)
+
+    assert_close(step(fused, tokens(device)), step(model, tokens(device)))
+    assert (Decorated.forward.__wrapped__.calls, mfuse.explain(fused).coverage.captured) == (4, 2)
+
+
+def test_a_block_that_is_given_up_keeps_no_tensor_of_that_step(device):
+    _, fused = pair(Chunked, device)
+    x = tokens(device, 400)
+    fused(x)
+    alive = weakref.ref(x)
+
+    del x
+    gc.collect()
+
+    assert alive() is None

@@ -126,6 +126,16 @@ def _spell_assignments(editor: Editor) -> None:
                 editor.graph.erase_node(part)
 
 
+def _running_statistics(node: Node) -> set[int]:
+    """The storages that a batch norm updates, which it does without changing their versions."""
+    if not any(name in nodes.name_of(node) for name in ("batch_norm", "instance_norm")):
+        return set()
+    if node.kwargs.get("training", node.kwargs.get("use_input_stats", next(iter(node.args[5:]), True))) is False:
+        return set()
+    vectors = (each for each in node.all_input_nodes[1:] if not isinstance(value(each), torch.nn.Parameter))
+    return set().union(*map(_storages, vectors))
+
+
 def settle_mutations(editor: Editor) -> None:
     """After this, a node that is not frozen may be computed later than it was written, with the same result."""
     _spell_assignments(editor)
@@ -149,6 +159,7 @@ def settle_mutations(editor: Editor) -> None:
                 undone.update(written)
         elif not nodes.op(node).name:
             unreadable.append(node)
+            last_write.update(dict.fromkeys(_running_statistics(node), node))
     # An op that we cannot read may be what changed a tensor's version.
     for node in unreadable:
         for leaf in (leaf for source in node.all_input_nodes for leaf in _tensors(source)):

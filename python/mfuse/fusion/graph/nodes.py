@@ -18,6 +18,7 @@ FROZEN = "mfuse_frozen"  # in a node's meta: why no pattern may take it
 MODULE = "mfuse_module"  # in a fused node's meta: the submodule that a profile gives its work to
 CASTS = "mfuse_casts"  # in a fused node's meta: {input: the dtype that the op casts it to}
 REPLACED = "mfuse_replaced"  # in a fused node's meta: the erased nodes whose work it does
+SAVES = "mfuse_saves"  # in a fused node's meta: inputs that it keeps for the backward pass
 PLAIN_FORM = "mfuse_plain_form"  # in a fused node's meta: a `PlainForm`, if Inductor may take the op over
 USER_COMPILED = "mfuse_user_compiled"  # in a node's meta: its author had it compiled
 _NATIVE_HOMES = ("torch", "_operator", "operator", "math", "builtins")

@@ -33,8 +33,11 @@ def _detach_metadata(editor: Editor) -> None:
                 computed = editor.splice(node, lambda sizes=sizes: tuple(editor.size(size) for size in sizes))
                 replacement = computed if isinstance(example, tuple) else computed[0]
                 if isinstance(replacement, tuple):
+                    # As numbers, the sizes can be inputs of a compiled region.
+                    _substitute(node, replacement, [u for u in node.users if op(u).name in ("reshape", "expand")])
                     replacement = editor.call(node, torch.Size, (replacement,), example)
-                _substitute(editor, node, replacement)
+                _substitute(node, replacement, list(node.users))
+                editor.graph.erase_node(node)
         elif call.name == "type_as" or (call.name == "to" and any(map(nodes.is_tensor, node.all_input_nodes[1:]))):
             editor.replace(node, editor.splice(node, lambda x, e=example: x.to(e.device, e.dtype), call.x))
         elif call.name in ("view_as", "expand_as") and editor.can_compute(example.shape):
@@ -58,12 +61,11 @@ def _detach_factory(editor: Editor, node: Node) -> None:
         node.kwargs = {"dtype": nodes.dtype(node), "device": value(node).device}
 
 
-def _substitute(editor: Editor, node: Node, replacement: Any) -> None:
-    for user in list(node.users):
+def _substitute(node: Node, replacement: Any, users: list[Node]) -> None:
+    for user in users:
         user.args, user.kwargs = torch.fx.node.map_arg(
             (user.args, user.kwargs), lambda argument: replacement if argument is node else argument
         )
-    editor.graph.erase_node(node)
 
 
 def _drop_no_ops(editor: Editor) -> None:

@@ -100,6 +100,7 @@ def _replace(context: Context, x: Node, region: list[Node], fit: norm_formula.Fi
     fused = context.call(
         position, fused_norm, (*inputs, *vectors), (value(result).to(dtype), value(x)), module=sites[0].module
     )
+    fused.meta[nodes.SAVES] = list(filter(None, (None if residual else x, weight)))
     if not p:
         fused.meta[nodes.PLAIN_FORM] = nodes.PlainForm(lambda *given: norm.reference(*given, spec), sites[0])  # type: ignore[call-arg]
     if not residual and not returns_sum and weight is not None and bias is None:

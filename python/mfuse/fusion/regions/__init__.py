@@ -14,9 +14,10 @@ compiled, is a region by itself.
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
@@ -29,7 +30,7 @@ from mfuse.fusion.ledger import Site
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.regions.last_resort import compiled_as_a_whole
 from mfuse.fusion.regions.partition import Group, regions_of
-from mfuse.fusion.regions.region import Region
+from mfuse.fusion.regions.region import Outline, Region
 from mfuse.fusion.regions.steps import Kind
 
 VARIABLE = "MFUSE_COMPILE"
@@ -62,23 +63,41 @@ def _as_module(
     return fx.GraphModule(root, graph)
 
 
+def _memory_of(node: Node) -> int:
+    return _torch.tensors.storage_of(value(node))
+
+
+def _shared_memory(graph: fx.Graph) -> set[int]:
+    """That of the tensors which the caller holds too, apart from those that a norm is known to save."""
+    ends = (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)
+    dense = (node for node in ends if nodes.is_tensor(node) and value(node).layout == torch.strided)
+    saved = (each for node in graph.nodes for each in node.meta.get(nodes.SAVES, ()))
+    return set(map(_memory_of, dense)) - set(map(_memory_of, saved))
+
+
 def _replace(
-    context: Context, root: fx.GraphModule, members: Sequence[Node], outs: Sequence[Node], last: Node, sites: list[Site]
+    context: Context,
+    root: fx.GraphModule,
+    members: Sequence[Node],
+    outs: Sequence[Node],
+    last: Node,
+    sites: list[Site],
+    shared: Collection[int] = (),
 ) -> None:
     inside = set(members)
     inputs = list(dict.fromkeys(source for node in members for source in node.all_input_nodes if source not in inside))
     plain, uncompiled = (_as_module(root, inputs, members, outs, is_plain=each) for each in (True, False))
-    examples = list(map(value, inputs)), list(map(value, outs))
     sites[0].cost = work.take_costs(members)
     is_attention = inductor.is_flex_attention(last.target)
-    fallback = compiled_as_a_whole(uncompiled) if is_attention else uncompiled.forward
-    region = Region(plain.forward, fallback, examples, sites, is_attention)
+    exposed = [index for index, node in enumerate(inputs) if nodes.is_tensor(node) and _memory_of(node) in shared]
+    ops = [nodes.name_of(node) for node in members]
+    outline = Outline(list(map(value, inputs)), list(map(value, outs)), exposed, ops, sites, is_attention)
+    region = Region(plain.forward, compiled_as_a_whole(uncompiled) if is_attention else uncompiled.forward, outline)
 
     def compiled_region(*inputs: Any) -> Sequence[Tensor]:
         return region(*inputs)
 
-    # A region that is made later must not narrow what this one reads at its full width.
-    results = context.call(last, compiled_region, inputs, tuple(examples[1]), module=sites[0].module)
+    results = context.call(last, compiled_region, inputs, tuple(outline.outs), module=sites[0].module)
     if nodes.FROZEN in last.meta:  # FlexAttention, which has not moved
         results.meta[nodes.FROZEN] = last.meta[nodes.FROZEN]
     for index, out in enumerate(outs):
@@ -132,6 +151,7 @@ def compile_regions(context: Context, root: fx.GraphModule) -> None:
     if any(value(group.outputs[0]).is_cuda for group in groups):
         with contextlib.suppress(Exception):  # it only saves time, and a region will report the cause
             inductor.warm_up()
+    shared = _shared_memory(context.graph) if groups else set()
     for group in groups:
-        _replace(context, root, group.members, group.outputs, group.last, _sites(context, group))
+        _replace(context, root, group.members, group.outputs, group.last, _sites(context, group), shared)
     _keep_flex_attention(context, root)

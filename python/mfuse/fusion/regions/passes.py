@@ -13,14 +13,16 @@ import torch
 from torch import Tensor, fx
 
 from mfuse import _torch
-from mfuse.fusion.regions.variants import Unavailable, Variants, Varying
+from mfuse.fusion.regions.variants import Variants, Varying
 from mfuse.fusion.rerun import Function, gradients_by_rerun
 
 Flags = tuple[bool, ...]
+_INTEGERS = (torch.int64, torch.int32)
 
 
 class Needs(NamedTuple):
     inputs: Sequence[bool]  # those whose values the gradients depend on
+    kept_by_pytorch: Sequence[bool]  # the inputs that PyTorch's autograd would save too
     learning: Sequence[bool]  # the results that carry a gradient
 
 
@@ -76,15 +78,10 @@ class Passes:
         self.forward = Variants(self.values, inputs)
         self._backwards: dict[tuple[Flags, Flags], Variants] = {}
         self._needs: dict[Flags, Needs] = {}
-        self._learning: Sequence[bool] = ()  # of the results, in the latest trace of a backward pass
+        self._expected: set[Flags] = set()
 
     def values(self, *inputs: Any) -> list[Tensor]:
         return _apart(self.function(*inputs), inputs)
-
-    def _noting_what_learns(self, *inputs: Any) -> Sequence[Tensor]:
-        outs = self.function(*inputs)
-        self._learning = [out.requires_grad for out in outs]
-        return outs
 
     def backward(self, wanted: Flags, live: Flags) -> Variants:
         """Takes the inputs, the gradients of the `live` results, and the results if they are kept."""
@@ -93,7 +90,7 @@ class Passes:
             def function(*arguments: Any) -> list[Tensor | None]:
                 grads = iter(arguments[len(wanted) :])
                 out_grads = [next(grads) if is_live else None for is_live in live]
-                return gradients_by_rerun(self._noting_what_learns, arguments[: len(wanted)], wanted, out_grads)
+                return gradients_by_rerun(self.function, arguments[: len(wanted)], wanted, out_grads)
 
             varying = [*self._inputs, *(each for each, is_live in zip(self._outs, live, strict=True) if is_live)]
             self._backwards[wanted, live] = (
@@ -103,8 +100,11 @@ class Passes:
             )
         return self._backwards[wanted, live]
 
-    def _expect_backward(self, wanted: Flags, inputs: Sequence[Any], outs: Sequence[Tensor]) -> None:
-        """Its kernels take longest to build, which can happen during the rest of the forward pass."""
+    def expect_backward(self, wanted: Flags, inputs: Sequence[Any], outs: Sequence[Tensor]) -> None:
+        """Its kernels take longest to build, which can happen during the rest of the first forward pass."""
+        if wanted in self._expected:
+            return
+        self._expected.add(wanted)
         needs = self._needs[wanted]
         # Gradients are mostly laid out like their results, and attention's log-sums seldom get one.
         live = tuple(learns and not (index and self.keeps_results) for index, learns in enumerate(needs.learning))
@@ -114,14 +114,34 @@ class Passes:
             kept = outs if self.keeps_results else ()
             self.backward(wanted, live).expect([*given, *itertools.compress(outs, live), *kept])
 
-    def needs(self, wanted: Flags, inputs: Sequence[Any], outs: Sequence[Tensor]) -> Needs:
+    def _find_needs(self, wanted: Flags, inputs: Sequence[Any]) -> Needs:
+        kept: list[bool] = []
+        outs: list[Tensor] = []
+
+        def forward(*given: Any) -> list[Tensor]:
+            saved: list[Any] = []
+
+            def pack(tensor: Tensor) -> Tensor:
+                saved.extend((tensor, _torch.tensors.base(tensor)))
+                return tensor
+
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+                outs.extend(self.function(*given))
+            kept.extend(any(each is x for each in saved) for x in given)
+            return outs
+
+        def backward(*given: Any) -> list[Tensor | None]:
+            grads = (torch.empty(out.shape, dtype=out.dtype, device=out.device) for out in outs)  # once there are any
+            return gradients_by_rerun(forward, given, wanted, grads)
+
+        read = Variants(backward, self._inputs).arguments_read(inputs)
+        # No stand-in suits an integer, which may be an index or a divisor.
+        needed = [
+            is_read or (isinstance(x, Tensor) and x.dtype in _INTEGERS) for x, is_read in zip(inputs, read, strict=True)
+        ]
+        return Needs(needed, kept, [out.requires_grad for out in outs])
+
+    def needs(self, wanted: Flags, inputs: Sequence[Any]) -> Needs:
         if wanted not in self._needs:
-            backward = self.backward(wanted, (True,) * len(outs))
-            try:
-                read = backward.arguments_read([*inputs, *outs, *(outs if self.keeps_results else ())])
-            except Unavailable:  # the backward pass will say why
-                self._needs[wanted] = Needs([True] * len(inputs), [out.is_floating_point() for out in outs])
-            else:
-                self._needs[wanted] = Needs(read[: len(inputs)], self._learning)
-                self._expect_backward(wanted, inputs, outs)
+            self._needs[wanted] = self._find_needs(wanted, inputs)
         return self._needs[wanted]

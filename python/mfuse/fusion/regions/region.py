@@ -1,8 +1,10 @@
 """What runs in place of a region: one autograd function, whose two passes are Inductor's code."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +13,9 @@ from mfuse import _torch
 from mfuse._sharding import arrived
 from mfuse.fusion.lazy import LazyTensor
 from mfuse.fusion.ledger import Scope, Site, running
-from mfuse.fusion.regions.passes import Passes, Unsaved
+from mfuse.fusion.regions.passes import Needs, Passes, Unsaved
 from mfuse.fusion.regions.variants import Compiled, Unavailable, Varying
-from mfuse.fusion.rerun import autocast_dtype, gradients_by_rerun, under_autocast
+from mfuse.fusion.rerun import Function, autocast_dtype, gradients_by_rerun, under_autocast
 from mfuse.ops import _annotation, _native
 from mfuse.ops._annotation import Label
 from mfuse.ops._backend import PLAIN_TYPES, Choice
@@ -36,27 +38,35 @@ def _is_plain(grad: Tensor | None) -> bool:
     )
 
 
-class Region:
-    def __init__(
-        self,
-        function: Callable[..., Sequence[Tensor]],
-        uncompiled: Callable[..., Sequence[Tensor]],
-        examples: tuple[Sequence[Any], Sequence[Any]],
-        sites: Sequence[Site],
-        is_attention: bool,
-    ) -> None:
-        """`function` has only PyTorch's ops, and `uncompiled` may have our kernels.
+@functools.cache
+def _tag(*sizes: int) -> Tensor:
+    with _torch.modes.without_dispatch_modes(), torch.inference_mode(False):
+        return torch.empty((0, *sizes), device="cpu")
 
-        `examples` are of the inputs and of the results. The first site is the region's own, and the others are those
-        of the kernels that it has taken in.
-        """
-        self._uncompiled, self._sites = uncompiled, sites
-        self._device_type = examples[1][0].device.type
-        inputs, outs = ([Varying.of(example) for example in each] for each in examples)
+
+class Outline(NamedTuple):
+    """What the graph shows of a region."""
+
+    inputs: Sequence[Any]  # examples
+    outs: Sequence[Any]
+    exposed: Sequence[int]  # the inputs that the caller holds too, and so may write to before the backward pass
+    ops: Sequence[str]
+    sites: Sequence[Site]  # its own, and then those of the kernels that it has taken in
+    is_attention: bool
+
+
+class Region:
+    def __init__(self, function: Function, uncompiled: Function, outline: Outline) -> None:
+        """`function` has only PyTorch's ops, and `uncompiled` may have our kernels."""
+        self._uncompiled, self._sites, self._exposed = uncompiled, outline.sites, outline.exposed
+        self._device_type = kind = outline.outs[0].device.type
+        inputs, outs = ([Varying.of(example) for example in each] for each in (outline.inputs, outline.outs))
+        keeps_results = outline.is_attention
         self._passes = functools.cache(
-            lambda autocast: Passes(under_autocast(function, self._device_type, autocast), inputs, outs, is_attention)
+            lambda autocast: Passes(under_autocast(function, kind, autocast), inputs, outs, keeps_results)
         )
-        self.label = Label("compiled", "attention" if is_attention else "compiled")
+        self.label = Label("compiled", "attention" if outline.is_attention else "compiled")
+        self.tag_size = zlib.crc32(" ".join(outline.ops).encode())
 
     def note_failure(self, scope: Scope | None, reason: object) -> None:
         if scope is not None:
@@ -69,41 +79,56 @@ class Region:
             self.note_failure(running.scope, f"it is given a {foreign[0].__name__}")
         if foreign or _torch.autograd.in_forward_mode():
             return self._uncompiled(*inputs)
-        passes = self._passes(autocast_dtype(self._device_type))
+        passes, compiled, needs = self._passes(autocast_dtype(self._device_type)), None, None
+        wanted = tuple([isinstance(each, Tensor) and each.requires_grad for each in inputs])
         try:
+            if torch.is_grad_enabled() and any(wanted):
+                needs = passes.needs(wanted, inputs)
+                inputs = self._with_copies(inputs, needs)
             compiled = passes.forward.compiled_for(inputs)
         except Unavailable as reason:
             self.note_failure(running.scope, reason)
-            if not passes.forward.has_run:
+            # Otherwise a checkpoint's other pass may have had code, and both must save the same tensors.
+            if needs is None or not passes.forward.has_run:
                 return self._uncompiled(*inputs)
-            compiled = None  # a checkpoint's other pass may have had code, and both must save the same tensors
         else:
             for site in self._sites if running.scope is not None else ():
                 running.scope.note(site, INDUCTOR)  # type: ignore[union-attr]
-        return _Function.apply((self, passes, compiled, torch.is_grad_enabled()), *inputs)  # type: ignore[no-any-return,no-untyped-call]
+        return _Function.apply((self, passes, compiled, needs), *inputs)  # type: ignore[no-any-return,no-untyped-call]
+
+    def _with_copies(self, inputs: tuple[Any, ...], needs: Needs) -> tuple[Any, ...]:
+        """Where PyTorch would save only what it computes from a tensor, its owner may change it, as by `x += f(x)`."""
+        copied = [index for index in self._exposed if needs.inputs[index] and not needs.kept_by_pytorch[index]]
+        return tuple([x.clone() if index in copied else x for index, x in enumerate(inputs)]) if copied else inputs
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Region, Passes, Compiled | None, bool], *inputs: Any) -> tuple[Tensor, ...]:
-        region, passes, compiled, has_grad = call
+    def forward(
+        ctx: Any, call: tuple[Region, Passes, Compiled | None, Needs | None], *inputs: Any
+    ) -> tuple[Tensor, ...]:
+        region, passes, compiled, needs = call
         if compiled is None:
             outs: Sequence[Tensor] = [out.detach() for out in passes.values(*inputs)]
         else:
             outs = _launch(compiled, inputs, region.label)
-        wanted = ctx.needs_input_grad[1:]
-        if has_grad and any(wanted):
-            needs = passes.needs(wanted, inputs, outs)
-            pairs = list(zip(inputs, needs.inputs, strict=True))
-            saved = [each for each, is_needed in pairs if is_needed and isinstance(each, Tensor)]
-            ctx.save_for_backward(*saved, *(outs if passes.keeps_results else ()))
-            ctx.inputs = [
-                each if not isinstance(each, Tensor) else None if is_needed else Unsaved.of(each)
-                for each, is_needed in pairs
-            ]
-            ctx.region, ctx.passes, ctx.scope = region, passes, running.scope
-            ctx.set_materialize_grads(False)
-            ctx.mark_non_differentiable(*(out for out, learns in zip(outs, needs.learning, strict=True) if not learns))
+        if needs is None:
+            return tuple(outs)
+        passes.expect_backward(ctx.needs_input_grad[1:], inputs, outs)
+        pairs = list(zip(inputs, needs.inputs, strict=True))
+        saved = [each for each, is_needed in pairs if is_needed and isinstance(each, Tensor)]
+        saved += outs if passes.keeps_results else ()
+        if (hooks := _torch.autograd.top_saved_tensors_hooks(True)) and _torch.checkpoint.pass_under(hooks[0]):
+            # A checkpoint compares shapes, and so refuses another region, as code with graph breaks might bring.
+            saved.append(_tag(region.tag_size, len(saved)))
+        ctx.save_for_backward(*saved)
+        ctx.inputs = [
+            each if not isinstance(each, Tensor) else None if is_needed else Unsaved.of(each)
+            for each, is_needed in pairs
+        ]
+        ctx.region, ctx.passes, ctx.scope = region, passes, running.scope
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(out for out, learns in zip(outs, needs.learning, strict=True) if not learns))
         return tuple(outs)
 
     @staticmethod
@@ -116,7 +141,8 @@ class _Function(torch.autograd.Function):
         out_grads = tuple(map(arrived, out_grads))
         live, grads = tuple([grad is not None for grad in out_grads]), None
         if any(live) and not torch.is_grad_enabled() and all(map(_is_plain, out_grads)):
-            arguments = [*inputs, *(grad for grad in out_grads if grad is not None), *saved]
+            results = itertools.islice(saved, len(live) * ctx.passes.keeps_results)
+            arguments = [*inputs, *(grad for grad in out_grads if grad is not None), *results]
             try:
                 grads = _launch(ctx.passes.backward(wanted, live).compiled_for(arguments), arguments, ctx.region.label)
             except Unavailable as reason:

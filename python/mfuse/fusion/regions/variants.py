@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from mfuse import _log, _torch
 from mfuse._torch import fake, inductor
 from mfuse.fusion.checkpoint_passes import hooks_put_aside
+from mfuse.fusion.graph import nodes
 
 Compiled = Callable[[Sequence[Any]], Sequence[Tensor]]
 _MOST_VARIANTS = 8
@@ -78,6 +79,10 @@ def _undisturbed() -> Iterator[None]:
         yield
 
 
+def _read_by(node: fx.Node) -> list[fx.Node]:
+    return [] if nodes.name_of(node).startswith("sym_") else node.all_input_nodes  # as sym_size reads no values
+
+
 class _Variant(NamedTuple):
     holds: Callable[[Sequence[int]], bool]
     compiled: Callable[[list[Any]], Sequence[Tensor]]
@@ -117,7 +122,8 @@ class Variants:
         """Which arguments' values the results depend on."""
         with self._noting_failure(), _undisturbed(), (tracer := inductor.Tracer()).active():
             traced, _, places = self._traced(tracer, arguments)
-        return [bool(node.users) for node in traced.graph.find_nodes(op="placeholder")[len(places) :]]
+        read = set(nodes.reachable([traced.graph.output_node()], _read_by))
+        return [node in read for node in traced.graph.find_nodes(op="placeholder")[len(places) :]]
 
     def _compile(self, arguments: Sequence[Any], is_early: bool) -> _Variant:
         tracer = inductor.Tracer()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from mfuse import _torch
+from mfuse import _blame, _torch
 from mfuse._torch.checkpoint import Pass, pass_under
 from mfuse.fusion import reentrant
 from mfuse.fusion.graph import nodes
@@ -20,7 +20,6 @@ from mfuse.fusion.ledger import running
 from mfuse.fusion.replay.program import Program, record, rehearse
 from mfuse.fusion.replay.shelf import Shelf
 from mfuse.ops import _backend, _draws
-from mfuse.run import blame
 
 _MOST_VARIANTS = 4
 _MOST_RESULTS = 4  # each needs a backward pass of its own
@@ -73,11 +72,11 @@ class _Replayer:
             with reentrant.answer_held():
                 return record(self._graph, inputs, self._device, check=not self._is_checked)
         except Exception as error:  # a trial leaves no trace
-            if blame.is_from_a_signal(error) or isinstance(error, torch.OutOfMemoryError):
+            if _blame.is_from_a_signal(error) or isinstance(error, torch.OutOfMemoryError):
                 raise
             with reentrant.answer_held():
                 rehearse(self._graph, inputs, self._device)  # raises if the fault is the graph's, and not the tape's
-            return f"recording it failed ({blame.headline(error)})"
+            return f"recording it failed ({_blame.headline(error)})"
 
     def _program_for(self, inputs: Sequence[Any], current: Pass, hooks: Any) -> Program | str:
         varying = (inputs[index] for index in self._varying)

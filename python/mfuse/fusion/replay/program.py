@@ -167,6 +167,8 @@ class _Replay(torch.autograd.Function):
     def backward(ctx: Any, *out_grads: Any) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() and ctx.program.rerun is not None and _versions(ctx.inputs) == ctx.versions:
             return None, *gradients_by_rerun(ctx.program.rerun, ctx.inputs, ctx.needs_input_grad[1:], out_grads)
+        if not _torch.autograd.keeps_graph():
+            ctx.inputs = ()
         return _Replay._replayed_backward(ctx, *out_grads)
 
     @staticmethod
