@@ -211,6 +211,7 @@ def test_a_selective_checkpoint_keeps_nothing_of_a_look_at_the_mask(kernel_devic
         return {"loss": x.float().square().mean()}
 
     fused, eager = pair(scaled_by_its_largest, kernel_device)
+    run_step(step, fused, packed(3, 9).to(kernel_device), autocast=True)  # each graph is rehearsed in its first call
 
     assert assert_within_rule(fused, eager, packed(5, 8).to(kernel_device), step) == LAYERS
 
