@@ -139,7 +139,7 @@ class Capture:
         while found is None:
             attempt = _Attempt(self, call, history, is_whole=True)
             try:
-                return self._run(self.graph_sets.entry_for(call.arguments), attempt)
+                return self._run(self.graph_sets.entry_for(history, call.arguments), attempt)
             except _torch.dynamo.Error as error:
                 if attempt.is_refused and self.refusal is not None:
                     raise self.refusal.again() from None
@@ -186,7 +186,7 @@ class _Attempt:
 
     def begin_trace(self, graph: fx.Graph) -> None:
         self.check(self._history.needs_a_graph, self.call.module, self.call.arguments)
-        if not _annotation.in_backward() and self._capture.graph_sets.make_room(self.call.arguments):
+        if not _annotation.in_backward() and self._capture.graph_sets.make_room(self._history, self.call.arguments):
             self.has_made_room = True
             raise RuntimeError("this graph belongs in another set")
         # Outside the blocks, a long loop is most likely that over the layers.

@@ -1,5 +1,6 @@
 """A block that cannot be captured whole, or not for good, has its children fused, and computes what it did."""
 
+import copy
 import functools
 import gc
 import inspect
@@ -9,7 +10,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from region_models import WIDTH, assert_close, pair, step, tokens
+from region_models import WIDTH, Stack, assert_close, pair, step, tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -210,3 +211,21 @@ def test_a_block_that_is_given_up_keeps_no_tensor_of_that_step(device):
     gc.collect()
 
     assert alive() is None
+
+
+def test_checkpointed_layers_of_other_shapes_settle_on_their_graphs(device, captures):
+    class Halving(Layer):
+        def forward(self, x):
+            return super().forward(x)[:, ::2]
+
+    torch.manual_seed(0)
+    model = Stack(Halving, layers=4).to(device)
+    for index, block in enumerate(model.blocks):
+        block.gain = 1 + index / 4  # so each needs a graph of its own
+    fused = mfuse.fuse(copy.deepcopy(model), strict=True)
+    fused.run_block = lambda block, x: checkpoint(block, x, use_reentrant=False)
+
+    for _ in range(5):
+        assert_close(step(fused, tokens(device, 32)), step(model, tokens(device, 32)))
+
+    assert len(captures) == 4
