@@ -7,7 +7,7 @@ import mfuse
 from mfuse._torch import inductor
 from mfuse.fusion import capture, replay
 from mfuse.fusion.replay import program
-from mfuse.ops import _backend, _native
+from mfuse.ops import _backend
 
 
 @pytest.fixture
@@ -15,7 +15,6 @@ def taped_device(device, monkeypatch):
     """On the CPU too, blocks are recorded and replayed: with the ops' references, as the emulator is slow."""
     if device == "cpu":
         monkeypatch.setattr(replay, "_backend", types.SimpleNamespace(device_choice=lambda _: _backend.KERNEL))
-        monkeypatch.setattr(_native, "current_stream", lambda _: None)
     return device
 
 

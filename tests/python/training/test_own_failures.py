@@ -13,6 +13,7 @@ import mfuse
 from mfuse.ops import _backend, norm
 from zoo import IN_HOUSE, make_batch
 from zoo.agreement import assert_steps_agree, run_step
+from zoo.batch import LAYERS
 
 
 def dropping_block():
@@ -87,7 +88,7 @@ def test_the_models_own_error_reaches_the_script_and_costs_no_fusion(device):
 
 @pytest.mark.parametrize(
     ("name", "stand_in", "words"),
-    [("program._agree", lambda *_: False, "self-check"), ("program.merge_casts", fail, "ZeroDivisionError")],
+    [("program._agree", lambda *_: False, "self-check"), ("program.write_function", fail, "ZeroDivisionError")],
 )
 def test_a_lost_replay_is_listed_and_is_no_error_under_strict(name, stand_in, words, taped_device, monkeypatch):
     monkeypatch.setattr(f"mfuse.fusion.replay.{name}", stand_in)
@@ -118,7 +119,8 @@ def test_the_log_shows_a_replays_code(taped_device, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:mfuse's kernels cannot run")
-def test_without_kernels_the_model_is_compiled_and_nothing_counts_as_ours(device, monkeypatch):
+def test_without_kernels_the_model_is_compiled_and_nothing_counts_as_ours(taped_device, monkeypatch):
+    device, launches = taped_device, mfuse.ops.launch_counts()
     reason = f"the driver of this {device} is too old"
     monkeypatch.setattr(_backend, "_device_choice", lambda _: _backend.Choice("reference", reason))
     specimen, batch = IN_HOUSE["packed_sdpa"], make_batch(device)
@@ -135,7 +137,7 @@ def test_without_kernels_the_model_is_compiled_and_nothing_counts_as_ours(device
     report = mfuse.explain(model)
     assert list(report.fused) == compiled(model) != []
     assert {(each.kind, reason in each.reason) for each in report.skipped} == {("kernels", True)}
-    assert report.share.ours == 0
+    assert (report.share.ours, report.coverage.replayed, mfuse.ops.launch_counts()) == (0, LAYERS, launches)
     with pytest.raises(mfuse.FusionError, match="too old"):
         run_step(specimen.step, mfuse.fuse(model, strict=True), batch)
 

@@ -146,7 +146,7 @@ def replayer_for(
     # Gradients may be off, as in the first pass of a reentrant checkpoint.
     if torch.is_inference_mode_enabled() or not any(tensor.requires_grad for tensor in tensors):
         return None
-    if _backend.device_choice(device).backend != "cuda":
+    if device.type != "cuda" and _backend.device_choice(device).backend != "cuda":
         return None
     if reason := obstacle or _torch.probe.missing("replay") or _obstacle(graph, tensors):
         return lambda function: functools.partial(_op_by_op, function, reason)

@@ -135,7 +135,7 @@ def write_function(
     Its second argument, unless that is None, is called with each entry's label just before the entry runs.
     """
     writer, launches = _Writer(memory), collections.Counter(e.kernel.name for e in entries if isinstance(e, Launch))
-    entries = products.as_launches(entries, memory)
+    entries = products.as_launches(entries, memory) if memory.has_kernels else entries
     allocated = buffers_in([entry for entry in entries if isinstance(entry, Allocation)])
     pieces, kept = list(_pieces(entries)), buffers_in(returned) | memory.constants.keys()
     last_use = {buffer: index for index, piece in enumerate(pieces) for buffer in buffers_in(piece)}
@@ -143,7 +143,7 @@ def write_function(
     lines = [
         f"[{', '.join('_' if buffer is None else f'b{buffer}' for buffer in given)}] = given",
         "given.clear()",
-        f"stream = {writer.name(_native.current_stream)}({memory.device.index})",
+        *[f"stream = {writer.name(_native.current_stream)}({memory.device.index})"] * memory.has_kernels,
         *(f"{writer.name(_native.launches)}[{name!r}] += {count}" for name, count in launches.items()),
     ]
     unmade = set(allocated)

@@ -47,9 +47,9 @@ class Program:
         backwards: dict[tuple[int, ...], _Backward],
     ) -> None:
         """`entries` are the forward pass. `backwards` go by the outputs that they start from."""
-        self._memory = memory = Memory(recorder.device, recorder.buffers, recorder.constants)
+        self._memory = memory = Memory(recorder.device, recorder.buffers, recorder.constants, recorder.has_kernels)
         self._given = [None if view is None else view.buffer for view in inputs]
-        self._entries = merge_casts(entries, buffers_in(inputs))
+        self._entries = merge_casts(entries, buffers_in(inputs)) if memory.has_kernels else entries
         self.outs = outs
         kept = buffers_in(list(backwards.values())) & buffers_in((inputs, entries))
         self.saved = sorted(kept - memory.constants.keys())

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mfuse import _torch
-from mfuse.ops import _cublas, _native
+from mfuse.ops import _backend, _cublas, _native
 from mfuse.ops._annotation import Label, bytes_of
 from mfuse.ops._backend import PLAIN_TYPES
 
@@ -93,6 +93,7 @@ class Memory(NamedTuple):
     device: torch.device
     buffers: list[View]
     constants: dict[int, Tensor]
+    has_kernels: bool  # without them, the tape keeps PyTorch's casts and GEMMs
 
 
 class Decision(NamedTuple):
@@ -131,6 +132,7 @@ class Recorder(_torch.modes.DispatchModeBase):
         self.constants: dict[int, Tensor] = {}
         self.entries: list[Entry] = []
         self.decisions: list[Decision] = []
+        self.has_kernels = _backend.device_choice(device).backend == "cuda"
         self.is_faithful = True
         self.in_backward = False
         self._modules = [(0, "")]  # each with the number of its first autograd node
@@ -195,7 +197,8 @@ class Recorder(_torch.modes.DispatchModeBase):
             return result
         if torch.Tag.inplace_view in func.tags:
             return result
-        if (operands := product_operands(func, args, kwargs)) and (plan := _cublas.plan_for_large(*operands, result)):
+        operands = product_operands(func, args, kwargs) if self.has_kernels else None
+        if operands and (plan := _cublas.plan_for_large(*operands, result)):
             plan.choose_fastest(*operands, result)
 
         described = self._described(args), {name: self._described(item) for name, item in kwargs.items()}
