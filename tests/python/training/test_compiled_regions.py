@@ -422,6 +422,9 @@ def test_running_statistics_are_read_before_their_update(device):
 def test_threads_may_make_the_first_calls_together(device):
     model, fused = pair(Modulated, device)
     call = torch.nn.Module.__call__
+    # Without a GPU, torch 2.11's first fake mode leaves a pointer into its thread, which must therefore be this one.
+    with torch._subclasses.FakeTensorMode():
+        pass
 
     # Torch 2.11 keeps these for the whole process, and threads may put them back in the wrong order.
     settings = torch._dynamo.config.patch({name: getattr(torch._dynamo.config, name) for name in capture._SETTINGS})
