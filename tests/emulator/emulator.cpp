@@ -45,7 +45,7 @@ struct Thread {
   bool finished = false;
   unsigned barriers = 0;
   unsigned shuffles = 0;
-  std::array<float, 2> offered{};
+  std::array<int, 2> offered{};
   std::deque<std::vector<Copy>> copy_groups;
 };
 
@@ -103,6 +103,19 @@ cudaError_t Block::run() {
   return faulted ? cudaErrorMisalignedAddress : cudaSuccess;
 }
 
+// Waits until the whole warp has offered a value, and gives a function from a lane to its value.
+auto exchange(int value) {
+  const unsigned turn = ++block.self().shuffles;
+  block.self().offered[turn % 2] = value;
+  const unsigned first = block.current / kWarp * kWarp;
+  unsigned arrived = 0;
+  block.wait_until([&] {
+    while (arrived < kWarp && block.threads[first + arrived].shuffles >= turn) ++arrived;
+    return arrived == kWarp;
+  });
+  return [first, turn](unsigned lane) { return block.threads[first + lane].offered[turn % 2]; };
+}
+
 }  // namespace
 
 void __syncthreads() {
@@ -115,15 +128,21 @@ void __syncthreads() {
 }
 
 float __shfl_xor_sync(unsigned /*mask*/, float value, int distance) {
-  const unsigned turn = ++block.self().shuffles;
-  block.self().offered[turn % 2] = value;
-  const unsigned first = block.current / kWarp * kWarp;
-  unsigned arrived = 0;
-  block.wait_until([&] {
-    while (arrived < kWarp && block.threads[first + arrived].shuffles >= turn) ++arrived;
-    return arrived == kWarp;
-  });
-  return block.threads[block.current ^ static_cast<unsigned>(distance)].offered[turn % 2];
+  return std::bit_cast<float>(exchange(std::bit_cast<int>(value))(block.current % kWarp ^ distance));
+}
+
+int __shfl_sync(unsigned /*mask*/, int value, int lane) { return exchange(value)(lane); }
+
+int __shfl_up_sync(unsigned /*mask*/, int value, int distance) {
+  const auto lane = static_cast<int>(block.current % kWarp);
+  return exchange(value)(lane >= distance ? lane - distance : lane);
+}
+
+unsigned __match_any_sync(unsigned /*mask*/, int value) {
+  const auto value_of = exchange(value);
+  unsigned alike = 0;
+  for (unsigned lane = 0; lane < kWarp; ++lane) alike |= value_of(lane) == value ? 1U << lane : 0;
+  return alike;
 }
 
 void __pipeline_memcpy_async(void* to, const void* from, std::size_t bytes) {

@@ -27,6 +27,10 @@ RELU = 4
 RELU_SQUARED = 5
 MOST_CASTS = 12
 NORM_CHUNK = 16384
+MOST_EXPERTS = 8191
+MOST_EXPERT_ROWS = 2147482624
+EXPERTS_WORKSPACE = 16
+EXPERTS_PARTIAL_COLUMNS = 256
 CUBLASLT_ALIGNMENT = 16
 CUBLASLT_WORKSPACE_BYTES = 33554432
 
@@ -167,6 +171,81 @@ class AdamwArgs(Structure):
     )
 
 
+class RouteArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("ids", c_void_p), ("weights", Tensor), ("ends", c_void_p),
+        ("slots", c_void_p), ("tokens", c_void_p), ("row_weights", c_void_p), ("workspace", c_void_p),
+        ("experts", c_int64),
+    )
+
+
+class CombineArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("rows", Tensor), ("out", Tensor), ("ends", c_void_p),
+        ("slots", c_void_p), ("row_weights", c_void_p), ("experts", c_int64), ("top_k", c_int64),
+    )
+
+
+class ExpertSumsArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("source", Tensor), ("sums", Tensor), ("ends", c_void_p),
+        ("tokens", c_void_p), ("row_weights", c_void_p), ("experts", c_int64),
+    )
+
+
+class RoutingGradArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("out_grad", Tensor), ("down_bias", Tensor),
+        ("weights_grad", Tensor), ("ends", c_void_p), ("slots", c_void_p), ("partials", c_void_p), ("experts", c_int64),
+        ("partial_count", c_int64), ("width", c_int64),
+    )
+
+
+class Gating(Structure):
+    _fields_ = (
+        ("activation", c_int64), ("interleaved", c_int64), ("limit_has_gradient", c_int64), ("alpha", c_double),
+        ("limit", c_double), ("up_offset", c_double),
+    )
+
+
+class ExpertsUpArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("bias", Tensor),
+        ("up_weight", Tensor), ("up_bias", Tensor), ("gate", Tensor), ("up", Tensor), ("hidden", Tensor),
+        ("ends", c_void_p), ("tokens", c_void_p), ("workspace", c_void_p), ("gating", Gating), ("experts", c_int64),
+        ("depth", c_int64), ("transposed", c_int64),
+    )
+
+
+class ExpertsLinearArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("second_x", Tensor),
+        ("second_weight", Tensor), ("bias", Tensor), ("out", Tensor), ("ends", c_void_p), ("workspace", c_void_p),
+        ("experts", c_int64), ("depth", c_int64), ("transposed", c_int64),
+    )
+
+
+class ExpertsHiddenGradArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("out_grad", Tensor), ("down_weight", Tensor), ("gate", Tensor),
+        ("up", Tensor), ("gate_grad", Tensor), ("up_grad", Tensor), ("weighted_hidden", Tensor), ("ends", c_void_p),
+        ("tokens", c_void_p), ("row_weights", c_void_p), ("partials", c_void_p), ("workspace", c_void_p),
+        ("gating", Gating), ("experts", c_int64), ("depth", c_int64), ("transposed", c_int64),
+    )
+
+
+class ExpertsWeightGradArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("rows", Tensor), ("x", Tensor), ("grad", Tensor),
+        ("ends", c_void_p), ("tokens", c_void_p), ("workspace", c_void_p), ("experts", c_int64), ("depth", c_int64),
+        ("transposed", c_int64),
+    )
+
+
+class ClearPaddingArgs(Structure):
+    _fields_ = (("size", c_int64), ("shape", c_int64 * 4), ("rows", Tensor), ("ends", c_void_p), ("experts", c_int64))
+
+
 class MlpForwardArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("bias", Tensor),
@@ -251,6 +330,16 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mfuse_cast": (c_int, c_void_p, c_void_p),
     "mfuse_gradient_norm": (c_int, c_void_p, c_void_p),
     "mfuse_adamw": (c_int, c_void_p, c_void_p),
+    "mfuse_route": (c_int, c_void_p, c_void_p),
+    "mfuse_route_workspace_bytes": (c_int64, c_int64, c_int64),
+    "mfuse_combine": (c_int, c_void_p, c_void_p),
+    "mfuse_expert_sums": (c_int, c_void_p, c_void_p),
+    "mfuse_routing_grad": (c_int, c_void_p, c_void_p),
+    "mfuse_experts_up": (c_int, c_void_p, c_void_p),
+    "mfuse_experts_linear": (c_int, c_void_p, c_void_p),
+    "mfuse_experts_hidden_grad": (c_int, c_void_p, c_void_p),
+    "mfuse_experts_weight_grad": (c_int, c_void_p, c_void_p),
+    "mfuse_clear_padding": (c_int, c_void_p, c_void_p),
     "mfuse_meter_open": (c_void_p, c_char_p),
     "mfuse_meter_publish": (c_int, c_void_p, c_double, c_double, c_double),
     "mfuse_meter_close": (None, c_void_p),

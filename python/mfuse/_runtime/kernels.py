@@ -411,6 +411,176 @@ class Adamw(Kernel):
             self.launch(like, words, encode, moved_bytes, flops)
 
 
+class Route(Kernel):
+    name, layout = "route", Layout(abi.RouteArgs)
+    reads = ("ids", "weights")
+    writes = ("ends", "slots", "tokens", "row_weights", "workspace")
+
+    def __call__(
+        self, like: Tensor, *, ids: Pointer, weights: Tensor | None, ends: Pointer, slots: Pointer, tokens: Pointer,
+        row_weights: Pointer, workspace: Pointer, experts: int, moved_bytes: int | None = None,
+        flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], encode.pointer(ids), *encode.tensor(weights),
+                encode.pointer(ends), encode.pointer(slots), encode.pointer(tokens), encode.pointer(row_weights),
+                encode.pointer(workspace), experts,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class Combine(Kernel):
+    name, layout = "combine", Layout(abi.CombineArgs)
+    reads = ("rows", "ends", "slots", "row_weights")
+    writes = ("out",)
+
+    def __call__(
+        self, like: Tensor, *, rows: Tensor | None, out: Tensor | None, ends: Pointer, slots: Pointer,
+        row_weights: Pointer, experts: int, top_k: int, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(rows), *encode.tensor(out),
+                encode.pointer(ends), encode.pointer(slots), encode.pointer(row_weights), experts, top_k,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class ExpertSums(Kernel):
+    name, layout = "expert_sums", Layout(abi.ExpertSumsArgs)
+    reads = ("source", "ends", "tokens", "row_weights")
+    writes = ("sums",)
+
+    def __call__(
+        self, like: Tensor, *, source: Tensor | None, sums: Tensor | None, ends: Pointer, tokens: Pointer,
+        row_weights: Pointer, experts: int, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(source), *encode.tensor(sums),
+                encode.pointer(ends), encode.pointer(tokens), encode.pointer(row_weights), experts,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class RoutingGrad(Kernel):
+    name, layout = "routing_grad", Layout(abi.RoutingGradArgs)
+    reads = ("out_grad", "down_bias", "ends", "slots", "partials")
+    writes = ("weights_grad",)
+
+    def __call__(
+        self, like: Tensor, *, out_grad: Tensor | None, down_bias: Tensor | None, weights_grad: Tensor | None,
+        ends: Pointer, slots: Pointer, partials: Pointer, experts: int, partial_count: int, width: int,
+        moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(out_grad), *encode.tensor(down_bias),
+                *encode.tensor(weights_grad), encode.pointer(ends), encode.pointer(slots), encode.pointer(partials),
+                experts, partial_count, width,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class ExpertsUp(Kernel):
+    name, layout = "experts_up", Layout(abi.ExpertsUpArgs)
+    reads = ("x", "weight", "bias", "up_weight", "up_bias", "ends", "tokens")
+    writes = ("gate", "up", "hidden", "workspace")
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, weight: Tensor | None, bias: Tensor | None, up_weight: Tensor | None,
+        up_bias: Tensor | None, gate: Tensor | None, up: Tensor | None, hidden: Tensor | None, ends: Pointer,
+        tokens: Pointer, workspace: Pointer, gating: Sequence[float], experts: int, depth: int, transposed: int,
+        moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(weight),
+                *encode.tensor(bias), *encode.tensor(up_weight), *encode.tensor(up_bias), *encode.tensor(gate),
+                *encode.tensor(up), *encode.tensor(hidden), encode.pointer(ends), encode.pointer(tokens),
+                encode.pointer(workspace), *gating, experts, depth, transposed,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class ExpertsLinear(Kernel):
+    name, layout = "experts_linear", Layout(abi.ExpertsLinearArgs)
+    reads = ("x", "weight", "second_x", "second_weight", "bias", "ends")
+    writes = ("out", "workspace")
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, weight: Tensor | None, second_x: Tensor | None,
+        second_weight: Tensor | None, bias: Tensor | None, out: Tensor | None, ends: Pointer, workspace: Pointer,
+        experts: int, depth: int, transposed: int, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(weight),
+                *encode.tensor(second_x), *encode.tensor(second_weight), *encode.tensor(bias), *encode.tensor(out),
+                encode.pointer(ends), encode.pointer(workspace), experts, depth, transposed,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class ExpertsHiddenGrad(Kernel):
+    name, layout = "experts_hidden_grad", Layout(abi.ExpertsHiddenGradArgs)
+    reads = ("out_grad", "down_weight", "gate", "up", "ends", "tokens", "row_weights")
+    writes = ("gate_grad", "up_grad", "weighted_hidden", "partials", "workspace")
+
+    def __call__(
+        self, like: Tensor, *, out_grad: Tensor | None, down_weight: Tensor | None, gate: Tensor | None,
+        up: Tensor | None, gate_grad: Tensor | None, up_grad: Tensor | None, weighted_hidden: Tensor | None,
+        ends: Pointer, tokens: Pointer, row_weights: Pointer, partials: Pointer, workspace: Pointer,
+        gating: Sequence[float], experts: int, depth: int, transposed: int, moved_bytes: int | None = None,
+        flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(out_grad), *encode.tensor(down_weight),
+                *encode.tensor(gate), *encode.tensor(up), *encode.tensor(gate_grad), *encode.tensor(up_grad),
+                *encode.tensor(weighted_hidden), encode.pointer(ends), encode.pointer(tokens),
+                encode.pointer(row_weights), encode.pointer(partials), encode.pointer(workspace), *gating, experts,
+                depth, transposed,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class ExpertsWeightGrad(Kernel):
+    name, layout = "experts_weight_grad", Layout(abi.ExpertsWeightGradArgs)
+    reads = ("rows", "x", "ends", "tokens")
+    writes = ("grad", "workspace")
+
+    def __call__(
+        self, like: Tensor, *, rows: Tensor | None, x: Tensor | None, grad: Tensor | None, ends: Pointer,
+        tokens: Pointer, workspace: Pointer, experts: int, depth: int, transposed: int, moved_bytes: int | None = None,
+        flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(rows), *encode.tensor(x),
+                *encode.tensor(grad), encode.pointer(ends), encode.pointer(tokens), encode.pointer(workspace), experts,
+                depth, transposed,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class ClearPadding(Kernel):
+    name, layout = "clear_padding", Layout(abi.ClearPaddingArgs)
+    reads = ("rows", "ends")
+    writes = ("rows",)
+
+    def __call__(
+        self, like: Tensor, *, rows: Tensor | None, ends: Pointer, experts: int, moved_bytes: int | None = None,
+        flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(rows), encode.pointer(ends), experts,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
 class MlpForward(Kernel):
     name, layout = "mlp_forward", Layout(abi.MlpForwardArgs)
     reads = ("x", "weight", "bias", "up_weight", "up_bias")

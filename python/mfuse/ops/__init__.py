@@ -11,7 +11,8 @@ from mfuse.ops.attention.flash import attention
 from mfuse.ops.attention.masks import document_spans
 from mfuse.ops.delta.rule import gated_delta_rule
 from mfuse.ops.experts.api import experts, sorted_experts
-from mfuse.ops.loss.cross_entropy import LabelError, linear_cross_entropy
+from mfuse.ops.loss.cross_entropy import linear_cross_entropy
+from mfuse.ops.loss.labels import LabelError
 from mfuse.ops.loss.log_probs import linear_log_probs
 from mfuse.ops.masked_softmax import softmax
 from mfuse.ops.mlp import feed_forward

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 
 from mfuse import _torch
+from mfuse._runtime.launch import ALIGNMENT
 
 
 @overload
@@ -33,6 +34,30 @@ def even_rows(tensor: Tensor | None) -> Tensor | None:
         return None
     rows = tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+@overload
+def aligned_rows(tensor: Tensor) -> Tensor: ...
+@overload
+def aligned_rows(tensor: None) -> None: ...
+def aligned_rows(tensor: Tensor | None) -> Tensor | None:
+    """As TMA can read it: ascending rows on 16-byte boundaries. A view of FSDP's flat parameter may start anywhere."""
+    if tensor is None or isinstance(tensor, _torch.fake.FakeTensor):
+        return tensor
+    *strides, column_stride = tensor.stride()
+    fits = column_stride == 1 and strides[-1] >= tensor.shape[-1] and tensor.data_ptr() % ALIGNMENT == 0
+    for stride in strides:
+        fits = fits and stride > 0 and stride * tensor.element_size() % ALIGNMENT == 0
+    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
+
+
+@overload
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor: ...
+@overload
+def as_dtype(tensor: None, dtype: torch.dtype) -> None: ...
+def as_dtype(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """`Tensor.to` takes the host a microsecond or two even where it does nothing."""
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
 def empty_rows(like: Tensor, dtype: torch.dtype | None) -> Tensor | None:

@@ -4,6 +4,7 @@ Beside autocast's own path this saves two passes: weight gradients leave the GEM
 outputs' gradients are joined and summed for the biases by one kernel, unless they were written side by side.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mfuse import _torch
-from mfuse._runtime import backend, kernels
+from mfuse._runtime import abi, backend, kernels
 from mfuse._runtime.annotation import Label
-from mfuse._runtime.launch import launcher, workspace_for
+from mfuse._runtime.launch import DTYPE_CODES, launcher, workspace_for
 from mfuse.ops import linear
 from mfuse.ops._autograd import edge_of, fast_apply, keep_none_grads, only_wanted, with_edge, with_pytorch_backward
 from mfuse.ops._joint_gradient import JointGradient
-from mfuse.ops._layout import empty_vector, even_rows, without_autocast
+from mfuse.ops._layout import as_dtype, empty_vector, even_rows, without_autocast
 from mfuse.ops._split_backward import splittable
 from mfuse.ops._unused import skip_unused_hooks
 
+CAST = kernels.Cast(Label("cast"))
 _JOIN = kernels.JoinColumns(Label("join_columns"))
 MAX_OUTPUTS = len(_JOIN.layout.fields["widths"])
 
@@ -55,11 +57,25 @@ def _joined(
     return parts[0] if joined is None else joined, sums
 
 
+def _casts_in_one_launch(parts: Sequence[Tensor], stacked: Tensor) -> bool:
+    """A tape, which is a dispatch mode, merges all of a block's casts itself."""
+    if torch.compiler.is_compiling() or _torch.modes.dispatch_depth() or _torch.profiler.is_recording():
+        return False
+    is_dense_fp32 = all(part.dtype == torch.float32 and part.is_contiguous() for part in parts)
+    fits = len(parts) <= abi.MOST_CASTS and stacked.element_size() == 2 and type(stacked) is Tensor
+    return is_dense_fp32 and fits and not torch.is_grad_enabled()
+
+
 def _stacked(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     if len(parts) == 1:
-        return parts[0].to(dtype)
+        return as_dtype(parts[0], dtype)
     sizes = [part.shape[0] for part in parts]
     stacked = parts[0].new_empty((sum(sizes), *parts[0].shape[1:]), dtype=dtype)
+    if _casts_in_one_launch(parts, stacked):
+        counts = [part.numel() for part in parts]
+        starts = itertools.accumulate((count * dtype.itemsize for count in counts[:-1]), initial=stacked.data_ptr())
+        CAST(stacked, sources=parts, targets=list(starts), counts=counts, dtype=DTYPE_CODES[dtype])
+        return stacked
     for rows, part in zip(stacked.split_with_sizes(sizes), parts, strict=True):
         rows.copy_(part)
     return stacked
@@ -126,7 +142,7 @@ class _Projection(torch.autograd.Function):
         ctx: Any, x: Tensor, dtype: torch.dtype, widths: Sequence[int], count: int, *parameters: Tensor
     ) -> tuple[Tensor, ...]:
         weights, biases = parameters[:count], parameters[count:]
-        rows, weight = x.reshape(-1, x.shape[-1]).to(dtype), _stacked(weights, dtype)
+        rows, weight = as_dtype(x.reshape(-1, x.shape[-1]), dtype), _stacked(weights, dtype)
         out = linear.gemm(rows, weight.t(), _stacked(biases, dtype) if biases else None)
 
         ctx.weights_learn = any(ctx.needs_input_grad[4 : 4 + count])

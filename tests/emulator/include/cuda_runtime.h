@@ -28,6 +28,10 @@ extern thread_local dim3 gridDim;
 
 void __syncthreads();
 float __shfl_xor_sync(unsigned mask, float value, int distance);
+int __shfl_sync(unsigned mask, int value, int lane);
+int __shfl_up_sync(unsigned mask, int value, int distance);
+unsigned __match_any_sync(unsigned mask, int value);
+inline void atomicAdd(int* target, int value) { *target += value; }
 
 using std::min;
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }

@@ -1,5 +1,6 @@
 """Python's view of the C headers: it is current, the compiler agrees with it, and the kernels keep to their marks."""
 
+import collections
 import ctypes
 import inspect
 import itertools
@@ -11,6 +12,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import experts_cases
 import pytest
 import torch
 from op_catalog import OPS
@@ -89,6 +91,9 @@ def test_the_limits_are_the_compilers():
     assert_compiler_agrees(claims)
 
 
+Gating = collections.namedtuple("Gating", [name for name, _ in abi.Gating._fields_])
+
+
 def distinct_arguments(kernel, numbers):
     """For each of a launcher's fields, a value that no other has."""
 
@@ -101,6 +106,8 @@ def distinct_arguments(kernel, numbers):
         kind = inspect.formatannotation(parameter.annotation)
         if name == "formula":
             yield name, norm.Formula(*itertools.islice(numbers, len(norm.Formula._fields)))
+        elif name == "gating":
+            yield name, Gating(*itertools.islice(numbers, len(Gating._fields)))
         elif sequence := re.search(r"Sequence\[(.*)\]", kind):
             yield name, [makers[sequence[1]]() for _ in range(2)]
         elif parameter.default is parameter.empty:
@@ -114,7 +121,7 @@ def assert_holds(found, given):
         assert not any(bytes(found)[len(given) * ctypes.sizeof(found._type_) :])
     elif isinstance(found, abi.Tensor):
         assert (found.data, found.dtype, *found.stride) == (given.data_ptr(), abi.BFLOAT16, *given.stride()[:3])
-    elif isinstance(given, norm.Formula):
+    elif isinstance(given, norm.Formula | Gating):
         assert {name: getattr(found, name) for name, _ in found._fields_} == given._asdict()
     else:
         assert found == (given.data_ptr() if isinstance(given, torch.Tensor) else given)
@@ -230,6 +237,9 @@ def test_kernels_write_only_where_their_marks_say(kernels, watched):
         partial(ops.feed_forward, *leaves((5, 16), (32, 16), (16, 32)), "silu", bias=leaves((32,))[0]),
         partial(ops.linear_cross_entropy, *leaves((5, 16), (37, 16)), kernels.integers(37, (5,))),
     ]
+    for is_sorted in (False, True):
+        inputs = experts_cases.draw(kernels, "separate", BF16, is_sorted)
+        calls.append(partial(experts_cases.ours, **inputs, activation="silu"))
     for call in calls:
         results = call()
         (2 * (results[0] if isinstance(results, tuple) else results).sum()).backward()

@@ -5,6 +5,7 @@ Accuracy is tested elsewhere. Here, results must be finite.
 
 from functools import partial
 
+import experts_cases
 import pytest
 import torch
 from accuracy_rule import both_passes
@@ -13,6 +14,7 @@ from op_target import (
     ATTENTION,
     BF16,
     CLIPPED_ADAMW,
+    FP16,
     FP32,
     HEAD_LOSS,
     JOIN,
@@ -131,6 +133,16 @@ def test_head_gemm(gpu, classes, std):
     inputs = {"hidden": gpu.leaf((37, 72), BF16), "weight": gpu.leaf((classes, 72), BF16, std=std)}
 
     run(gpu, HEAD_LOSS, ops.linear_cross_entropy, inputs | {"labels": gpu.integers(classes, (37,))})
+
+
+@pytest.mark.usefixtures("epilogues_at_any_size")
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("form", ["plain", "separate", "clamped"])
+@pytest.mark.parametrize("is_sorted", [False, True], ids=["routed", "sorted"])
+def test_experts(gpu, dtype, form, is_sorted):
+    inputs = experts_cases.draw(gpu, form, dtype, is_sorted, tokens=300, width=72, hidden=136)
+
+    run(gpu, experts_cases.GEMMS, partial(experts_cases.ours, **experts_cases.FORMS[form]), inputs)
 
 
 @every_dtype

@@ -6,7 +6,25 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy_rule import assert_accurate, both_passes
-from op_target import BF16, FP32, FP64, Target, every_dtype
+from experts_cases import (
+    EXPERTS,
+    FORMS,
+    GEMMS,
+    HIDDEN,
+    ROUTING,
+    TOKENS,
+    TOP_K,
+    WIDTH,
+    assert_same,
+    check,
+    draw,
+    each_entry,
+    each_form,
+    ours,
+    passes,
+    plain,
+)
+from op_target import BF16, FP16, FP32, FP64, Target, every_dtype
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -15,52 +33,20 @@ from torch.utils.flop_counter import FlopCounterMode
 from mfuse import ops
 from mfuse.ops.activation import FUNCTIONS
 
-EXPERTS, TOP_K, TOKENS, WIDTH, HIDDEN = 5, 3, 37, 48, 16
-FORMS = {
-    "plain": {"activation": "gelu"},
-    "separate": {"activation": "silu"},
-    "halves": {"activation": "silu", "packing": "halves"},
-    "clamped": {"activation": "silu", "packing": "interleaved", "limit": 1.0, "alpha": 1.5, "up_offset": 1.0},
-}
-each_form = pytest.mark.parametrize("form", FORMS)
-each_entry = pytest.mark.parametrize("is_sorted", [False, True], ids=["routed", "sorted"])
 
-
-def one_expert(x, expert, activation, packing=None, limit=None, alpha=None, up_offset=0, **tensors):
-    def project(rows, prefix):
-        out = rows @ tensors[f"{prefix}weight"][expert].t()
-        return out + tensors[f"{prefix}bias"][expert].to(out.dtype) if f"{prefix}bias" in tensors else out
-
-    gate, up = project(x, ""), project(x, "up_") if "up_weight" in tensors else None
-    if packing:
-        gate, up = gate.chunk(2, -1) if packing == "halves" else gate.unflatten(-1, (-1, 2)).unbind(-1)
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    hidden = gate * torch.sigmoid(alpha * gate) if alpha else FUNCTIONS[activation](gate)
-    return project(hidden if up is None else hidden * (up + up_offset), "down_")
-
-
-def plain(x, expert_ids=None, routing_weights=None, counts=None, **others):
-    if counts is not None:
-        *runs, padding = x.split([*counts.tolist(), len(x) - int(counts.sum())])
-        outs = torch.cat([one_expert(run, expert, **others) for expert, run in enumerate(runs)])
-        return F.pad(outs, (0, 0, 0, len(padding)))
-    total = None
-    for expert in range(len(others["weight"])):
-        token, choice = torch.where(expert_ids == expert)
-        out = one_expert(x[token], expert, **others)
-        total = out.new_zeros(len(x), out.shape[1]) if total is None else total
-        total = total.index_add(0, token, (out * routing_weights[token, choice, None]).to(out.dtype))
-    return total
-
-
-def ours(**arguments):
-    return (ops.sorted_experts if "counts" in arguments else ops.experts)(**arguments)
+@pytest.fixture
+def on(target):
+    return target
 
 
 @pytest.fixture
-def on(device):
-    return Target(device, runs_kernels=False)
+def cpu():
+    return Target("cpu", runs_kernels=False)
+
+
+@pytest.fixture
+def not_hopper(monkeypatch):
+    monkeypatch.setattr("mfuse._runtime.backend._is_hopper", lambda _device: False)
 
 
 @pytest.fixture(autouse=True)
@@ -84,46 +70,26 @@ def grouped_calls(monkeypatch):
     return calls
 
 
-def draw(on, form, dtype, is_sorted=False, *, tokens=TOKENS, width=WIDTH, hidden=HIDDEN, experts=EXPERTS, biases=True):
-    """Some ids are other ranks', one expert is empty, and sorted rows end in padding."""
-    height = 2 * hidden if "packing" in FORMS[form] else hidden
-    shapes = {"": (height, width), "down_": (width, hidden)} | ({"up_": (height, width)} if form == "separate" else {})
-    inputs = {"x": on.leaf((tokens, width), dtype)}
-    for prefix, shape in shapes.items():
-        inputs[f"{prefix}weight"] = on.leaf((experts, *shape), dtype, std=shape[1] ** -0.5)
-        if biases:
-            inputs[f"{prefix}bias"] = on.leaf((experts, shape[0]), dtype, std=0.5)
-    ids = on.integers(experts + 3, (tokens, TOP_K)) - 1
-    ids[ids == 1] = 0
-    if is_sorted:
-        return inputs | {"counts": (ids[:, :1] == torch.arange(experts, device=on.device)).sum(0)}
-    return inputs | {"expert_ids": ids, "routing_weights": on.leaf((tokens, TOP_K), dtype, mean=0.4, std=0.3)}
-
-
-def check(on, form, inputs, function=ours, grad_layout=lambda grad: grad, **options):
-    options = FORMS[form] | options
-    return assert_accurate(
-        on, (), partial(function, **options), partial(plain, **options), inputs, grad_layout=grad_layout
-    )
-
-
-def passes(form, inputs, function=ours):
-    return both_passes(partial(function, **FORMS[form]), inputs, lambda outs: [outs[0].detach().cos()])
-
-
-def assert_same(first, second):
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-
-
 @every_dtype
 @each_form
 @each_entry
 @pytest.mark.parametrize("biases", [False, True])
 def test_accuracy(on, grouped_calls, form, dtype, is_sorted, biases):
-    check(on, form, draw(on, form, dtype, is_sorted, biases=biases))
+    has_gemms = on.runs_kernels and dtype != FP32
+    kernels = (() if is_sorted else ROUTING) + (GEMMS if has_gemms else ())
+
+    check(on, form, draw(on, form, dtype, is_sorted, biases=biases), kernels=kernels)
 
     projections = 3 if form == "separate" else 2
-    assert len(grouped_calls) == projections * (4 if biases else 3)
+    assert len(grouped_calls) == (0 if has_gemms else projections * (4 if biases else 3))
+
+
+@each_form
+@pytest.mark.usefixtures("not_hopper")
+def test_other_gpus_have_our_routing_around_pytorchs_gemms(kernels, grouped_calls, form):
+    check(kernels, form, draw(kernels, form, BF16), kernels=ROUTING)
+
+    assert grouped_calls
 
 
 @each_form
@@ -137,7 +103,7 @@ def test_in_fp64_it_is_the_same_function(on, form, is_sorted):
 @pytest.mark.parametrize("activation", FUNCTIONS)
 @pytest.mark.parametrize("form", ["plain", "halves"])
 def test_each_activation(on, form, activation):
-    check(on, form, draw(on, form, FP32), activation=activation)
+    check(on, form, draw(on, form, FP16 if on.runs_kernels else FP32), activation=activation)
 
 
 def test_the_gradient_at_the_limit_is_that_of_clamp(on):
@@ -146,6 +112,7 @@ def test_the_gradient_at_the_limit_is_that_of_clamp(on):
     inputs["bias"].detach().sign_().mul_(FORMS["clamped"]["limit"])
 
     torch.testing.assert_close(passes("clamped", inputs), passes("clamped", inputs, plain))
+    check(on, "clamped", {name: each.half() if each.requires_grad else each for name, each in inputs.items()})
 
 
 ROUTINGS = {
@@ -178,7 +145,7 @@ def test_few_tokens(on, tokens, is_sorted):
 @pytest.mark.parametrize("width", [WIDTH, 7], ids=["grouped", "loop"])
 @each_entry
 def test_what_belongs_to_no_expert_is_not_read(on, is_sorted, width):
-    inputs = draw(on, "clamped", FP32, is_sorted, width=width)
+    inputs = draw(on, "clamped", BF16, is_sorted, width=width)
     if is_sorted:
         unread = torch.arange(TOKENS, device=on.device) >= inputs["counts"].sum()
     else:
@@ -247,6 +214,7 @@ def test_more_experts_than_the_grouped_gemm_takes(on):
 
 
 @pytest.mark.parametrize("layout", [torch.clone, LAYOUTS["transposed"]], ids=["as linear", "transposed"])
+@pytest.mark.usefixtures("not_hopper")
 def test_weights_are_read_in_place_and_their_gradients_laid_out_alike(on, grouped_calls, layout):
     inputs = draw(on, "clamped", BF16, biases=False)
     weights = {name: layout(inputs[name]) for name in ("weight", "down_weight")}
@@ -344,6 +312,8 @@ def keeping_gemms():
 @pytest.mark.parametrize("width", [WIDTH, 7], ids=["grouped", "loop"])
 def test_checkpointing_repeats_the_gradients_to_the_bit(on, monkeypatch, width, options):
     monkeypatch.undo()  # the strict `grouped_mm` returns a copy, which would hide a write to a result that is kept
+    if "context_fn" in options:  # a policy can keep the results of PyTorch's GEMMs only, so ours stand back
+        monkeypatch.setattr("mfuse._runtime.backend._is_hopper", lambda _device: False)
     inputs = draw(on, "clamped", BF16, width=width)
     expected = passes("clamped", inputs)
 
@@ -408,6 +378,7 @@ class HostReads(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.usefixtures("not_hopper")
 def test_around_the_grouped_gemm_nothing_reads_values_or_needs_atomics(on, monkeypatch):
     inputs = draw(on, "clamped", BF16)
     monkeypatch.delattr("mfuse.ops.linear.grouped._runs")
@@ -457,8 +428,8 @@ WRONG = [
 
 
 @pytest.mark.parametrize(("name", "error", "spoil"), WRONG, ids=[case[0] for case in WRONG])
-def test_a_wrong_argument_is_named(name, error, spoil):
-    arguments = draw(Target("cpu", runs_kernels=False), "clamped", FP32, name == "counts") | FORMS["clamped"]
+def test_a_wrong_argument_is_named(cpu, name, error, spoil):
+    arguments = draw(cpu, "clamped", FP32, name == "counts") | FORMS["clamped"]
 
     with pytest.raises(error, match=f"^{name} "):
         ours(**arguments | {name: spoil(arguments.get(name))})
@@ -467,8 +438,8 @@ def test_a_wrong_argument_is_named(name, error, spoil):
 @pytest.mark.parametrize(
     ("form", "name", "value"), [("plain", "alpha", 2.0), ("plain", "up_offset", 1.0), ("separate", "packing", "halves")]
 )
-def test_an_option_that_does_not_apply_is_refused(form, name, value):
-    inputs = draw(Target("cpu", runs_kernels=False), form, FP32)
+def test_an_option_that_does_not_apply_is_refused(cpu, form, name, value):
+    inputs = draw(cpu, form, FP32)
 
     with pytest.raises(ValueError, match=f"^{name} "):
         ours(**inputs, **FORMS[form], **{name: value})

@@ -44,10 +44,18 @@ class LossInputs(NamedTuple):
         is_constant = type(weight) in PLAIN_TYPES and not weight.requires_grad
         return is_constant and weight.shape == (self.pending.classes,) and weight.device == self.hidden.device
 
+    def _rows(self) -> Tensor:
+        return self.pending.rows(self.hidden).reshape(-1, self.hidden.shape[-1])
+
+    def _spec(self, **options: Any) -> cross_entropy.Spec:
+        return cross_entropy.Spec(self.pending.classes, scale=self.pending.scale, cap=self.pending.cap, **options)
+
     def chunked_loss(self, labels: Tensor | None, **options: Any) -> tuple[Tensor, Tensor, Choice]:
-        rows = self.pending.rows(self.hidden).reshape(-1, self.hidden.shape[-1])
-        spec = cross_entropy.Spec(self.pending.classes, scale=self.pending.scale, cap=self.pending.cap, **options)
-        return cross_entropy.head_loss(rows, self.head, None if labels is None else labels.reshape(-1), spec)
+        labels = None if labels is None else labels.reshape(-1)
+        return cross_entropy.head_loss(self._rows(), self.head, labels, self._spec(**options))
+
+    def labelled_loss(self, labels: Tensor, **options: Any) -> tuple[Tensor, Choice]:
+        return cross_entropy.labelled_loss(self._rows(), self.head, labels.reshape(-1), self._spec(**options))
 
 
 def _as_returned(result: Tensor, target: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
@@ -87,7 +95,7 @@ def _cross_entropy(
     if not is_plain or (weight is not None and (label_smoothing or not logits.weights_fit(weight))):
         return "the loss has an option that mfuse's kernel lacks, such as class weights with label smoothing"
     options = {"ignore_index": int(ignore_index), "label_smoothing": float(label_smoothing)}
-    result, _, choice = logits.chunked_loss(target, reduction=reduction if weight is None else "none", **options)
+    result, choice = logits.labelled_loss(target, reduction=reduction if weight is None else "none", **options)
     if weight is not None:
         return reduced(result, target, weight, ignore_index, reduction, logits.dtype), choice
     return _as_returned(result, target, reduction, logits.dtype), choice

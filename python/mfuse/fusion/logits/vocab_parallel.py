@@ -21,7 +21,7 @@ from mfuse.fusion.logits import lazy_uses
 from mfuse.fusion.logits.deferred import DeferredLogits
 from mfuse.fusion.logits.fused_loss import reduced
 from mfuse.ops._layout import working_dtype
-from mfuse.ops.loss import cross_entropy
+from mfuse.ops.loss.labels import start_label_check
 
 _ELSEWHERE = -1  # the label of a token whose class another rank holds, or that is ignored
 _GATHERED = (
@@ -149,7 +149,7 @@ class ShardedLogits(DTensor):
         ):
             self._note(_UNSUPPORTED)
             return None
-        finish_check = cross_entropy.start_label_check(labels, classes, ignore_index)
+        finish_check = start_label_check(labels, classes, ignore_index)
         rank, counted = mesh.get_local_rank(), labels != ignore_index
         own = labels - rank * _classes_per_rank(classes, mesh.size())
         own = torch.where(counted & (own >= 0) & (own < _torch.dtensor.local_tensor(self).shape[1]), own, _ELSEWHERE)

@@ -17,6 +17,7 @@ from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.rope_indexes import IndexCheck, column_index
 from mfuse.fusion.patterns.rope_terms import Table, Term, Trace
 from mfuse.ops import rotary
+from mfuse.ops._layout import as_dtype
 
 _WIDEST_HEAD = 1024
 _REPORTED = "it has been reported already"
@@ -127,13 +128,13 @@ def _replace(context: Context, x: Node, region: list[Node], rotation: _Rotation)
     def operands(x: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor, int, bool, bool]:
         entries = [_entries(tensor, table) for tensor, table in zip(tensors, tables, strict=True)]
         cos, sin = [entries[x_index] for x_index in positions] if ready else [gather(entries) for gather in gatherers]
-        x = _regroup(x.to(working), interleaved) if rotation.regroups else x.to(working)
+        x = _regroup(x.to(working), interleaved) if rotation.regroups else as_dtype(x, working)
         return x, cos, sin, width, interleaved, clockwise and ready
 
     def fused_rope(x: Tensor, *tensors: Tensor) -> Tensor:
         out, choice = rotary.rotate(*operands(x, *tensors))
         site.ran(choice)
-        return out.to(dtype)
+        return as_dtype(out, dtype)
 
     function: Callable[..., Tensor] = fused_rope
     arguments: Sequence[Any] = (x, *(table.node for table in tables))

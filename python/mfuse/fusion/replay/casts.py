@@ -7,12 +7,10 @@ from collections.abc import Collection, Sequence
 import torch
 
 from mfuse import _torch
-from mfuse._runtime import abi, kernels
-from mfuse._runtime.annotation import Label
+from mfuse._runtime import abi
 from mfuse._runtime.launch import DTYPE_CODES
 from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, View, buffers_in
-
-CAST = kernels.Cast(Label("cast"))
+from mfuse.ops.projection import CAST
 
 
 def _is_dense(view: View) -> bool:

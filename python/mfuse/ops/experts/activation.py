@@ -24,7 +24,7 @@ _BACKWARDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu_squared": lambda grad, x: 2 * x.relu() * grad,
 }
 # Torch 2.14 changed the gradient of `clamp` at its bound from 1 to 0. In bf16, values often hit the bound exactly.
-_BOUND_HAS_GRADIENT = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14)
+BOUND_HAS_GRADIENT = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14)
 
 
 class Activation(NamedTuple):
@@ -74,4 +74,4 @@ class Activation(NamedTuple):
     def _clamp_backward(self, grad: Tensor, x: Tensor) -> Tensor:
         if self.limit is None:
             return grad
-        return grad.where(x <= self.limit if _BOUND_HAS_GRADIENT else x < self.limit, 0)
+        return grad.where(x <= self.limit if BOUND_HAS_GRADIENT else x < self.limit, 0)

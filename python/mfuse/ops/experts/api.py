@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from mfuse.ops import _checks
-from mfuse.ops._layout import gemm_dtype, working_dtype
+from mfuse.ops._layout import gemm_dtype
 from mfuse.ops.activation import FUNCTIONS
 from mfuse.ops.experts.activation import PACKINGS, Activation
-from mfuse.ops.experts.layer import Operands, Spec, run
-from mfuse.ops.experts.routing import Routing, route
+from mfuse.ops.experts.layer import run, spec_for
+from mfuse.ops.experts.operands import Operands
+from mfuse.ops.experts.routing import Routing, route, route_in_pytorch
 from mfuse.ops.linear.grouped import has_values
 
 
@@ -87,15 +88,16 @@ def experts(
     _checks.shaped("routing_weights", routing_weights, expert_ids.shape, x)
     if expert_ids.shape[-1] == 0:
         raise ValueError("expert_ids must have at least one id for each token")
-    spec = Spec(gemm_dtype(x), Activation(activation, packing, limit, alpha, up_offset))
-    _check_activation(spec.activation, up_weight is not None)
+    gating = Activation(activation, packing, limit, alpha, up_offset)
+    _check_activation(gating, up_weight is not None)
 
     tokens, ids, scores = (each.unsqueeze(0).flatten(0, -2) for each in (x, expert_ids, routing_weights))
-    given = Operands(tokens, None, weight, bias, up_weight, up_bias, down_weight, down_bias)
+    scores = scores if scores.is_floating_point() else scores.float()
+    given = Operands(tokens, scores, weight, bias, up_weight, up_bias, down_weight, down_bias)
     _check_weights(given, packing is not None)
-    is_local = (ids >= 0) & (ids < weight.shape[0])
-    scores = scores.to(working_dtype(spec.dtype)).where(is_local, 0)
-    out = run(spec, route(ids, is_local, weight.shape[0]), given._replace(routing_weights=scores))
+    spec, count = spec_for(gemm_dtype(x), gating, given, ids.numel()), weight.shape[0]
+    routing = route(ids, scores, count) if spec.routes_in_kernels else route_in_pytorch(ids, scores, count, spec.dtype)
+    out = run(spec, routing, given)
     return out.view(*x.shape[:-1], out.shape[1])
 
 
@@ -124,12 +126,13 @@ def sorted_experts(
     _checks.floats("x", x)
     if x.dim() != 2:
         raise ValueError(f"x must have shape [rows, width], not {tuple(x.shape)}")
-    spec = Spec(gemm_dtype(x), Activation(activation, packing, limit, alpha, up_offset))
-    _check_activation(spec.activation, up_weight is not None)
+    gating = Activation(activation, packing, limit, alpha, up_offset)
+    _check_activation(gating, up_weight is not None)
     given = Operands(x, None, weight, bias, up_weight, up_bias, down_weight, down_bias)
     _check_weights(given, packing is not None)
     _checks.integers("counts", counts, {"experts": weight.shape[0]}, x)
     can_read = not torch.compiler.is_compiling() and counts.is_cpu and has_values(counts)
     if can_read and (counts.min() < 0 or counts.sum() > x.shape[0]):
         raise ValueError(f"counts must not be negative, nor add up to more than the {x.shape[0]} rows of x")
-    return run(spec, Routing(counts.cumsum(0)), given)
+    spec = spec_for(gemm_dtype(x), gating, given, x.shape[0])
+    return run(spec, Routing(counts.cumsum(0, dtype=torch.int32 if spec.gemms_in_kernels else None)), given)

@@ -6,7 +6,8 @@
 | `linear` | a layer with nothing to fuse | ATen, under PyTorch's autograd |
 | `gemm_into` | the loss's chunks, which no tape holds | a cuBLASLt plan if it is large, else ATen |
 | mlp_epilogue.py, lm_head_epilogue.py | GEMMs that also do an activation or a softmax | our kernels, on Hopper |
-| grouped.py | experts | ATen's grouped GEMM, or a loop |
+| grouped_sm90.py | experts | our kernels, on Hopper |
+| grouped.py | experts anywhere else | ATen's grouped GEMM, or a loop |
 
 A replay turns the ATen calls on its tape into launches of the same plans (cublaslt.py). Operands are matrices of one
 dtype, and the caller has turned autocast off. The references and the second derivatives stay in plain PyTorch, so that

@@ -56,7 +56,7 @@ def _runs(rows: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
 
 def group_of_each_row(ends: Tensor, rows: int) -> Tensor:
     """For a row of no group, it is the number of groups."""
-    return torch.searchsorted(ends, torch.arange(rows, device=ends.device), right=True)
+    return torch.searchsorted(ends, torch.arange(rows, dtype=ends.dtype, device=ends.device), right=True)
 
 
 def linear_by_loop(rows: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:

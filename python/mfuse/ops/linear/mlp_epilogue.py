@@ -11,7 +11,7 @@ from mfuse._runtime.annotation import Label
 from mfuse._runtime.backend import Choice
 from mfuse._runtime.context import this_thread
 from mfuse._runtime.launch import launcher
-from mfuse.ops._layout import strided_rows
+from mfuse.ops._layout import aligned_rows, strided_rows
 from mfuse.ops.activation import GATE_SECOND, UNPACKED, halves
 
 IN_EPILOGUE = Choice("cuda", note="in the GEMMs' epilogues")
@@ -44,21 +44,12 @@ def is_faster(rows: int, depth: int, width: int) -> bool:
     )
 
 
-def _aligned(matrix: Tensor) -> Tensor:
-    """As TMA can read it. A view of FSDP's flat parameter, for one, may start anywhere."""
-    if isinstance(matrix, _torch.fake.FakeTensor):
-        return matrix  # type: ignore[no-any-return]
-    row_stride, column_stride = matrix.stride()
-    fits = column_stride == 1 and row_stride % limits.GEMM_WIDTH_MULTIPLE == 0 and row_stride >= matrix.shape[1]
-    return matrix if fits and matrix.data_ptr() % 16 == 0 else matrix.clone(memory_format=torch.contiguous_format)
-
-
 def is_transposed(weight: Tensor) -> bool:
     return weight.stride(0) == 1
 
 
 def _stored(weight: Tensor | None, transposed: bool) -> Tensor | None:
-    return None if weight is None else _aligned(weight.t() if transposed else weight)
+    return None if weight is None else aligned_rows(weight.t() if transposed else weight)
 
 
 def _workspace(hidden: Tensor, sums_biases: bool) -> Tensor | None:
@@ -89,7 +80,7 @@ def mlp_forward(
     gate_part, up_part = (None, None) if act_grad is None else halves(act_grad, None, packing)
     _FORWARD(
         hidden,
-        x=_aligned(x),
+        x=aligned_rows(x),
         weight=_stored(gate, transposed),
         bias=strided_rows(bias),
         up_weight=_stored(up, transposed),
@@ -121,10 +112,10 @@ def mlp_backward(
     (depth, width), grads, transposed = weight.shape, act_grad.new_empty(act_grad.shape), not is_transposed(weight)
     bias_grad, up_bias_grad = (act_grad.new_empty(width, dtype=d) if d else None for d in (bias_dtype, up_bias_dtype))
     (grad, up_grad), flops = halves(grads, None, packing), 2 * out_grad.shape[0] * depth * width
-    gate_part, up_part = halves(_aligned(act_grad), None, packing)
+    gate_part, up_part = halves(aligned_rows(act_grad), None, packing)
     _BACKWARD(
         grad,
-        out_grad=_aligned(out_grad),
+        out_grad=aligned_rows(out_grad),
         down_weight=_stored(weight.t(), transposed),
         slope=gate_part,
         up_slope=up_part,

@@ -19,6 +19,7 @@ from mfuse.ops._fallback import lacks_kernels
 from mfuse.ops._layout import gemm_dtype, without_autocast, working_dtype
 from mfuse.ops._split_backward import splittable
 from mfuse.ops.linear import lm_head_epilogue
+from mfuse.ops.loss.labels import over_labelled_rows, start_label_check
 from mfuse.ops.projection import join_columns
 
 _FP32_SUM_TOKENS = 512
@@ -34,10 +35,6 @@ direct_calls = types.SimpleNamespace(count=0)  # tells `explain` that a loss whi
 @_torch.dynamo.mark_constant  # so that torch.compile runs it once, while it traces
 def _count_direct_call() -> None:
     direct_calls.count += 1
-
-
-class LabelError(IndexError, ValueError, RuntimeError):
-    """A label is neither a class nor `ignore_index`. PyTorch's own error depends on the op and the device."""
 
 
 def padded_values(tensor: Tensor, dtype: torch.dtype, *, snapshot: bool) -> Tensor:
@@ -81,30 +78,7 @@ class Spec(NamedTuple):
     label_smoothing: float = 0.0
     scale: float = 1.0
     cap: float = 0.0
-
-
-def start_label_check(labels: Tensor, classes: int, ignore_index: int) -> Callable[[], None]:
-    """Returns the function that raises. Calling it after the GEMMs are queued keeps the GPU busy while it waits."""
-    if isinstance(labels, _torch.fake.FakeTensor) or labels.numel() == 0 or labels.is_meta:
-        return lambda: None
-    if labels.is_cuda and torch.cuda.is_current_stream_capturing():
-        return lambda: None  # nothing can be read here; the kernel makes the loss NaN
-    extremes = torch.stack(labels.masked_fill(labels == ignore_index, 0).aminmax()).to(
-        "cpu", non_blocking=labels.is_cuda
-    )
-    copied = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
-
-    def finish() -> None:
-        if copied is not None:
-            copied.synchronize()
-        for label in extremes.tolist():
-            if not 0 <= label < classes:
-                raise LabelError(
-                    f"labels holds {label}, which is out of range for {classes} classes"
-                    f" and is not ignore_index ({ignore_index})"
-                )
-
-    return finish
+    checks_labels: bool = True  # unless the caller does
 
 
 def _chunk_tokens(tokens: int) -> int:
@@ -276,7 +250,7 @@ class _HeadLoss(torch.autograd.Function):
         wanted = list(ctx.needs_input_grad[:3]) if ahead else [False] * 3
         loss_grad = share.expand(hidden.shape[0]) if ahead and share is not None else None
         loss, log_sum, *grads = _chunked_loss(
-            *(hidden, weight_values, bias_values, labels, loss_grad, None, wanted, True),
+            *(hidden, weight_values, bias_values, labels, loss_grad, None, wanted, spec.checks_labels),
             *(spec.classes, spec.ignore_index, [spec.label_smoothing, spec.scale, spec.cap]),
         )
         ctx.save_for_backward(hidden, weight_values, bias_values, labels, share)
@@ -385,6 +359,21 @@ def head_loss(hidden: Tensor, head: Head, labels: Tensor | None, spec: Spec) -> 
     return loss, log_sum, lm_head_epilogue.IN_EPILOGUE if in_epilogue else choice
 
 
+def labelled_loss(hidden: Tensor, head: Head, labels: Tensor, spec: Spec) -> tuple[Tensor, Choice]:
+    """The loss alone, for which the rows without a label can be left out."""
+    if torch.compiler.is_compiling() or backend.choose(hidden, head.weight, head.bias).backend != "cuda":
+        loss, _, choice = head_loss(hidden, head, labels, spec)
+        return loss, choice
+    choices = []
+
+    def loss_of(rows: Tensor, labels: Tensor) -> Tensor:
+        loss, _, choice = head_loss(rows, head, labels, spec._replace(checks_labels=False))
+        choices.append(choice)
+        return loss
+
+    return over_labelled_rows(loss_of, hidden, labels, spec.classes, spec.ignore_index), choices[-1]
+
+
 def check_head_and_labels(
     hidden: Tensor,
     weight: Tensor,
@@ -443,5 +432,5 @@ def linear_cross_entropy(
     elif not torch.compiler.is_compiling() and _torch.autograd.in_forward_mode():
         loss = in_pytorch(rows, weight, bias, labels.reshape(-1).long(), spec)
     else:
-        loss, _, _ = head_loss(rows, Head.of(weight, bias, dtype, snapshot=False), labels.reshape(-1).long(), spec)
+        loss, _ = labelled_loss(rows, Head.of(weight, bias, dtype, snapshot=False), labels.reshape(-1).long(), spec)
     return loss.view(labels.shape) if reduction == "none" else loss

@@ -9,7 +9,8 @@ from torch import Tensor
 from mfuse.ops import _autograd
 from mfuse.ops._layout import working_dtype
 from mfuse.ops._split_backward import splittable
-from mfuse.ops.loss.cross_entropy import Head, head_grads_by_rerun, start_label_check
+from mfuse.ops.loss.cross_entropy import Head, head_grads_by_rerun
+from mfuse.ops.loss.labels import start_label_check
 
 
 def _pick(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ from mfuse._runtime.launch import launcher
 from mfuse.ops import _autograd, _checks, linear
 from mfuse.ops._layout import gemm_dtype, without_autocast, working_dtype
 from mfuse.ops._split_backward import splittable
-from mfuse.ops.loss.cross_entropy import Head, check_head_and_labels, head_grads_by_rerun, start_label_check
+from mfuse.ops.loss.cross_entropy import Head, check_head_and_labels, head_grads_by_rerun
+from mfuse.ops.loss.labels import start_label_check
 
 # The GEMMs want many rows at once, and the softmax's fp32 temporaries few.
 _SOFTMAX_ELEMENTS = 1 << 24
