@@ -255,6 +255,7 @@ class FusedForward(bound_forward.BoundForward):
             return call.run()
         if outer[0] is None:
             collect_garbage()
+            scope.fusion_log.settle_suspects()
             if not self.model.is_reviewed:
                 self._review()
         return unseen_loss.follow(scope, result)

@@ -25,6 +25,7 @@ from mfuse.fusion.graph.grouped_mm import restore_grouped_mm
 from mfuse.fusion.graph.normalize import normalize
 from mfuse.fusion.patterns.attention import fuse_attention
 from mfuse.fusion.patterns.context import Context, Surroundings
+from mfuse.fusion.patterns.experts import fuse_experts
 from mfuse.fusion.patterns.feed_forward import fuse_feed_forwards
 from mfuse.fusion.patterns.linear import fuse_projections
 from mfuse.fusion.patterns.lm_head import fuse_lm_heads
@@ -48,6 +49,7 @@ PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
     ("attention", fuse_attention),
     ("softmax", fuse_softmaxes),
     ("rope", fuse_ropes),
+    ("experts", fuse_experts),
     ("mlp", fuse_mlps),
     ("mlp", fuse_lora),
     ("norm", fuse_norms),
@@ -162,7 +164,7 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
     fused = fx.GraphModule(module, context.graph)
     log.show("graph", "the fused graph", lambda: fused.code)
     forward = dropout_seeds.pooling(with_module_ranges(fused.forward))
-    skips, failures = context.skips, context.failures
+    skips, suspects, failures = context.skips, context.suspects, context.failures
     breaks = [
         dataclasses.replace(found, cost=tuple(dict.fromkeys(context.costs[found])))
         for found in (surroundings.break_before, surroundings.break_after)
@@ -176,6 +178,7 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
             scope.note(site, reason)
             if site.kind == NO_KERNELS:  # which is also why the loss is not fused
                 unseen_loss.settle(scope.fusion_log)
+        scope.fusion_log.suspects += [(scope, *each) for each in suspects]
         for failure in failures:
             scope.fusion_log.warn(failure)
         scope.note_work(start and (start.module, start.source), costs)

@@ -56,12 +56,13 @@ def _family(model_type, fields, expected, attention, auto_class="AutoModelForCau
     }
 
 
-def _llama_like(model_type, fields, more_norms=(), attention="attention", mlp="mlp"):
+def _llama_like(model_type, fields, more_norms=(), attention="attention", mlp="mlp", experts=None):
     norms = [f"model.layers.{{}}.{name}" for name in ("input_layernorm", "post_attention_layernorm", *more_norms)]
     expected = (
         expect("norm", *norms, "model.norm")
         + expect("rope", "model.layers.{}.self_attn")
-        + expect("mlp", f"model.layers.{{}}.{mlp}")
+        + (expect("mlp", f"model.layers.{{}}.{mlp}") if mlp else [])
+        + (expect("experts", f"model.layers.{{}}.{experts}") if experts else [])
         + expect("loss", "")
     )
     return _family(model_type, GROUPED | fields, expected, expect(attention, "model.layers.{}.self_attn"))
@@ -118,7 +119,7 @@ HUGGING_FACE = {
         more_norms=("pre_feedforward_layernorm", "post_feedforward_layernorm", "self_attn.q_norm", "self_attn.k_norm"),
     ),
     **_llama_like("phi3", {"partial_rotary_factor": 0.75}),
-    **_llama_like("mixtral", {"num_local_experts": 4}, mlp="mlp.experts"),
+    **_llama_like("mixtral", {"num_local_experts": 4}, mlp=None, experts="mlp.experts"),
     **_llama_like(
         "qwen2_moe",
         {
@@ -128,6 +129,7 @@ HUGGING_FACE = {
             "shared_expert_intermediate_size": 96,
         },
         mlp="mlp.shared_expert",
+        experts="mlp.experts",
     ),
     **_family(
         "bert",

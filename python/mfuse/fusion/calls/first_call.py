@@ -22,7 +22,7 @@ from mfuse._runtime import exception_origin, log
 from mfuse._runtime.context import this_thread
 from mfuse.fusion.checkpointing import reentrant
 from mfuse.fusion.explain.fusion_log import Notes
-from mfuse.fusion.graph import boxes, effects, nodes
+from mfuse.fusion.graph import boxes, effects, nodes, routing_ops
 from mfuse.fusion.graph.editor import as_target
 from mfuse.fusion.graph.excerpt import Excerpt, resolution
 from mfuse.fusion.graph.nodes import op, value
@@ -136,7 +136,7 @@ def _comparison(context: Context, fused: Node, known: dict[Node, Node]) -> _Comp
         return None
     replaced = nodes.reachable([result], lambda node: (each for each in node.all_input_nodes if each not in known))
     tensors = list(filter(nodes.is_tensor, replaced))
-    if not all(op(node).name for node in tensors):
+    if not all(routing_ops.read(node).name for node in tensors):
         return None
     if all(op(node).name == "linear" or nodes.is_rearrangement(node) for node in tensors):
         return None  # GEMMs that were only joined

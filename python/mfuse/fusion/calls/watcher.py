@@ -235,7 +235,7 @@ class Watcher(TorchFunctionMode):
             _here("mlp").skip(_NOT_CAPTURED)
 
     def grouped_mm(self, *_args: Any, **_kwargs: Any) -> None:
-        _list_experts(experts.GROUPED)
+        _list_experts(f"{experts.GROUPED}: mfuse does not capture the code that calls them")
 
 
 _HANDLERS: dict[Any, Callable[..., Tensor | None]] = {

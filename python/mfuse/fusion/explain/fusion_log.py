@@ -49,6 +49,7 @@ class FusionLog:
         self.rescue: Callable[[Exception], bool] | None = None  # takes over the decision to run a failed module unfused
         self.fused: dict[tuple[Any, ...], Fused] = {}
         self.skipped: dict[tuple[Any, ...], Skipped] = {}
+        self.suspects: list[tuple[Scope, Site, str]] = []  # see `settle_suspects`
         self.graph_breaks: dict[tuple[str, str], GraphBreak] = {}
         self.work: dict[tuple[str, Hashable], Mapping[str, float]] = {}
         # These go by a module's path.
@@ -61,6 +62,15 @@ class FusionLog:
         if message not in self.warned:
             self.warned.add(message)
             warnings.warn(f"{message}; see mfuse.explain(model)", stacklevel=2)
+
+    def settle_suspects(self) -> None:
+        """Call when a forward pass has ended. A graph that has a router cannot tell if a later one has its experts."""
+        while self.suspects:
+            scope, site, reason = self.suspects.pop(0)
+            path = scope.path_of(site.module)
+            others = (module for kind, module, *_ in (*self.fused, *self.skipped) if kind == site.kind)
+            if not any(is_within(other, path) or is_within(path, other) for other in others):
+                scope.note(site, reason)
 
     def blocks(self, prefix: str) -> list[str]:
         """Their paths. In a model that repeats no module, each that is captured counts as a block."""
@@ -107,7 +117,7 @@ class Scope:
     def profiled_path(self) -> str:
         return self.path if self.outer_path is None else self.outer_path
 
-    def _full(self, relative: str) -> str:
+    def path_of(self, relative: str) -> str:
         return ".".join(part for part in (self.path, relative) if part)
 
     def once(self, report: Callable[["Scope"], None]) -> None:
@@ -123,7 +133,7 @@ class Scope:
         """`outcome` is how the fused op ran, or why there is none."""
         if self._noted.get(site) == outcome:
             return
-        module = self._full(site.module)
+        module = self.path_of(site.module)
         key = site.kind, module, site.source, site.ordinal
         reason = outcome if isinstance(outcome, str) else outcome.fallback_reason
         if not isinstance(outcome, str):
@@ -151,7 +161,7 @@ class Scope:
             return
         if found in self._noted:
             return
-        key = self._full(found.module), found.source
+        key = self.path_of(found.module), found.source
         earlier, cost = self.fusion_log.graph_breaks.get(key), found.cost
         if earlier is not None and earlier.cost is not None:
             cost = tuple(dict.fromkeys((*earlier.cost, *(cost or ()))))

@@ -2,7 +2,7 @@
 
 A graph's sizes are fixed, so it cannot be run on a smaller batch. Instead each op is asked for a box of its result, and
 asks its operands for theirs. The work is done on the CPU, where it needs no GPU memory and no kernel to be loaded.
-Only a linear layer goes to where its weights are. Each result is rounded to the dtype that it has in the graph.
+Only a GEMM with weights goes to where they are. Each result is rounded to the dtype that it has in the graph.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from mfuse.fusion.graph import boxes, evaluate, nodes, spellings
+from mfuse.fusion.graph import boxes, evaluate, nodes, routing_ops, spellings
 from mfuse.fusion.graph.boxes import Box
 from mfuse.fusion.graph.spellings import Op
 
@@ -32,8 +32,9 @@ _ALONG_AN_AXIS = spellings.SPLITS | {
 }
 _BLANKS = frozenset(("full", "zeros", "ones", "zeros_like", "new_zeros", "empty_like", "new_empty"))
 _VIEWS = spellings.PERMUTATIONS | spellings.SPLITS | {"getitem", "narrow", "select", "expand", "unsqueeze"}
-_EXACT = spellings.REARRANGEMENTS | _BLANKS | {"masked_fill", "where", "cat", "stack", "assign", "tril", "triu"}
-_MATMULS = spellings.MATMULS | {"scaled_dot_product_attention"}
+_EXACT = spellings.REARRANGEMENTS | _BLANKS | {"masked_fill", "where", "cat", "stack", "assign", "tril", "triu", "histc"}
+_MATMULS = spellings.MATMULS | {"scaled_dot_product_attention", "grouped_mm"}
+_MAX_ROUTED_ROWS = 256  # that are followed one at a time through a gather or a scatter
 _OP = "mfuse_op"
 _FINEST = 2.0**-16  # fp32 kernels sum thousands of terms, and approximate exp and tanh
 _REDUCED_PRECISIONS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
@@ -46,7 +47,7 @@ class TooLarge(Exception):
 def _op(node: Node) -> Op:
     """These nodes are never edited, and are read again for each layer."""
     if _OP not in node.meta:
-        node.meta[_OP] = nodes.op(node)
+        node.meta[_OP] = routing_ops.read(node)
     return node.meta[_OP]  # type: ignore[no-any-return]
 
 
@@ -186,7 +187,40 @@ class Excerpt:
             return self._attention(node, call, box)
         if call.name in spellings.MATMULS:
             return self._matmul(node, call, box)
+        if call.name == "histc":  # noise in the ids would move rows to other experts
+            ids = Excerpt(self._known, self._symbols, None)._whole(call.x)
+            return boxes.cut(ids.double().histc(call.bins, call.min, call.max), box)
+        if call.name == "grouped_mm":
+            return torch.cat([self._grouped_row(node, call, row, box[1]) for row in box[0]])
+        if len(box) == 2 and len(box[0]) <= _MAX_ROUTED_ROWS and (rows := self._routed(node, call, box)):
+            return torch.cat(rows)
         return self._by_leading_axes(node, call, box)
+
+    def _routed(self, node: Node, call: Op, box: Box) -> list[Tensor] | None:
+        """The rows of a gather or a scatter, whose source may be far too large to be computed whole."""
+
+        def row(source: Node, at: int) -> Tensor:
+            return self.of(source, (range(at, at + 1), box[1]))
+
+        def sent_to(at: int) -> list[int]:
+            return (self._whole(call.index) % self.shape(node)[0] == at).nonzero()[:, 0].tolist()  # type: ignore[no-any-return]
+
+        if (gathered := routing_ops.gathered_rows(node)) and nodes.rank(call.x) == 2:
+            return [row(call.x, at % self.shape(call.x)[0]) for at in self.of(gathered[1], box[:1]).tolist()]
+        if scattered := routing_ops.scattered_rows(node):
+            return [row(scattered[2], sent[-1]) if (sent := sent_to(at)) else row(call.x, at) for at in box[0]]
+        if call.name == "index_add" and (call.dim, call.alpha) == (0, 1):
+            return [sum((row(call.source, each) for each in sent_to(at)), row(call.x, at)) for at in box[0]]
+        return None
+
+    def _grouped_row(self, node: Node, call: Op, row: int, columns: range) -> Tensor:
+        (stack, is_transposed), dtype = routing_ops.stack_of(node), nodes.dtype(node)
+        weights, expert = self._view(stack), int((self._whole(call.offs) <= row).sum())
+        if expert == len(weights):  # no GEMM writes this row, so it has no value to be held to
+            return torch.full((1, len(columns)), math.nan, device="cpu")
+        weight = boxes.cut(weights[expert].t() if is_transposed else weights[expert], (columns,))
+        x = self.of(call.x, (range(row, row + 1), range(weight.shape[1])))
+        return F.linear(x.to(dtype).to(weight.device), weight.to(dtype)).cpu()
 
     def _by_leading_axes(self, node: Node, call: Op, box: Box) -> Tensor:
         is_item = call.name == "getitem" and not nodes.is_tensor(call.x)

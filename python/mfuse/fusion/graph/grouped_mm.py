@@ -20,6 +20,11 @@ def _is_native(weight: torch.Tensor) -> bool:
     return weight.is_cpu or (weight.is_cuda and torch.cuda.get_device_capability(weight.device) >= (8, 0))
 
 
+def is_call(node: fx.Node) -> bool:
+    """Of PyTorch's grouped GEMM, or of the stand-in."""
+    return node.op == "call_function" and (node.target is _torch.aten.grouped_mm or str(node.target) == _STAND_IN)
+
+
 def restore_grouped_mm(graph: fx.Graph) -> None:
     for node in graph.nodes:
         is_stand_in = node.op == "call_function" and str(node.target) == _STAND_IN and len(node.args) >= 2

@@ -39,6 +39,7 @@ class Context(Editor):
         self.exposes_results = False
         self.failures: list[str] = []  # of mfuse itself
         self.skips: list[tuple[Site, str]] = []
+        self.suspects: list[tuple[Site, str]] = []  # skips, unless another graph has a record of the same layer
         self.costs: dict[GraphBreak, list[str]] = collections.defaultdict(list)
         self._owner = surroundings.module_paths.get(str(id(frame.owner())), "")
         self._ordinals: collections.Counter[tuple[str, str, str]] = collections.Counter()

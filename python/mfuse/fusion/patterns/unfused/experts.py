@@ -9,11 +9,13 @@ from mfuse.fusion.explain.fusion_log import Site
 from mfuse.fusion.graph import nodes, spellings
 from mfuse.fusion.graph.nodes import shape
 from mfuse.fusion.patterns.context import Context
+from mfuse.fusion.patterns.experts.near_miss import WHY_UNFUSED
 from mfuse.fusion.patterns.unfused import calls
 
-GROUPED = "mfuse has no kernel for experts, so their grouped GEMMs run as written"
-ONE_BY_ONE = "mfuse has no kernel for experts, so they run as written, in a loop or in batched GEMMs"
-_GATHERED = "mfuse has no kernel for experts, so their weights are gathered for each token, as written"
+GROUPED = "its grouped GEMMs run as written"
+_CURE = "mfuse takes `F.grouped_mm`, which Transformers has as `model.set_experts_implementation('grouped_mm')`"
+ONE_BY_ONE = f"its experts run as written, in a loop or in batched GEMMs; {_CURE}"
+_GATHERED = f"its experts' weights are gathered for each token, as written; {_CURE}"
 _CHOICES = ("topk", "argmax", "max", "sort", "argsort")
 
 
@@ -52,7 +54,10 @@ def _why_unfused(node: Node) -> str | None:
     if calls.name_of(node) in spellings.MATMULS:
         gathered = [operand for operand in calls.operands_of(node) if _is_gathered(operand)]
         return None if not gathered else _GATHERED if nodes.rank(gathered[0]) > 2 else ONE_BY_ONE
-    return GROUPED if is_grouped_gemm(node) else None
+    if not is_grouped_gemm(node):
+        return None
+    why = node.meta.get(WHY_UNFUSED) or node.meta.get(nodes.FROZEN) or f"mfuse does not read {calls.title_of(node)}"
+    return f"{GROUPED}: {why}"
 
 
 def _layer_of(path: str, counts: Mapping[str, int]) -> str:
@@ -118,9 +123,10 @@ def report_experts(context: Context) -> None:
         if reason := _why_unfused(node):
             gemms.setdefault(context.module_of(node), []).append((node, reason))
     counts = {path: len(found) for path, found in gemms.items()}
-    layers = {_layer_of(path, counts): found[0] for path, found in reversed(gemms.items())}
-    for choice in () if layers else context.each():
-        if calls.name_of(choice) in _CHOICES and (layer := _routed_experts(context, choice)) is not None:
-            layers.setdefault(layer, (choice, ONE_BY_ONE))
+    # A layer's last GEMM is its down projection, at which the pattern got furthest.
+    layers = {_layer_of(path, counts): found[-1] for path, found in gemms.items()}
     for layer, (node, reason) in sorted(layers.items(), key=lambda entry: entry[1][0]):
         context.skips.append((site_of_layer(layer), f"{reason} ({context.source_of(node)})"))
+    for choice in () if layers else context.each():
+        if calls.name_of(choice) in _CHOICES and (holder := _routed_experts(context, choice)) is not None:
+            context.suspects.append((site_of_layer(holder), f"{ONE_BY_ONE} ({context.source_of(choice)})"))

@@ -1,0 +1,181 @@
+"""Proves that grouped GEMMs form one MLP for each expert, on rows that are sorted already."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from mfuse.fusion.graph import evaluate, nodes, routing_ops
+from mfuse.fusion.graph.nodes import op, shape
+from mfuse.fusion.graph.routing_ops import read
+from mfuse.fusion.graph.spellings import COPIES
+from mfuse.fusion.patterns.experts.activation import Activation, Factor, match_activation
+from mfuse.fusion.patterns.experts.near_miss import NearMiss
+from mfuse.fusion.patterns.experts.sorted_ids import SortedIds, ids_counted_by
+
+_MAX_GEMMS = 3
+
+
+class Layer(NamedTuple):
+    rows: Node
+    offsets: Node
+    ids: SortedIds | None  # if the offsets are known to count them
+    parameters: dict[str, Node]  # by the op's keywords
+    transposed: frozenset[str]  # those that are [experts, inputs, outputs]
+    activation: Activation
+    dtype: torch.dtype
+    gemms: list[Node]
+    result: Node
+
+    @property
+    def detail(self) -> str:
+        is_gated = self.activation.packing is not None or "up_weight" in self.parameters
+        words = ["bias +"] * any(name.endswith("bias") for name in self.parameters)
+        words += ["clamped"] * (self.activation.limit is not None) + ["gated"] * is_gated
+        return " ".join([*words, self.activation.activation])
+
+
+def keeps_values(node: Node, dtype: torch.dtype) -> bool:
+    """Whether it is a copy, or a cast that rounds no more than a GEMM in `dtype` does."""
+    return op(node).name in COPIES or (nodes.is_cast(node) and not evaluate.is_lossier(nodes.dtype(node), dtype))
+
+
+def _is_plain_gemm(node: Node) -> bool:
+    """[rows, inputs] times [experts, inputs, outputs], all in one dtype."""
+    call = read(node)
+    if call.name != "grouped_mm" or call.bias is not None or not routing_ops.is_index(call.offs):
+        return False
+    is_alike = nodes.dtype(call.x) == nodes.dtype(call.weight) == nodes.dtype(node)
+    return is_alike and (nodes.rank(call.x), nodes.rank(call.weight)) == (2, 3)
+
+
+def _columns(node: Node) -> tuple[Node, range]:
+    """The matrix that the node is cut from, which may be itself, and the columns."""
+    if cut := nodes.column_range(node):
+        return cut[0], range(*cut[1:])
+    call = op(node)
+    if call.name == "getitem" and isinstance(call.index, tuple) and len(node.all_input_nodes) == 1:
+        *leading, last = call.index or (None,)
+        if leading in ([Ellipsis], [slice(None)]) and isinstance(last, slice) and nodes.rank(call.x) == 2:
+            return call.x, range(shape(call.x)[1])[last]
+    return node, range(shape(node)[1])
+
+
+class _Reader:
+    """Reads backwards from one down projection."""
+
+    def __init__(self, down: Node) -> None:
+        self.dtype, self.offsets = nodes.dtype(down), read(down).offs
+        self.ids = ids_counted_by(self.offsets, int(shape(read(down).weight)[0]))
+
+    def unchanged(self, node: Node, *, masks: bool = True) -> Node:
+        """The earliest node with the same values in the rows of this rank's experts."""
+        while keeps_values(node, self.dtype) or (masks and self.ids is not None and self.ids.is_mask(node)):
+            node = op(node).x
+        return node
+
+    def projection(self, node: Node) -> tuple[Node, Node | None] | None:
+        """The GEMM and the biases whose sum it is."""
+        node = self.unchanged(node)
+        call = op(node)
+        if call.name != "add":
+            return (node, None) if _is_plain_gemm(node) else None
+        if self.ids is None or call.alpha != 1 or not all(map(nodes.is_float, (call.x, call.other))):
+            return None
+        # A bias that is added after a mask would give other ranks' rows a value.
+        terms = [self.unchanged(each, masks=False) for each in (call.x, call.other)]
+        for gemm, rows in (terms, terms[::-1]):
+            if _is_plain_gemm(gemm) and nodes.same_shape(shape(gemm), shape(rows)) and (bias := self.ids.bias_of(rows)):
+                return gemm, bias
+        return None
+
+    def factor(self, node: Node) -> Factor | None:
+        bounds: list[Any] = [None, None]
+        node = self.unchanged(node)
+        if (call := op(node)).name == "clamp":
+            if not all(isinstance(each, int | float | None) for each in (call.min, call.max)):
+                return None
+            # As the clamp rounds them.
+            bounds = [each and float(evaluate.probe(each).to(nodes.dtype(node))) for each in (call.min, call.max)]
+            node = self.unchanged(call.x)
+        if nodes.rank(node) != 2 or not isinstance(shape(node)[1], int):
+            return None
+        whole, columns = _columns(node)
+        found = self.projection(whole)
+        return found and Factor(*found, columns, *bounds)
+
+    def activation(self, hidden: Node) -> tuple[list[Node], dict[Node, Factor]]:
+        """The elementwise ops that lead to `hidden`, and the factors that they start from."""
+        factors: dict[Node, Factor] = {}
+
+        def sources(node: Node) -> list[Node]:
+            if factor := self.factor(node):
+                factors[node] = factor
+                return []
+            if op(node).name not in evaluate.ELEMENTWISE or (op(node).name == "to" and not nodes.is_cast(node)):
+                raise NearMiss(_why_not_taken(node))
+            if evaluate.is_lossier(nodes.dtype(node), self.dtype):
+                raise NearMiss(f"their activation rounds to {nodes.dtype(node)}")
+            inputs = [each for each in node.all_input_nodes if evaluate.scalar(each) is None]
+            if not all(map(nodes.is_float, inputs)):
+                raise NearMiss(_why_not_taken(node))
+            return inputs
+
+        return [node for node in nodes.reachable([hidden], sources) if node not in factors], factors
+
+
+def _why_not_taken(node: Node) -> str:
+    if nodes.FROZEN in node.meta:
+        return str(node.meta[nodes.FROZEN])
+    if op(node).name == "exposed":
+        return "a value between them is also returned"
+    if node.op == "placeholder":
+        return "a parameter or an input of the graph enters between them"
+    return (
+        f"`{nodes.name_of(node)}` comes between them, where mfuse takes only a bias for each expert, a clamp and then"
+        " an activation"
+    )
+
+
+def _match(down: Node) -> Layer:
+    if not _is_plain_gemm(down):
+        raise NearMiss("mfuse takes only [rows, inputs] times [experts, inputs, outputs], with offsets, in one dtype")
+    reader = _Reader(down)
+    activation, gate, up = match_activation(*reader.activation(read(down).x))
+    firsts = {"": gate} if up is None or activation.packing else {"": gate, "up_": up}
+    gemms = [each.gemm for each in firsts.values()]
+    if not all(nodes.same_value(read(each).offs, reader.offsets) for each in gemms):
+        raise NearMiss("they have different offsets")
+    if any(nodes.dtype(each) != reader.dtype for each in gemms):
+        raise NearMiss("they have different dtypes")
+    rows, *other_rows = {reader.unchanged(read(each).x) for each in gemms}
+    if other_rows:
+        raise NearMiss("the gate and `up` are computed from different rows")
+
+    result, down_bias = down, None
+    while (user := nodes.only_user(result)) and nodes.is_float(user) and (found := reader.projection(user)):
+        if found[0] is not down:
+            break
+        result, down_bias = user, found[1]
+    inner = nodes.reachable(gemms, lambda node: () if node is down else node.users)
+    if not set(inner) <= set(nodes.reachable([down], lambda node: () if node in gemms else node.all_input_nodes)):
+        raise NearMiss("a value between them is used elsewhere")
+
+    parameters, transposed = {}, set()
+    for prefix, (gemm, bias, *_) in (*firsts.items(), ("down_", (down, down_bias))):
+        parameters[f"{prefix}weight"], is_transposed = routing_ops.stack_of(gemm)
+        transposed |= {f"{prefix}weight"} if is_transposed else set()
+        parameters |= {} if bias is None else {f"{prefix}bias": bias}
+    layout = parameters, frozenset(transposed)
+    return Layer(rows, reader.offsets, reader.ids, *layout, activation, reader.dtype, [*gemms, down], result)
+
+
+def match_layer(down: Node) -> Layer:
+    try:
+        return _match(down)
+    except NearMiss:
+        offsets = read(down).offs
+        count = sum(read(user).name == "grouped_mm" for user in offsets.users) if isinstance(offsets, Node) else 0
+        if count <= _MAX_GEMMS:
+            raise
+        raise NearMiss(f"there are {count} of them, as with LoRA on the experts, and mfuse takes two or three") from None
