@@ -30,7 +30,7 @@ import transformers
 import mfuse
 from benchmarks.accuracy import sweep_census, sweep_models, sweep_table
 
-LOG_VERSION = 2
+LOG_VERSION = 3
 TOLERANCE = 2e-4  # of a tensor's largest element; a GELU with a rounded constant is 8e-4 away
 _SMALL_GRADIENT = 1e-3  # of the model's largest; below it, as for a key's bias, rounding is all there is
 _CPU_LIMIT_S, _WALL_LIMIT_S = 180, 900

@@ -1,4 +1,4 @@
-"""Counts the attentions, RoPEs, norms and dense MLPs of an unfused model, without asking mfuse.
+"""Counts the attentions, RoPEs, norms, dense MLPs and routed experts of an unfused model, without asking mfuse.
 
 It watches one forward pass, and goes by the names of classes, attributes and functions, which mfuse never reads.
 """
@@ -15,7 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-KINDS = ("attention", "rope", "norm", "mlp", "loss")
+KINDS = ("attention", "rope", "norm", "mlp", "loss", "experts")
 Census = dict[str, collections.Counter[str]]  # for each kind, how many instances each module holds
 
 _ATTENTION = re.compile(r"attention|attn|mla$", re.IGNORECASE)
@@ -23,6 +23,7 @@ _ROTATION = re.compile(r"rotary|rope(?!r)|rotate", re.IGNORECASE)
 _NORM = re.compile(r"(?<!Batch)(?<!Group)Norm(?!al)")
 _MLP = re.compile(r"MLP|Mlp|FeedForward(?!Output)|FFN|Intermediate$|GLU$|DenseGated")
 _MLP_ATTRIBUTES = ("mlp", "ffn", "feed_forward", "shared_expert", "shared_experts")
+_EXPERTS = re.compile(r"(?<!Shared)Experts$")
 _ROUTED = re.compile(r"(?<!shared_)experts\b|router")
 
 
@@ -34,6 +35,8 @@ def _kind_of(path: str, module: nn.Module) -> str | None:
     name, children = type(module).__name__, dict(module.named_children())
     if _NORM.search(name) and not any(isinstance(inner, nn.Linear) for inner in children.values()):
         return "norm"
+    if _EXPERTS.search(name) and "shared" not in path.rpartition(".")[2]:
+        return "experts"
     if _ROUTED.search(path) or any(_ROUTED.search(child) for child in children):
         return None
     is_named_so = _MLP.search(name) or path.rpartition(".")[2] in _MLP_ATTRIBUTES

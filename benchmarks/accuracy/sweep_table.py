@@ -1,6 +1,7 @@
 """Shows the results of sweep.py: a line for each model, a summary, and the page docs/models.md."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import transformers
 from benchmarks.accuracy.sweep_census import KINDS, is_within
 
 _FAULTS = ("wrong", "error")
+_DENSE_KINDS = tuple(kind for kind in KINDS if kind != "experts")
 Result = dict[str, Any]
 
 _INTRODUCTION = """\
@@ -32,7 +34,7 @@ gradients are not counted. The input is text, so vision and audio towers do not 
 - **All** is about the five counts before it.
 - **Checkpointed** repeats the comparison with transformers' activation checkpointing on, and gives the counts that
   change. It is empty if the model has no checkpointing.
-- **Experts** is "not fused" where `explain` lists routed experts as skipped.
+- **Experts** counts routed experts as fused only if their routing is too.
 - **Reasons** are those that `explain` gives for the counts that fall short.
 
 | Model | Implementation | Attention | RoPE | Norms | Dense MLPs | Loss | All | Checkpointed | Experts | Reasons |
@@ -44,17 +46,13 @@ def is_faulty(result: Result) -> bool:
     return any(run["status"] in _FAULTS for run in (result, result.get("checkpointed", result)))
 
 
-def _is_complete(result: Result) -> bool:
-    return result["status"] == "agrees" and not any(result["unfused"].values())
+def _is_complete(result: Result, kinds: Sequence[str] = _DENSE_KINDS) -> bool:
+    return result["status"] == "agrees" and not any(result["unfused"][kind] for kind in kinds)
 
 
 def _count(result: Result, kind: str) -> str:
     present = sum(result["present"][kind].values())
     return f"{present - sum(result['unfused'][kind].values())}/{present}" if present else ""
-
-
-def _skips_experts(result: Result) -> bool:
-    return result["status"] == "agrees" and any(record["kind"] == "experts" for record in result["explain"]["skipped"])
 
 
 def _with_checkpointing(result: Result) -> str:
@@ -90,6 +88,10 @@ def line(result: Result) -> str:
     return f"{start} ({result['error']:.0e}, {result['cpu_s']} s): {outcome}"
 
 
+def _share(count: int, results: list[Result]) -> str:
+    return f"{count} ({count / len(results):.1%})" if results else "0"
+
+
 def summary(results: list[Result]) -> str:
     trained = [result for result in results if "present" in result]
     attentive = [result for result in trained if result["present"]["attention"]]
@@ -97,14 +99,15 @@ def summary(results: list[Result]) -> str:
     checkpointed = [result for result in trained if "present" in result.get("checkpointed", ())]
     unchanged = sum(_with_checkpointing(result) == "same" for result in checkpointed)
     complete = sum(map(_is_complete, attentive))
-    share = f"{complete / len(attentive):.1%}" if attentive else "n/a"
+    mixtures = [result for result in trained if result["present"]["experts"]]
+    routed = sum(_is_complete(result, ["experts"]) for result in mixtures)
     return (
         f"- Of {len(results)} model types, {len(trained)} train unfused at this size.\n"
         f"- Wrong results or errors when fused: {', '.join(faults) or 'none'}.\n"
-        f"- Of the {len(attentive)} that have attention, {complete} ({share}) have every attention, RoPE, norm,"
-        " dense MLP and loss fused.\n"
+        f"- Of the {len(attentive)} that have attention, {_share(complete, attentive)} have every attention, RoPE,"
+        " norm, dense MLP and loss fused.\n"
         f"- Of the {len(checkpointed)} that train with checkpointing, {unchanged} have the same fusions with it.\n"
-        f"- In {sum(map(_skips_experts, trained))} mixtures of experts, `explain` lists the experts as not fused."
+        f"- Of the {len(mixtures)} mixtures of experts, {_share(routed, mixtures)} have their experts fused."
     )
 
 
@@ -113,9 +116,9 @@ def page(results: list[Result], tolerance: float) -> str:
     text = _INTRODUCTION.format(**versions, tolerance=tolerance, summary=summary(results))
     for result in results:
         if result["status"] == "agrees":
-            counts = [_count(result, kind) for kind in KINDS]
+            counts = [_count(result, kind) for kind in _DENSE_KINDS]
             verdict = "yes" if _is_complete(result) else "no"
-            notes = _with_checkpointing(result), "not fused" if _skips_experts(result) else "", _reasons(result)
+            notes = _with_checkpointing(result), _count(result, "experts"), _reasons(result)
             text += _row(result["model"], result["attention"], *counts, verdict, *notes)
     text += "\n## Not compared, or not in agreement\n\n"
     text += "`unbuildable` and `untrainable` are failures of the shrunken model without mfuse.\n\n"

@@ -2,6 +2,7 @@
 
 import data_parallel_cases as data
 import manual_cases
+import mixture_cases
 import model_parallel_cases as model
 import pytest
 import torch
@@ -39,7 +40,7 @@ PIPELINE = [model.pipeline_stages]
 def test_two_ranks_on_the_cpu(tmp_path):
     cases = [*DDP, *FSDP1, *FSDP2, *TENSOR, *CHECKPOINTS, *SEQUENCE, *ATTENTION]
     cases += [model.gathered_logits_say_how_to_keep_them_sharded, model.zero_bubble_schedule]
-    cases += [manual_cases.fsdp2, manual_cases.sharded_logits, manual_cases.pipeline]
+    cases += [manual_cases.fsdp2, manual_cases.sharded_logits, manual_cases.pipeline, *mixture_cases.CASES]
     emulated = [
         data.fsdp1_flat_parameters,
         data.fsdp2_from_the_meta_device_in_bf16_with_checkpointing,

@@ -291,8 +291,14 @@ OTHER_GEMMS = {
         "used elsewhere",
     ),
     "LoRA": ({"pre": with_lora}, "LoRA"),
-    "different offsets": ({"outs": lambda s: grouped(s.hidden, s.own.down, ends_of(other_ids(s)))}, "different offsets"),
-    "different rows": ({"pre": lambda s: None, "hidden": lambda s: separate(s, s.rows.flip(0), s.ends)}, "different rows"),
+    "different offsets": (
+        {"outs": lambda s: grouped(s.hidden, s.own.down, ends_of(other_ids(s)))},
+        "different offsets",
+    ),
+    "different rows": (
+        {"pre": lambda s: None, "hidden": lambda s: separate(s, s.rows.flip(0), s.ends)},
+        "different rows",
+    ),
 }
 
 

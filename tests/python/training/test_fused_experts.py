@@ -37,7 +37,7 @@ def test_a_tape_serves_every_routing(reentrant, taped_device, replays):
     assert_wholly_fused(fused)
 
 
-def test_one_graph_serves_every_length_after_the_second(captures, spy):
+def test_one_graph_serves_every_length_after_the_second(captures):
     model, fused = pair(GPT_OSS)
     fused.run_block = functools.partial(checkpoint, use_reentrant=False)
 
@@ -97,4 +97,17 @@ def test_the_caller_may_overwrite_the_tokens_which_a_gather_does_not_save():
     model.run_block = fused.run_block = overwriting
 
     assert_steps_agree(step(fused), step(model))
+    assert_wholly_fused(fused)
+
+
+def test_the_result_is_no_view_on_which_fsdp_could_lose_its_hook():
+    _, fused = pair(QWEN)
+    bases = []
+    for block in fused.blocks:
+        block.experts.register_forward_hook(lambda _module, _inputs, out: bases.append(out._base))
+
+    with pytest.warns(UserWarning, match="could not capture any block"):
+        step(fused)
+
+    assert [base is None for base in bases] == [True] * LAYERS
     assert_wholly_fused(fused)

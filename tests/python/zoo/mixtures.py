@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -49,6 +48,11 @@ STEPS = {
 }
 
 
+class _State:
+    def __init__(self, own, x, ids, weights):
+        self.own, self.x, self.ids, self.weights, self.top_k = own, x, ids.flatten(), weights.flatten(), ids.shape[1]
+
+
 class Experts(nn.Module):
     def __init__(self, **steps):
         super().__init__()
@@ -58,7 +62,7 @@ class Experts(nn.Module):
         self.up_bias, self.down_bias = stack(2 * HIDDEN), stack(WIDTH)
 
     def forward(self, x, ids, weights):
-        state = SimpleNamespace(own=self, x=x, ids=ids.flatten(), weights=weights.flatten(), top_k=ids.shape[1])
+        state = _State(self, x, ids, weights)
         for name, step in self.steps:
             setattr(state, name, step(state))
         return state.total
@@ -165,10 +169,12 @@ def assert_agree_in_bf16(actual, expected):
 
 
 def records(model):
-    """The details of the fused layers of experts, and the reasons for the others. No layer may have failed its check."""
+    """The details of the fused layers of experts, and the reasons for the others. None may have failed its check."""
     explanation = mfuse.explain(model)
     assert not [each for each in explanation.graph_breaks if each.source == "mfuse"], explanation
-    fused, skipped = ([each for each in found if each.kind == "experts"] for found in (explanation.fused, explanation.skipped))
+    fused, skipped = (
+        [each for each in found if each.kind == "experts"] for found in (explanation.fused, explanation.skipped)
+    )
     return [each.detail for each in fused], [each.reason for each in skipped]
 
 

@@ -32,7 +32,9 @@ _ALONG_AN_AXIS = spellings.SPLITS | {
 }
 _BLANKS = frozenset(("full", "zeros", "ones", "zeros_like", "new_zeros", "empty_like", "new_empty"))
 _VIEWS = spellings.PERMUTATIONS | spellings.SPLITS | {"getitem", "narrow", "select", "expand", "unsqueeze"}
-_EXACT = spellings.REARRANGEMENTS | _BLANKS | {"masked_fill", "where", "cat", "stack", "assign", "tril", "triu", "histc"}
+_EXACT = (
+    spellings.REARRANGEMENTS | _BLANKS | {"masked_fill", "where", "cat", "stack", "assign", "tril", "triu", "histc"}
+)
 _MATMULS = spellings.MATMULS | {"scaled_dot_product_attention", "grouped_mm"}
 _MAX_ROUTED_ROWS = 256  # that are followed one at a time through a gather or a scatter
 _OP = "mfuse_op"

@@ -22,12 +22,16 @@ def _holds(cell: types.CellType, function: Function) -> bool:
 
 
 def _inner(function: Any) -> Function | None:
-    """What a decorator made with `functools.wraps` calls. PyTorch's compiler has to see its own."""
+    """What a decorator made with `functools.wraps` calls.
+
+    PyTorch's compiler has to see its own. That of Transformers' experts calls another function in the forward's place.
+    """
     inner = getattr(function, "__wrapped__", None)
     if not isinstance(function, types.FunctionType) or not isinstance(inner, types.FunctionType):
         return None
-    is_torchs = function.__globals__.get("__name__", "").partition(".")[0] == "torch"
-    return inner if not is_torchs and any(_holds(cell, inner) for cell in function.__closure__ or ()) else None
+    home = function.__globals__.get("__name__", "")
+    is_captured = home.partition(".")[0] == "torch" or home == "transformers.integrations.moe"
+    return inner if not is_captured and any(_holds(cell, inner) for cell in function.__closure__ or ()) else None
 
 
 @functools.lru_cache(maxsize=1024)

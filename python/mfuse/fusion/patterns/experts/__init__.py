@@ -89,7 +89,8 @@ def _replace(context: Context, layer: Layer, routing: Routing | None) -> None:
             else:
                 out = ops.experts(x, others[0].reshape(-1, top_k), others[1].reshape(-1, top_k), **arguments)
         site.ran(backend.choose(x))
-        return out.to(out_dtype)
+        # The model's result is no view. A write to one would drop the hook that FSDP puts on a module's output.
+        return _torch.aten.unsafe_view(out.to(out_dtype), out.shape)  # type: ignore[no-any-return]
 
     behind = nodes.reachable([result], lambda node: node.all_input_nodes if routing_ops.read(node).name else ())
     operands = x, *routed, *layer.parameters.values()

@@ -83,7 +83,9 @@ def _limit(gate: Factor, up: Factor | None) -> float | None:
     return limit
 
 
-def match_activation(region: Sequence[Node], factors: Mapping[Node, Factor]) -> tuple[Activation, Factor, Factor | None]:
+def match_activation(
+    region: Sequence[Node], factors: Mapping[Node, Factor]
+) -> tuple[Activation, Factor, Factor | None]:
     """Also gives the gate and `up`. `region` is elementwise, and has no other inputs than the factors and constants."""
     distinct = list(dict.fromkeys(factors.values()))
     if region and len(distinct) <= 2 and len({len(each.columns) for each in distinct}) == 1:

@@ -130,7 +130,7 @@ def _why_not_taken(node: Node) -> str:
     if op(node).name == "exposed":
         return "a value between them is also returned"
     if node.op == "placeholder":
-        return "a parameter or an input of the graph enters between them"
+        return "a graph break, a parameter or another input comes between them"
     return (
         f"`{nodes.name_of(node)}` comes between them, where mfuse takes only a bias for each expert, a clamp and then"
         " an activation"
@@ -162,7 +162,8 @@ def _match(down: Node) -> Layer:
         raise NearMiss("a value between them is used elsewhere")
 
     parameters, transposed = {}, set()
-    for prefix, (gemm, bias, *_) in (*firsts.items(), ("down_", (down, down_bias))):
+    projections = {prefix: (each.gemm, each.bias) for prefix, each in firsts.items()} | {"down_": (down, down_bias)}
+    for prefix, (gemm, bias) in projections.items():
         parameters[f"{prefix}weight"], is_transposed = routing_ops.stack_of(gemm)
         transposed |= {f"{prefix}weight"} if is_transposed else set()
         parameters |= {} if bias is None else {f"{prefix}bias": bias}
@@ -178,4 +179,6 @@ def match_layer(down: Node) -> Layer:
         count = sum(read(user).name == "grouped_mm" for user in offsets.users) if isinstance(offsets, Node) else 0
         if count <= _MAX_GEMMS:
             raise
-        raise NearMiss(f"there are {count} of them, as with LoRA on the experts, and mfuse takes two or three") from None
+        raise NearMiss(
+            f"there are {count} of them, as with LoRA on the experts, and mfuse takes two or three"
+        ) from None

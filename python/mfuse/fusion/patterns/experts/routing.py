@@ -1,4 +1,4 @@
-"""Proves that a layer's rows are its tokens in the order of their experts, and that each token sums its weighted rows."""
+"""Proves that a layer's rows are its tokens, sorted by expert, and that each token sums its weighted rows."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -45,9 +45,11 @@ def _is_blank(node: Node) -> bool:
 def _is_inverse(index: Node, sort: Node) -> bool:
     if again := sort_behind(index):
         return sort_behind(read(again).x) is sort
-    base, order, places = scattered_rows(index) or (None, None, None)
+    if not (scattered := scattered_rows(index)):
+        return False
+    base, order, places = scattered
     counting = op(places)
-    if base is None or counting.name != "arange" or counting.rest or not is_index(places):
+    if counting.name != "arange" or counting.rest or not is_index(places):
         return False
     # With one argument, and as many elements as the order, it is 0, 1, 2 and so on.
     is_plain = not counting.keywords.keys() & {"start", "end", "step"}
@@ -79,7 +81,7 @@ class _Combine:
             factor = op(factor).x
         if self.is_sorted:
             factor, order = gathered_rows(factor) or (None, None)
-            if sort_behind(order) is not self.sort or not nodes.equal(shape(factor)[0], shape(order)[0]):
+            if sort_behind(order) is not self.sort or not nodes.equal(shape(factor)[0], shape(self.layer.rows)[0]):
                 raise NearMiss("the routing weights are not gathered in the order of the rows")
         self.weights = factor
         return True

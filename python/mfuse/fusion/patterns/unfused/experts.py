@@ -13,7 +13,7 @@ from mfuse.fusion.patterns.experts.near_miss import WHY_UNFUSED
 from mfuse.fusion.patterns.unfused import calls
 
 GROUPED = "its grouped GEMMs run as written"
-_CURE = "mfuse takes `F.grouped_mm`, which Transformers has as `model.set_experts_implementation('grouped_mm')`"
+_CURE = "use `F.grouped_mm`, as most of Transformers' models do after `set_experts_implementation('grouped_mm')`"
 ONE_BY_ONE = f"its experts run as written, in a loop or in batched GEMMs; {_CURE}"
 _GATHERED = f"its experts' weights are gathered for each token, as written; {_CURE}"
 _CHOICES = ("topk", "argmax", "max", "sort", "argsort")
