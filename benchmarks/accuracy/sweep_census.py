@@ -23,7 +23,6 @@ _ROTATION = re.compile(r"rotary|rope(?!r)|rotate", re.IGNORECASE)
 _NORM = re.compile(r"(?<!Batch)(?<!Group)Norm(?!al)")
 _MLP = re.compile(r"MLP|Mlp|FeedForward(?!Output)|FFN|Intermediate$|GLU$|DenseGated")
 _MLP_ATTRIBUTES = ("mlp", "ffn", "feed_forward", "shared_expert", "shared_experts")
-_EXPERTS = re.compile(r"(?<!Shared)Experts$")
 _ROUTED = re.compile(r"(?<!shared_)experts\b|router")
 
 
@@ -35,7 +34,7 @@ def _kind_of(path: str, module: nn.Module) -> str | None:
     name, children = type(module).__name__, dict(module.named_children())
     if _NORM.search(name) and not any(isinstance(inner, nn.Linear) for inner in children.values()):
         return "norm"
-    if _EXPERTS.search(name) and "shared" not in path.rpartition(".")[2]:
+    if name.endswith("Experts") and "shared" not in path.rpartition(".")[2]:
         return "experts"
     if _ROUTED.search(path) or any(_ROUTED.search(child) for child in children):
         return None

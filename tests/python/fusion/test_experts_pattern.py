@@ -18,6 +18,7 @@ from zoo.mixtures import (
     HIDDEN,
     LAYERS,
     WIDTH,
+    DenseExperts,
     Dispatcher,
     Experts,
     assert_agree_in_bf16,
@@ -284,7 +285,7 @@ OTHER_GEMMS = {
     "the gate second": ({"hidden": lambda s: F.silu(s.pre[:, HIDDEN:]) * s.pre[:, :HIDDEN]}, "first half"),
     "two limits": ({"hidden": lambda s: clamped(s, up_bounds=(-2.0, 2.0))}, "one limit"),
     "a gate that is clamped from below": ({"hidden": lambda s: clamped(s, (-1.0, 1.0))}, "one limit"),
-    "a clamp after the activation": ({"hidden": lambda s: gated(s.pre).clamp(max=1.0)}, "`clamp` comes between"),
+    "a clamp after the activation": ({"hidden": lambda s: gated(s.pre).clamp(max=99.0)}, "`clamp` comes between"),
     "weights between the GEMMs": ({"hidden": lambda s: gated(s.pre) * s.weights[s.order, None]}, "comes between"),
     "a value that is used elsewhere": (
         {"total": lambda s: s.unsorted.view(-1, s.top_k, WIDTH).sum(1) + s.hidden.float().mean()},
@@ -313,6 +314,38 @@ def test_other_gemms_run_as_written(name):
     assert not details and len(reasons) == LAYERS and all(phrase in each for each in reasons), reasons
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_experts_that_are_given_every_token_compute_only_the_chosen_ones(autocast, ops_left):
+    model, fused = pair(DenseExperts)
+
+    for length in (12, 7):
+        actual, expected = (step(each, length, autocast=autocast) for each in (fused, model))
+        (assert_agree_in_bf16 if autocast else assert_steps_agree)(actual, expected)
+
+    assert_wholly_fused(fused, "gated silu")
+    assert not ops_left & {"bmm", "repeat"}
+
+
+OTHER_DENSE = {
+    "scores that are not zero": {"fill": -3.0},
+    "an id twice": {"choose": lambda logits: (logits.topk(2).values, logits.topk(2).indices // 2)},
+    "copies in another order": {"copy": lambda x: x.repeat(1, EXPERTS).view(-1, WIDTH)},
+    "scores in another order": {"by_expert": lambda scores: scores},
+    "a bias": {"activate": lambda pre: gated(pre + 1)},
+    "an activation that is not zero at zero": {"activate": lambda pre: pre[..., :HIDDEN].sigmoid()},
+}
+
+
+@pytest.mark.parametrize("name", OTHER_DENSE)
+def test_other_batched_gemms_run_as_written(name):
+    model, fused = pair(lambda: DenseExperts(**OTHER_DENSE[name]))
+
+    assert_steps_agree(step(fused), step(model))
+
+    details, reasons = records(fused)
+    assert not details and len(reasons) == LAYERS and all("batched GEMMs" in each for each in reasons), reasons
+
+
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
 def test_transformers_other_implementations_name_the_one_that_is_fused(implementation):
     model, fused = pair(functools.partial(QWEN, implementation))
@@ -338,6 +371,7 @@ def test_a_device_on_which_the_op_is_no_gain_keeps_the_models_code(monkeypatch):
     [
         (functools.partial(GPT_OSS, _is_expert_parallel=True), "experts"),
         (lambda: Experts(**SPELLINGS["one_hot and index_add"]), "experts"),
+        (DenseExperts, "experts"),
         (lambda: Dispatcher(breaks=False), "sorted_experts"),
     ],
 )

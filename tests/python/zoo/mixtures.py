@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import math
 
 import torch
 import torch.nn.functional as F
@@ -95,6 +96,24 @@ class Dispatcher(nn.Module):
         if self.breaks:
             torch._dynamo.graph_break()
         return torch.zeros_like(x).scatter_add(0, tokens, self.inner(rows, counts))
+
+
+class DenseExperts(nn.Module):
+    """Every expert is given every token, times a score that is mostly zero, as in Llama 4."""
+
+    def __init__(self, **changes):
+        super().__init__()
+        self.up, self.down = stack(WIDTH, 2 * HIDDEN), stack(HIDDEN, WIDTH)
+        self.fill, self.activate, self.by_expert = -math.inf, gated, lambda scores: scores.t()
+        self.choose, self.copy = lambda logits: logits.topk(TOP_K), lambda x: x.repeat(EXPERTS, 1)
+        vars(self).update(changes)
+
+    def forward(self, x, ids, weights):
+        logits = x.new_zeros(len(x), EXPERTS).scatter(1, ids, weights.to(x.dtype))
+        values, chosen = self.choose(logits)
+        scores = torch.full_like(logits, self.fill).scatter_(1, chosen, values).sigmoid()
+        rows = self.copy(x) * self.by_expert(scores).reshape(-1, 1)
+        return torch.bmm(self.activate(torch.bmm(rows.view(EXPERTS, -1, WIDTH), self.up)), self.down).sum(0)
 
 
 def of_transformers(family, name, implementation="grouped_mm", **attributes):

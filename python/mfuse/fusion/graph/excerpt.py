@@ -216,7 +216,7 @@ class Excerpt:
         return None
 
     def _grouped_row(self, node: Node, call: Op, row: int, columns: range) -> Tensor:
-        (stack, is_transposed), dtype = routing_ops.stack_of(node), nodes.dtype(node)
+        stack, is_transposed = routing_ops.stack_of(call.weight, dtype := nodes.dtype(node))
         weights, expert = self._view(stack), int((self._whole(call.offs) <= row).sum())
         if expert == len(weights):  # no GEMM writes this row, so it has no value to be held to
             return torch.full((1, len(columns)), math.nan, device="cpu")

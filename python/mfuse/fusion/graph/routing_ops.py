@@ -1,4 +1,4 @@
-"""Spellings of the ops that only a layer of experts is made of: sorts, counts, scatters of rows and grouped GEMMs.
+"""Spellings of the ops that only a layer of experts is made of: sorts, counts, scatters and grouped GEMMs.
 
 They are kept apart from `spellings.py`, because every pass takes an op that is listed there to accept any strides, and
 to be as cheap out of place as in place. Neither holds for these.
@@ -20,9 +20,11 @@ _SCATTER = dict.fromkeys(("x", "dim", "index", "source"))
 _PARAMETERS: dict[str, dict[str, Any]] = {
     "sort": _SORT,
     "argsort": _SORT,
+    "topk": {"x": None, "k": None, "dim": -1, "largest": True, "sorted": True},
     "histc": {"x": None, "bins": 100, "min": 0, "max": 0},
     "one_hot": {"x": None, "num_classes": -1},
     "cumsum": dict.fromkeys(("x", "dim", "dtype")),
+    "scatter": _SCATTER,
     "index_copy": _SCATTER,
     "index_add": {**_SCATTER, "alpha": 1},
     "grouped_mm": dict.fromkeys(("x", "weight", "offs", "bias", "out_dtype")),
@@ -78,12 +80,12 @@ def scattered_rows(node: Node) -> tuple[Node, Node, Node] | None:
     return (call.x, call.index, source) if is_whole else None
 
 
-def stack_of(gemm: Node) -> tuple[Node, bool]:
-    """A grouped GEMM's weights before any transposition and cast, and whether they are [experts, inputs, outputs]."""
-    stack, is_transposed = read(gemm).weight, True
+def stack_of(weight: Node, dtype: torch.dtype) -> tuple[Node, bool]:
+    """A GEMM's weights before any transposition or cast to `dtype`, and whether they are [experts, inputs, outputs]."""
+    is_transposed = True
     while True:
-        if nodes.permutation(stack) == [0, 2, 1]:
+        if nodes.permutation(weight) == [0, 2, 1]:
             is_transposed = not is_transposed
-        elif not (nodes.is_cast(stack) and nodes.dtype(stack) == nodes.dtype(gemm)):
-            return stack, is_transposed
-        stack = op(stack).x
+        elif not (nodes.is_cast(weight) and nodes.dtype(weight) == dtype):
+            return weight, is_transposed
+        weight = op(weight).x

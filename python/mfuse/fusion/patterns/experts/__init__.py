@@ -1,4 +1,4 @@
-"""A layer of experts that is written with grouped GEMMs.
+"""A layer of experts that is written with grouped or batched GEMMs.
 
 A row is one token's visit to one expert. The proof has three parts, and none of them looks at a value:
 
@@ -7,10 +7,11 @@ A row is one token's visit to one expert. The proof has three parts, and none of
     routing.py     the rows are gathered in that order, put back, weighted, and summed for each token
 
 With all three, the layer becomes `ops.experts`. With only the first, the MLP becomes `ops.sorted_experts`, and what
-moves its rows runs as written. The router is never touched.
+moves its rows runs as written. dense.py proves the routing of batched GEMMs instead. The router is never touched.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,9 +23,11 @@ from mfuse._runtime import backend
 from mfuse.fusion.graph import nodes, routing_ops
 from mfuse.fusion.graph.nodes import value
 from mfuse.fusion.patterns.context import Context
-from mfuse.fusion.patterns.experts.layer import Layer, match_layer
+from mfuse.fusion.patterns.experts.dense import match_dense
+from mfuse.fusion.patterns.experts.layer import Layer, match_grouped
 from mfuse.fusion.patterns.experts.near_miss import WHY_UNFUSED, NearMiss
-from mfuse.fusion.patterns.experts.routing import Routing, match_routing
+from mfuse.fusion.patterns.experts.routing import match_routing
+from mfuse.fusion.patterns.experts.sorted_ids import SortedIds
 
 _FP32 = (
     "they ignore autocast and compute in fp32, at a 15th of bf16's rate on an H100, or half with TF32; keep their"
@@ -49,57 +52,74 @@ def _is_under_autocast(node: Node) -> bool:
     return states[-1]
 
 
-def _are_plain(operands: Iterable[Node], device: torch.device) -> bool:
-    return all(isinstance(each, _torch.fake.FakeTensor) and each.device == device for each in map(value, operands))
+def _check_plain(operands: Iterable[Node], down: Node) -> None:
+    for each in map(value, operands):
+        if not isinstance(each, _torch.fake.FakeTensor):
+            raise NearMiss(f"an operand is a {type(each).__name__}, and mfuse takes only plain tensors")
+        if each.device != value(down).device:
+            raise NearMiss(f"an operand is on {each.device}, and the experts are not")
 
 
-def _check_runnable(layer: Layer, down: Node) -> None:
-    device = value(down).device
-    if not _are_plain((layer.rows, layer.offsets, *layer.parameters.values()), device):
-        raise NearMiss("they take a tensor subclass, such as a DTensor; give them `to_local()` tensors")
+def _check_runnable(layer: Layer) -> None:
+    down = layer.gemms[-1]
+    _check_plain((layer.rows, *layer.parameters.values()), down)
     if layer.dtype == torch.float32 and _is_under_autocast(down):
         raise NearMiss(_FP32)
-    if not is_a_gain(device, layer.dtype):
+    if not is_a_gain(value(down).device, layer.dtype):
         raise NearMiss(f"mfuse's kernels are no faster for {layer.dtype} on this device")
 
 
-def _counts(context: Context, layer: Layer) -> Node:
-    call = routing_ops.read(layer.offsets)
-    if call.name == "cumsum" and routing_ops.is_index(call.x):
-        return call.x  # type: ignore[no-any-return]
-    return context.splice(layer.result, lambda ends: ends.diff(prepend=ends.new_zeros(1)), layer.offsets)  # type: ignore[no-any-return]
-
-
-def _replace(context: Context, layer: Layer, routing: Routing | None) -> None:
-    result = routing.result if routing else layer.result
-    x, *routed = (routing.x, routing.ids, routing.weights) if routing else (layer.rows, _counts(context, layer))
+def _replace(
+    context: Context, layer: Layer, result: Node, detail: str, compute: Callable[..., Tensor], inputs: Sequence[Node]
+) -> Node:
+    """`compute` takes the inputs, and then the op's keywords."""
     names, transposed, options = list(layer.parameters), layer.transposed, layer.activation._asdict()
-    top_k, dtype, out_dtype = routing and routing.top_k, layer.dtype, nodes.dtype(result)
-    site = context.site("experts", f"routing + {layer.detail}" if routing else layer.detail, *layer.gemms)
-    count = len(routed)
+    count, out_dtype, site = len(inputs), nodes.dtype(result), context.site("experts", detail, *layer.gemms)
 
-    def fused_experts(x: Tensor, *others: Tensor) -> Tensor:
-        given = zip(names, others[count:], strict=True)
-        arguments: dict[str, Any] = {name: each.mT if name in transposed else each for name, each in given} | options
-        # A grouped GEMM ignores autocast, which our ops would obey.
+    def fused_experts(*operands: Tensor) -> Tensor:
+        given = zip(names, operands[count:], strict=True)
+        parameters = {name: each.mT if name in transposed else each for name, each in given}
+        # The dtype is that of the model's GEMMs. A grouped one ignores autocast, which our ops would obey.
         with _torch.modes.without_autocast():
-            x = x.to(dtype)
-            if top_k is None:
-                out = ops.sorted_experts(x, others[0], **arguments)
-            else:
-                out = ops.experts(x, others[0].reshape(-1, top_k), others[1].reshape(-1, top_k), **arguments)
-        site.ran(backend.choose(x))
+            out = compute(*operands[:count], **parameters, **options)
+        site.ran(backend.choose(out))
         # The model's result is no view. A write to one would drop the hook that FSDP puts on a module's output.
         return _torch.aten.unsafe_view(out.to(out_dtype), out.shape)  # type: ignore[no-any-return]
 
     behind = nodes.reachable([result], lambda node: node.all_input_nodes if routing_ops.read(node).name else ())
-    operands = x, *routed, *layer.parameters.values()
-    fused = context.call(result, fused_experts, operands, value(result), {x: dtype}, module=site.module)
+    operands = *inputs, *layer.parameters.values()
+    fused = context.call(result, fused_experts, operands, value(result), module=site.module)
     context.replace_fused(result, fused)
     # Pruning stops at the ops that only `routing_ops` reads. Counts that the model also uses stay.
     for node in reversed(behind):
         if not _torch.fx.is_erased(node) and routing_ops.read(node).name:
             context.prune(node)
+    return fused
+
+
+def _fuse_routed(context: Context, layer: Layer, ids: SortedIds | None) -> None:
+    routing = match_routing(layer, ids)
+    inputs, top_k, dtype = (routing.x, routing.ids, routing.weights), routing.top_k, layer.dtype
+    _check_plain(inputs, layer.result)
+
+    def compute(x: Tensor, ids: Tensor, weights: Tensor, **keywords: Any) -> Tensor:
+        return ops.experts(x.to(dtype), ids.reshape(-1, top_k), weights.reshape(-1, top_k), **keywords)
+
+    fused = _replace(context, layer, routing.result, f"routing + {layer.detail}", compute, inputs)
+    fused.meta[nodes.CASTS][routing.x] = dtype
+
+
+def _fuse_sorted(context: Context, layer: Layer) -> None:
+    ends, dtype = routing_ops.read(layer.gemms[-1]).offs, layer.dtype
+    call = routing_ops.read(ends)
+    has_counts = call.name == "cumsum" and routing_ops.is_index(call.x)
+    counts = call.x if has_counts else context.splice(layer.result, lambda e: e.diff(prepend=e.new_zeros(1)), ends)
+
+    def compute(rows: Tensor, counts: Tensor, **keywords: Any) -> Tensor:
+        return ops.sorted_experts(rows.to(dtype), counts, **keywords)
+
+    fused = _replace(context, layer, layer.result, layer.detail, compute, (layer.rows, counts))
+    fused.meta[nodes.CASTS][layer.rows] = dtype
 
 
 def _is_sorted_here(rows: Node) -> bool:
@@ -108,19 +128,32 @@ def _is_sorted_here(rows: Node) -> bool:
     return any(nodes.name_of(node) in ("sort", "argsort") for node in behind)
 
 
-def _fuse(context: Context, down: Node) -> None:
-    layer, routing = match_layer(down), None
-    _check_runnable(layer, down)
+def _fuse_grouped(context: Context, down: Node) -> None:
+    layer, ids = match_grouped(down)
+    _check_runnable(layer)
     try:
-        routing = match_routing(layer)
-        if not _are_plain((routing.x, routing.ids, routing.weights), value(down).device):
-            raise NearMiss("the ids or the routing weights are on another device, or of a tensor subclass")
+        _fuse_routed(context, layer, ids)
     except NearMiss as miss:
-        routing = None
         if _is_sorted_here(layer.rows):
             reason = f"only its GEMMs and activation are fused, and its rows are moved as written: {miss}"
             context.skips.append((context.site("experts", "", *layer.gemms), reason))
-    _replace(context, layer, routing)
+        _fuse_sorted(context, layer)
+
+
+def _fuse_dense(context: Context, total: Node) -> None:
+    if (found := match_dense(total)) is None:
+        return
+    layer, inputs = found.layer, (found.x, found.ids, found.scores)
+    _check_runnable(layer)
+    _check_plain(inputs, total)
+    dtype = layer.dtype
+
+    def compute(x: Tensor, ids: Tensor, scores: Tensor, **keywords: Any) -> Tensor:
+        """Each scaled copy is a token with one expert."""
+        rows, ids = (x[:, None] * scores.gather(1, ids)[..., None]).to(dtype), ids[..., None]
+        return ops.experts(rows, ids, torch.ones_like(ids, dtype=dtype), **keywords).sum(1)
+
+    _replace(context, layer, total, f"routing + {layer.detail}", compute, inputs)
 
 
 def fuse_experts(context: Context) -> None:
@@ -128,6 +161,9 @@ def fuse_experts(context: Context) -> None:
     for node in context.each():
         if routing_ops.read(node).name == "grouped_mm":
             try:
-                _fuse(context, node)
+                _fuse_grouped(context, node)
             except NearMiss as miss:
                 node.meta[WHY_UNFUSED] = str(miss)
+    for total in context.each("sum"):
+        with contextlib.suppress(NearMiss):
+            _fuse_dense(context, total)

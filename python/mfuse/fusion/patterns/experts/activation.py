@@ -63,9 +63,9 @@ def _identify(found: Formula | None, is_gated: bool, tolerance: float) -> tuple[
 
 
 def _packing(gate: Factor, up: Factor | None) -> str | None:
-    width = int(nodes.shape(gate.gemm)[1])
+    width = int(nodes.shape(gate.gemm)[-1])
     if up is None or up.gemm is not gate.gemm:
-        if all(each.columns == range(nodes.shape(each.gemm)[1]) for each in (gate, up) if each):
+        if all(each.columns == range(nodes.shape(each.gemm)[-1]) for each in (gate, up) if each):
             return None
     elif up.bias is gate.bias and width % 2 == 0:
         if (gate.columns, up.columns) == (range(width // 2), range(width // 2, width)):

@@ -1,4 +1,4 @@
-"""Proves that grouped GEMMs form one MLP for each expert, on rows that are sorted already."""
+"""Proves that two or three GEMMs form one MLP for each expert."""
 
 from typing import Any, NamedTuple
 
@@ -18,13 +18,11 @@ _MAX_GEMMS = 3
 
 class Layer(NamedTuple):
     rows: Node
-    offsets: Node
-    ids: SortedIds | None  # if the offsets are known to count them
     parameters: dict[str, Node]  # by the op's keywords
     transposed: frozenset[str]  # those that are [experts, inputs, outputs]
     activation: Activation
     dtype: torch.dtype
-    gemms: list[Node]
+    gemms: list[Node]  # the down projection comes last
     result: Node
 
     @property
@@ -40,15 +38,6 @@ def keeps_values(node: Node, dtype: torch.dtype) -> bool:
     return op(node).name in COPIES or (nodes.is_cast(node) and not evaluate.is_lossier(nodes.dtype(node), dtype))
 
 
-def _is_plain_gemm(node: Node) -> bool:
-    """[rows, inputs] times [experts, inputs, outputs], all in one dtype."""
-    call = read(node)
-    if call.name != "grouped_mm" or call.bias is not None or not routing_ops.is_index(call.offs):
-        return False
-    is_alike = nodes.dtype(call.x) == nodes.dtype(call.weight) == nodes.dtype(node)
-    return is_alike and (nodes.rank(call.x), nodes.rank(call.weight)) == (2, 3)
-
-
 def _columns(node: Node) -> tuple[Node, range]:
     """The matrix that the node is cut from, which may be itself, and the columns."""
     if cut := nodes.column_range(node):
@@ -56,17 +45,40 @@ def _columns(node: Node) -> tuple[Node, range]:
     call = op(node)
     if call.name == "getitem" and isinstance(call.index, tuple) and len(node.all_input_nodes) == 1:
         *leading, last = call.index or (None,)
-        if leading in ([Ellipsis], [slice(None)]) and isinstance(last, slice) and nodes.rank(call.x) == 2:
-            return call.x, range(shape(call.x)[1])[last]
-    return node, range(shape(node)[1])
+        if leading in ([Ellipsis], [slice(None)] * (nodes.rank(call.x) - 1)) and isinstance(last, slice):
+            return call.x, range(shape(call.x)[-1])[last]
+    return node, range(shape(node)[-1])
 
 
-class _Reader:
-    """Reads backwards from one down projection."""
+def _why_not_taken(node: Node) -> str:
+    if nodes.FROZEN in node.meta:
+        return str(node.meta[nodes.FROZEN])
+    if op(node).name == "exposed":
+        return "a value between them is also returned"
+    if node.op == "placeholder":
+        return "a graph break, a parameter or another input comes between them"
+    return (
+        f"`{nodes.name_of(node)}` comes between them, where mfuse takes only a bias for each expert, a clamp and then"
+        " an activation"
+    )
 
-    def __init__(self, down: Node) -> None:
-        self.dtype, self.offsets = nodes.dtype(down), read(down).offs
-        self.ids = ids_counted_by(self.offsets, int(shape(read(down).weight)[0]))
+
+class Reader:
+    """Reads backwards from a down projection. Biases and masks are taken only if the rows' `ids` are known."""
+
+    def __init__(self, dtype: torch.dtype, ids: SortedIds | None = None) -> None:
+        self.dtype, self.ids = dtype, ids
+
+    def is_gemm(self, node: Node) -> bool:
+        """[rows, inputs] times [experts, inputs, outputs], all in one dtype."""
+        call = read(node)
+        if call.name != "grouped_mm" or call.bias is not None or not routing_ops.is_index(call.offs):
+            return False
+        is_alike = nodes.dtype(call.x) == nodes.dtype(call.weight) == nodes.dtype(node)
+        return is_alike and (nodes.rank(call.x), nodes.rank(call.weight)) == (2, 3)
+
+    def weight_of(self, gemm: Node) -> Any:
+        return read(gemm).weight
 
     def unchanged(self, node: Node, *, masks: bool = True) -> Node:
         """The earliest node with the same values in the rows of this rank's experts."""
@@ -79,13 +91,13 @@ class _Reader:
         node = self.unchanged(node)
         call = op(node)
         if call.name != "add":
-            return (node, None) if _is_plain_gemm(node) else None
+            return (node, None) if self.is_gemm(node) else None
         if self.ids is None or call.alpha != 1 or not all(map(nodes.is_float, (call.x, call.other))):
             return None
         # A bias that is added after a mask would give other ranks' rows a value.
         terms = [self.unchanged(each, masks=False) for each in (call.x, call.other)]
         for gemm, rows in (terms, terms[::-1]):
-            if _is_plain_gemm(gemm) and nodes.same_shape(shape(gemm), shape(rows)) and (bias := self.ids.bias_of(rows)):
+            if self.is_gemm(gemm) and nodes.same_shape(shape(gemm), shape(rows)) and (bias := self.ids.bias_of(rows)):
                 return gemm, bias
         return None
 
@@ -98,7 +110,7 @@ class _Reader:
             # As the clamp rounds them.
             bounds = [each and float(evaluate.probe(each).to(nodes.dtype(node))) for each in (call.min, call.max)]
             node = self.unchanged(call.x)
-        if nodes.rank(node) != 2 or not isinstance(shape(node)[1], int):
+        if nodes.rank(node) < 2 or not isinstance(shape(node)[-1], int):
             return None
         whole, columns = _columns(node)
         found = self.projection(whole)
@@ -123,62 +135,45 @@ class _Reader:
 
         return [node for node in nodes.reachable([hidden], sources) if node not in factors], factors
 
+    def layer(self, down: Node) -> Layer:
+        activation, gate, up = match_activation(*self.activation(read(down).x))
+        firsts = {"": gate} if up is None or activation.packing else {"": gate, "up_": up}
+        gemms = [each.gemm for each in firsts.values()]
+        if any(nodes.dtype(each) != self.dtype for each in gemms):
+            raise NearMiss("they have different dtypes")
+        rows, *other_rows = {self.unchanged(read(each).x) for each in gemms}
+        if other_rows:
+            raise NearMiss("the gate and `up` are computed from different rows")
+        if not nodes.same_shape(shape(rows)[:-1], shape(down)[:-1]):
+            raise NearMiss("they have different numbers of rows")
+        inner = nodes.reachable(gemms, lambda node: () if node is down else node.users)
+        if not set(inner) <= set(nodes.reachable([down], lambda node: () if node in gemms else node.all_input_nodes)):
+            raise NearMiss("a value between them is used elsewhere")
 
-def _why_not_taken(node: Node) -> str:
-    if nodes.FROZEN in node.meta:
-        return str(node.meta[nodes.FROZEN])
-    if op(node).name == "exposed":
-        return "a value between them is also returned"
-    if node.op == "placeholder":
-        return "a graph break, a parameter or another input comes between them"
-    return (
-        f"`{nodes.name_of(node)}` comes between them, where mfuse takes only a bias for each expert, a clamp and then"
-        " an activation"
-    )
+        result, down_bias = down, None
+        while (user := nodes.only_user(result)) and (found := self.projection(user)) and found[0] is down:
+            result, down_bias = user, found[1]
+        parameters, transposed = {}, set()
+        projections = {prefix: (each.gemm, each.bias) for prefix, each in firsts.items()} | {"down_": (down, down_bias)}
+        for prefix, (gemm, bias) in projections.items():
+            parameters[f"{prefix}weight"], is_transposed = routing_ops.stack_of(self.weight_of(gemm), self.dtype)
+            transposed |= {f"{prefix}weight"} if is_transposed else set()
+            parameters |= {} if bias is None else {f"{prefix}bias": bias}
+        return Layer(rows, parameters, frozenset(transposed), activation, self.dtype, [*gemms, down], result)
 
 
-def _match(down: Node) -> Layer:
-    if not _is_plain_gemm(down):
+def match_grouped(down: Node) -> tuple[Layer, SortedIds | None]:
+    """Also gives the ids, if the offsets are known to count them."""
+    call, reader = read(down), Reader(nodes.dtype(down))
+    if not reader.is_gemm(down):
         raise NearMiss("mfuse takes only [rows, inputs] times [experts, inputs, outputs], with offsets, in one dtype")
-    reader = _Reader(down)
-    activation, gate, up = match_activation(*reader.activation(read(down).x))
-    firsts = {"": gate} if up is None or activation.packing else {"": gate, "up_": up}
-    gemms = [each.gemm for each in firsts.values()]
-    if not all(nodes.same_value(read(each).offs, reader.offsets) for each in gemms):
-        raise NearMiss("they have different offsets")
-    if any(nodes.dtype(each) != reader.dtype for each in gemms):
-        raise NearMiss("they have different dtypes")
-    rows, *other_rows = {reader.unchanged(read(each).x) for each in gemms}
-    if other_rows:
-        raise NearMiss("the gate and `up` are computed from different rows")
-
-    result, down_bias = down, None
-    while (user := nodes.only_user(result)) and nodes.is_float(user) and (found := reader.projection(user)):
-        if found[0] is not down:
-            break
-        result, down_bias = user, found[1]
-    inner = nodes.reachable(gemms, lambda node: () if node is down else node.users)
-    if not set(inner) <= set(nodes.reachable([down], lambda node: () if node in gemms else node.all_input_nodes)):
-        raise NearMiss("a value between them is used elsewhere")
-
-    parameters, transposed = {}, set()
-    projections = {prefix: (each.gemm, each.bias) for prefix, each in firsts.items()} | {"down_": (down, down_bias)}
-    for prefix, (gemm, bias) in projections.items():
-        parameters[f"{prefix}weight"], is_transposed = routing_ops.stack_of(gemm)
-        transposed |= {f"{prefix}weight"} if is_transposed else set()
-        parameters |= {} if bias is None else {f"{prefix}bias": bias}
-    layout = parameters, frozenset(transposed)
-    return Layer(rows, reader.offsets, reader.ids, *layout, activation, reader.dtype, [*gemms, down], result)
-
-
-def match_layer(down: Node) -> Layer:
+    reader.ids = ids_counted_by(call.offs, int(shape(call.weight)[0]))
     try:
-        return _match(down)
+        layer = reader.layer(down)
     except NearMiss:
-        offsets = read(down).offs
-        count = sum(read(user).name == "grouped_mm" for user in offsets.users) if isinstance(offsets, Node) else 0
-        if count <= _MAX_GEMMS:
+        if (count := sum(map(reader.is_gemm, call.offs.users))) <= _MAX_GEMMS:
             raise
-        raise NearMiss(
-            f"there are {count} of them, as with LoRA on the experts, and mfuse takes two or three"
-        ) from None
+        raise NearMiss(f"there are {count}, as with LoRA on the experts, and mfuse takes two or three") from None
+    if not all(nodes.same_value(read(each).offs, call.offs) for each in layer.gemms):
+        raise NearMiss("they have different offsets")
+    return layer, reader.ids

@@ -143,16 +143,16 @@ class _Combine:
         return total, self.weights
 
 
-def match_routing(layer: Layer) -> Routing:
-    if layer.ids is None:
+def match_routing(layer: Layer, ids: SortedIds | None) -> Routing:
+    if ids is None:
         raise NearMiss("mfuse cannot show that the offsets count the ids; use `histc` or `one_hot`, and `cumsum`")
     x, index = gathered_rows(layer.rows) or (None, None)
     if x is None:
         raise NearMiss("the tokens are changed after they are gathered, as by routing weights before the experts")
     sort, top_k = _tokens(index)
-    if sort is None or not layer.ids.is_sorted_by(sort):
+    if sort is None or not ids.is_sorted_by(sort):
         raise NearMiss("the tokens are not gathered by a sort of the ids that the offsets count")
     if nodes.rank(x) != 2 or not nodes.equal(shape(x)[0] * top_k, shape(layer.rows)[0]):
         raise NearMiss("the tokens do not all have the same number of ids")
-    result, weights = _Combine(layer, layer.ids, sort, top_k, shape(x)[0]).result()
+    result, weights = _Combine(layer, ids, sort, top_k, shape(x)[0]).result()
     return Routing(x, read(sort).x, weights, top_k, result)
