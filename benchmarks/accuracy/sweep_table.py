@@ -34,7 +34,7 @@ gradients are not counted. The input is text, so vision and audio towers do not 
 - **All** is about the five counts before it.
 - **Checkpointed** repeats the comparison with transformers' activation checkpointing on, and gives the counts that
   change. It is empty if the model has no checkpointing.
-- **Experts** counts routed experts as fused only if their routing is too.
+- **Experts** counts as fused only with its routing.
 - **Reasons** are those that `explain` gives for the counts that fall short.
 
 | Model | Implementation | Attention | RoPE | Norms | Dense MLPs | Loss | All | Checkpointed | Experts | Reasons |

@@ -59,7 +59,7 @@ def _is_inverse(index: Node, sort: Node) -> bool:
 def _why_not_combined(node: Node) -> str:
     if nodes.FROZEN in node.meta:
         return str(node.meta[nodes.FROZEN])
-    return f"`{nodes.name_of(node)}` follows the experts, where mfuse takes only each token's weighted sum"
+    return f"`{nodes.name_of(node)}` follows the experts; mfuse takes only each token's weighted sum"
 
 
 @dataclass
