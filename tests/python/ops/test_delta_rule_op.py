@@ -20,7 +20,7 @@ import mfuse
 from delta_layers import modeling, use_our_rule
 from mfuse import ops
 from mfuse.ops.delta import rule as delta_rule
-from mfuse.ops.delta.scan import fast_scan
+from mfuse.ops.delta.chunked import FAST
 
 # Empty documents first, last and in a row; several in one chunk; one that is a whole chunk, and one over three.
 DOCUMENTS = [0, 1, 2, 0, 0, 61, 64, 3, 140, 1, 0]
@@ -371,11 +371,28 @@ def test_a_chunk_costs_two_ops_in_each_pass_and_the_host_reads_no_value():
         # Meta tensors have no values. For them, and for a dispatch mode, the operator would hide its ops.
         inputs = list(draw(Target("meta", runs_kernels=False), length, BF16, batch=1, states=3).values())
         with Observer() as observer:
-            outputs = delta_rule._run(fast_scan, *inputs, boundaries([1, 9, length - 10], "meta"), None, True, True)
+            outputs = delta_rule._run(FAST, *inputs, boundaries([1, 9, length - 10], "meta"), None, True, True)
             torch.autograd.grad(outputs, inputs, outputs)
         return sum(not op.is_view for op in observer.ops)
 
     assert count(7 * 64) - count(3 * 64) == 4 * 2 * 2
+
+
+def peak_bytes(rule, inputs):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        out, _ = rule(*inputs, use_qk_l2norm_in_kernel=True)
+        torch.autograd.grad(out, inputs, out.detach())
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    return max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+
+
+def test_both_passes_take_no_more_memory_than_those_of_transformers():
+    drawn = draw(Target("cpu", runs_kernels=False), 1024, BF16, batch=1, heads=(2, 2), sizes=(128, 128))
+    inputs = [drawn[name] for name in ("q", "k", "v", "g", "beta")]
+
+    theirs = peak_bytes(modeling("qwen3_5").torch_chunk_gated_delta_rule, inputs)
+
+    assert 0 < peak_bytes(ops.gated_delta_rule, inputs) <= theirs
 
 
 # In a model

@@ -1,1 +1,1 @@
-"""The gated delta rule: rule.py is the op, chunked.py its arithmetic, and scan.py the loop over chunks."""
+"""The gated delta rule: rule.py is the op, chunked.py its arithmetic, with scan.py and l2_norm.py."""

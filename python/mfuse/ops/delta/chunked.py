@@ -18,16 +18,27 @@ Tensors are [chunks or documents, batch, key heads, value heads of each or 1, ro
 
 import functools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mfuse.ops._layout import working_dtype
-from mfuse.ops.delta.scan import Scan
+from mfuse.ops.delta.l2_norm import fast_l2_norm, plain_l2_norm
+from mfuse.ops.delta.scan import Scan, fast_scan, plain_scan
 
 CHUNK = 64
-_L2_EPSILON = 1e-6  # as in fla and transformers
+
+
+class Parts(NamedTuple):
+    scan: Scan
+    l2_norm: Callable[[Tensor, float], Tensor]
+
+
+FAST = Parts(fast_scan, fast_l2_norm)  # only for first derivatives, in reverse mode
+PLAIN = Parts(plain_scan, plain_l2_norm)
 
 
 def _in_chunks(x: Tensor, chunks: int, key_heads: int, dtype: torch.dtype) -> Tensor:
@@ -46,7 +57,7 @@ def _decays(g: Tensor, boundaries: Tensor) -> tuple[Tensor, Tensor]:
     g = g.masked_fill(is_first[:tokens].view(-1, 1, 1, 1, CHUNK, 1), -math.inf)
     # Each span has its own sum. A difference of running sums loses its digits after a strong decay, or is inf - inf.
     spans = g.expand(*g.shape[:-1], CHUNK).tril(-1).cumsum(-2)
-    return g.cumsum(-2).exp(), spans.exp().tril()
+    return g.cumsum(-2).exp(), (spans + spans.new_full((CHUNK, CHUNK), -math.inf).triu(1)).exp()
 
 
 def _row(x: Tensor, token: Tensor) -> Tensor:
@@ -55,7 +66,7 @@ def _row(x: Tensor, token: Tensor) -> Tensor:
 
 
 def chunked_rule(
-    scan: Scan,
+    parts: Parts,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -70,10 +81,8 @@ def chunked_rule(
     """The output, and the final state or an empty tensor. Autocast must be off."""
     (batch, length, heads, v_dim), (key_heads, k_dim) = v.shape, k.shape[2:]
     out_dtype, dtype, chunks = q.dtype, working_dtype(q.dtype), max(1, -(-length // CHUNK))
-    q, k, v, g, beta = (_in_chunks(x, chunks, key_heads, dtype) for x in (q, k, v, g[..., None], beta[..., None]))
-    if normalize:
-        q, k = (x * (x.square().sum(-1, keepdim=True) + _L2_EPSILON).rsqrt() for x in (q, k))
-    q = q * (k_dim**-0.5 if scale is None else scale)
+    k, v, g, beta = (_in_chunks(x, chunks, key_heads, dtype) for x in (k, v, g[..., None], beta[..., None]))
+    k = parts.l2_norm(k, 1.0) if normalize else k
 
     boundaries = torch.arange(2, device=v.device) * length if cu_seqlens is None else cu_seqlens.long()
     first, last = boundaries[:-1].clamp(max=chunks * CHUNK - 1), (boundaries[1:] - 1).clamp(min=0)
@@ -90,15 +99,19 @@ def chunked_rule(
     # A solve reads only what is below the diagonal. An explicit inverse would lose a digit where keys repeat.
     solve = functools.partial(torch.linalg.solve_triangular, upper=False, unitriangular=True)
     system = beta * within * (k @ k.mT)
-    to_state = solve(system, k.mT * within[..., -1:, :], left=False) * beta.mT
-    erase, write = to_state @ (carried * k), to_state @ v
+    to_state = solve(system, k.mT * within[..., -1:, :], left=False)
+    erased_k, v = beta * carried * k, beta * v
+    erase, write = to_state @ erased_k, to_state @ v
     if initial is not None:
         write = write.index_add(0, entry, entered[..., -1:, :] * initial)
-    states = scan(*(x.flatten(1, 3) for x in (carried[..., -1:, :], erase, write))).view(write.shape)
+    states = parts.scan(*(x.flatten(1, 3) for x in (carried[..., -1:, :], erase, write))).view(write.shape)
     del to_state, erase, write
 
-    updates = solve(system, beta * (v - carried * (k @ states)))
-    out = carried * (q @ states) + (within * (q @ k.mT)) @ updates
+    updates = solve(system, v - erased_k @ states)
+    # Only now, so that the backward pass is through with q before the scan's, where its memory peaks.
+    q, scale = _in_chunks(q, chunks, key_heads, dtype), k_dim**-0.5 if scale is None else scale
+    q = parts.l2_norm(q, scale) if normalize else q * scale
+    out = (carried * q) @ states + (within * (q @ k.mT)) @ updates
     if initial is not None:
         out = out.index_add(0, entry, entered * (q[entry] @ initial))
     out = out.to(out_dtype).permute(1, 0, 4, 2, 3, 5).reshape(batch, chunks * CHUNK, heads, v_dim)

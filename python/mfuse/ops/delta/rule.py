@@ -4,6 +4,7 @@ The forward pass keeps only its inputs. The backward pass runs it again, under a
 """
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -13,8 +14,7 @@ from mfuse import _torch
 from mfuse.ops import _checks
 from mfuse.ops._autograd import gradients_by_rerun, has_address
 from mfuse.ops._layout import without_autocast, working_dtype
-from mfuse.ops.delta.chunked import chunked_rule
-from mfuse.ops.delta.scan import Scan, fast_scan, plain_scan
+from mfuse.ops.delta.chunked import FAST, PLAIN, Parts, chunked_rule
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial, Tensor? cu_seqlens, float? scale, "
@@ -23,13 +23,13 @@ _INPUTS = (
 _LEARNED = 6  # the leading inputs, which can have gradients
 
 
-def _run(scan: Scan, *inputs: Any) -> tuple[Tensor, Tensor]:
+def _run(parts: Parts, *inputs: Any) -> tuple[Tensor, Tensor]:
     q, cu_seqlens = inputs[0], inputs[_LEARNED]
     if cu_seqlens is not None:
         _check_boundaries(cu_seqlens, q.shape[1])
         inputs = *inputs[:_LEARNED], cu_seqlens.to(q.device, non_blocking=q.is_cuda), *inputs[_LEARNED + 1 :]
     with without_autocast(q):
-        return chunked_rule(scan, *inputs)
+        return chunked_rule(parts, *inputs)
 
 
 def _check_boundaries(cu_seqlens: Tensor, length: int) -> None:
@@ -41,12 +41,12 @@ def _check_boundaries(cu_seqlens: Tensor, length: int) -> None:
         raise ValueError(message)
 
 
-_plain = functools.partial(_run, plain_scan)
+_plain = functools.partial(_run, PLAIN)
 
 
 @torch.library.custom_op("mfuse::gated_delta_rule", mutates_args=(), schema=f"({_INPUTS}) -> (Tensor, Tensor)")
 def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
-    out, final = _run(fast_scan, *inputs)
+    out, final = _run(FAST, *inputs)
     return out.detach(), final.detach()  # as views, they could not be changed in place
 
 
@@ -64,11 +64,16 @@ def _fake_forward(*inputs: Any) -> tuple[Tensor, Tensor]:
 )
 def _backward(out_grad: Tensor | None, final_grad: Tensor | None, wanted: list[bool], *inputs: Any) -> list[Tensor]:
     """The gradients that are `wanted`."""
-    with torch.inference_mode(False):  # which turns autograd back on inside an operator
-        detached = [each.detach() if isinstance(each, Tensor) else each for each in inputs]
-        with torch.no_grad():
-            grads = gradients_by_rerun(functools.partial(_run, fast_scan), detached, wanted, (out_grad, final_grad))
-    return [grad.contiguous() for grad in grads if grad is not None]
+    with torch.inference_mode(False), torch.enable_grad():  # the first turns autograd back on inside an operator
+        pairs = zip(inputs, wanted, strict=True)
+        detached = [x.detach().requires_grad_(is_wanted) if isinstance(x, Tensor) else x for x, is_wanted in pairs]
+        ends = zip(_run(FAST, *detached), (out_grad, final_grad), strict=True)
+        used = [(end, grad) for end, grad in ends if grad is not None and end.requires_grad]
+        results, result_grads = zip(*used, strict=True)
+        # The graph is not retained, so each intermediate is freed as soon as the pass is through with it.
+        with without_autocast(inputs[0]):
+            grads = torch.autograd.grad(results, list(itertools.compress(detached, wanted)), result_grads)
+    return [grad.contiguous() for grad in grads]
 
 
 @_backward.register_fake
@@ -89,9 +94,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _differentiate(ctx: Any, out_grad: Tensor | None, final_grad: Tensor | None) -> tuple[Tensor | None, ...]:
     inputs, wanted = (*ctx.saved_tensors, *ctx.options), list(ctx.needs_input_grad)
-    if out_grad is None and final_grad is None:
-        return (None,) * len(inputs)
     wanted[0] &= out_grad is not None  # the state does not depend on q
+    final_grad = final_grad if inputs[-1] else None  # else it is that of an empty tensor
+    if not any(wanted) or (out_grad is None and final_grad is None):
+        return (None,) * len(inputs)
     # The tensors with which torch.compile traces have no address either, but are of other types.
     is_batched = any(type(grad) is Tensor and grad.numel() and not has_address(grad) for grad in (out_grad, final_grad))
     if torch.is_grad_enabled() or is_batched or _is_transformed():

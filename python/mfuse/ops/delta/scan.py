@@ -45,7 +45,8 @@ class _Scan(torch.autograd.Function):
         write_grad = torch.cat((states_grad[1:], torch.zeros_like(states_grad[:1])))
         _accumulate(write_grad, decay, erase.mT, -1)
         transition_grad = write_grad @ states.mT
-        return transition_grad.diagonal(0, -2, -1).sum(-1).view_as(decay), -transition_grad, write_grad
+        decay_grad = transition_grad.diagonal(0, -2, -1).sum(-1).view_as(decay)
+        return decay_grad, transition_grad.neg_(), write_grad
 
 
 fast_scan: Scan = _Scan.apply  # only for first derivatives, in reverse mode
