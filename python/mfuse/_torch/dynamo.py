@@ -80,6 +80,12 @@ def is_mark(attribute: str) -> bool:
     return attribute.startswith("_torchdynamo")
 
 
+def is_wrapper(function: object) -> bool:
+    """One that `torch.compile` or `torch.compiler.disable` has made. `functools.wraps` would copy their marks."""
+    is_dynamos = isinstance(function, FunctionType) and str(function.__globals__.get("__name__")).startswith(HOME)
+    return is_dynamos and hasattr(function, "__wrapped__")
+
+
 def is_compiled_function(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 

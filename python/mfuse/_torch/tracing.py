@@ -10,7 +10,7 @@ import random
 import re
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -86,6 +86,9 @@ class Observer(Protocol):
 
     def has_loaded(self, code: types.CodeType, package: str, name: str, kind: Callable[[], type | None]) -> None:
         """A global, a closure's variable or an attribute, with a way to ask for the type of its value."""
+
+    def has_read_global(self, space: Mapping[str, Any], name: str) -> None:
+        """If Dynamo has met its object before, among the locals, it guards only that other way there."""
 
     def calls(self, package: str, function: Any, call: "TracedCall") -> None:
         """It may leave the call alone."""
@@ -180,7 +183,7 @@ def other_threads_draws_kept() -> Iterator[None]:
             _setstate_unless_dynamos(None)
 
 
-def _field(variable: Any, *names: str) -> Any:
+def field_of(variable: Any, *names: str) -> Any:
     """Its properties are left alone: they compute."""
     for name in names:
         found = inspect.getattr_static(variable, name, UNKNOWN)
@@ -191,13 +194,15 @@ def _field(variable: Any, *names: str) -> Any:
     return UNKNOWN
 
 
-def _object_of(variable: Any) -> Any:
+def object_of(variable: Any) -> Any:
     """It must not make Dynamo look at an object that the code only passes on: that would add guards."""
     if _found(_LAZY) in type(variable).__mro__:
-        return _object_of(variable.unwrap()) if variable.is_realized() else _field(_field(variable, "_cache"), "value")
+        return (
+            object_of(variable.unwrap()) if variable.is_realized() else field_of(field_of(variable, "_cache"), "value")
+        )
     if type(variable) is _found(_GENERATOR):
         return random.Random
-    return _field(variable, "wrapper_obj", "value", "fn", "fn_cls")
+    return field_of(variable, "wrapper_obj", "value", "fn", "fn_cls")
 
 
 def _type_of(variable: Any, value: Any) -> type | None:
@@ -222,9 +227,14 @@ class TracedCall:
         self.is_done = False
 
     @property
+    def parts(self) -> tuple[Any, Any, Any, Any]:
+        """Dynamo's own objects: the translator, the function, and its positional and keyword arguments."""
+        return self._translator, self._function, self._args, self._kwargs
+
+    @property
     def receiver(self) -> Any:
         """The object whose method is called."""
-        return _object_of(_field(self._function, "obj", "im_self"))
+        return object_of(field_of(self._function, "obj", "im_self"))
 
     @property
     def graph(self) -> Any:
@@ -234,13 +244,13 @@ class TracedCall:
     @property
     def method_name(self) -> Any:
         """For a tensor's method."""
-        return _field(self._function, "name", "method_name")
+        return field_of(self._function, "name", "method_name")
 
     @property
     def repeats_a_tensor(self) -> bool:
         """One that takes a gradient."""
         given = [each.realize() for each in (*self._args, *self._kwargs.values())]
-        nodes = [each.as_proxy().node for each in given if _is_a_tensor(each) and each.requires_grad]
+        nodes = [each.as_proxy().node for each in given if is_a_tensor(each) and each.requires_grad]
         return len(set(nodes)) < len(nodes)
 
     def constant_arguments(self) -> tuple[list[Any], dict[str, Any]] | None:
@@ -273,16 +283,16 @@ class TracedCall:
             _guard_function(self._translator, source)
 
 
-def _is_a_tensor(variable: Any) -> bool:
+def is_a_tensor(variable: Any) -> bool:
     if _found(_LAZY) in type(variable).__mro__:
-        return variable.is_realized() and _is_a_tensor(variable.unwrap())
+        return variable.is_realized() and is_a_tensor(variable.unwrap())
     return _found(_TENSOR) in type(variable).__mro__
 
 
 def _guard_method(translator: Any, owner: Any, name: str) -> None:
     """Dynamo forgets where a bound method came from, if an instance holds it as an attribute."""
     with contextlib.suppress(AttributeError):
-        held = object.__getattribute__(_object_of(owner), "__dict__").get(name)
+        held = object.__getattribute__(object_of(owner), "__dict__").get(name)
         if type(held) is types.MethodType and owner.source is not None:
             _guard_function(translator, _found(_ATTRIBUTE)(owner.source, name))
 
@@ -352,15 +362,17 @@ def observed(code: types.CodeType, observer: Observer) -> Iterator[None]:
             return theirs(translator)
         operands = translator.stack[-2:]
         goes_on = theirs(translator)
-        top = [_object_of(each) for each in translator.stack[-2:]]
+        top = [object_of(each) for each in translator.stack[-2:]]
         instruction = translator.current_instruction
         if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             name, owner = instruction.argval, operands[-1]
             _guard_method(translator, owner, name)
             with _as_graph_break():
-                observer.has_read(translator.f_code, _package(translator), _object_of(owner), name, top[-1])
-        elif instruction.opname == "IS_OP" and all(map(_is_a_tensor, operands)):
+                observer.has_read(translator.f_code, _package(translator), object_of(owner), name, top[-1])
+        elif instruction.opname == "IS_OP" and all(map(is_a_tensor, operands)):
             changes.callback(_found(_PATCHER)(skip_no_tensor_aliasing_guards_on_parameters=False)())  # as for tied ones
+        elif instruction.opname == "LOAD_GLOBAL":
+            observer.has_read_global(translator.f_globals, instruction.argval)
         if instruction.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF"):
             with _as_graph_break():
                 kind = functools.partial(_type_of, translator.stack[-1], top[-1])
@@ -372,7 +384,7 @@ def observed(code: types.CodeType, observer: Observer) -> Iterator[None]:
         call = TracedCall(translator, theirs, function.realize(), args, kwargs)
         if is_ours(translator.output):
             with _as_graph_break():
-                observer.calls(_package(translator), _object_of(function), call)
+                observer.calls(_package(translator), object_of(function), call)
         if not call.is_done:
             theirs(translator, function, args, kwargs)
 

@@ -4,6 +4,7 @@
     install/        chooses the modules, and sets a `forward` on each
     forward.py      that `forward`. Users' pickles name its classes, so they must stay in this module
     capture/        at a module's first call, Dynamo turns it into FX graphs
+    delta_rule/     proves that a function is the gated delta rule, so that its loop is one node of a graph
     rewrite.py      takes each graph through the next four packages:
     graph/            brings it into a normal form
     patterns/         swaps in fused ops

@@ -25,6 +25,7 @@ from mfuse.fusion.graph.grouped_mm import restore_grouped_mm
 from mfuse.fusion.graph.normalize import normalize
 from mfuse.fusion.patterns.attention import fuse_attention
 from mfuse.fusion.patterns.context import Context, Surroundings
+from mfuse.fusion.patterns.delta_rule import fuse_delta_rules
 from mfuse.fusion.patterns.feed_forward import fuse_feed_forwards
 from mfuse.fusion.patterns.linear import fuse_projections
 from mfuse.fusion.patterns.lm_head import fuse_lm_heads
@@ -44,6 +45,7 @@ from mfuse.fusion.replay.trials import computes_on_cpu, dry_run
 # Consumers come before producers, so that each op knows the dtype in which its result is wanted.
 PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
     ("loss", fuse_lm_heads),
+    ("linear-attention", fuse_delta_rules),
     ("attention", refine_sdpa_calls),
     ("attention", fuse_attention),
     ("softmax", fuse_softmaxes),
@@ -57,7 +59,8 @@ PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
     ("mlp", fuse_projections),
     ("mlp", report_unfused),
 )
-_WITHOUT_KERNELS = (("attention", fuse_attention),)  # written-out attention still gains from SDPA
+# Written-out attention still gains from SDPA, and the delta rule's op runs on PyTorch's kernels.
+_WITHOUT_KERNELS = (("linear-attention", fuse_delta_rules), ("attention", fuse_attention))
 _EXPOSED = "it returns a tensor that it also goes on to use"
 _KIND_OF_OP = {"softmax": "softmax", "layer_norm": "norm", "rms_norm": "norm", "gelu": "mlp", "silu": "mlp"}
 

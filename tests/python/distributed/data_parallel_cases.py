@@ -31,6 +31,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+import delta_models
 import mfuse
 from zoo.records import kinds_within
 
@@ -180,6 +181,24 @@ def fsdp2_from_the_meta_device_in_bf16_with_checkpointing(rank):
         return model
 
     compare(rank, lambda: decoder("meta", tied=True), wrap, backward_in_model(rank), fuse_first=True, tolerance=BF16)
+
+
+def fsdp2_with_a_delta_rule_and_checkpointing(rank):
+    def sharded(model):
+        for index, block in enumerate(model.blocks):
+            model.blocks[index] = fully_shard(checkpoint_wrapper(block), mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    def backward(model, step):
+        x = torch.randn(2, 20 + step, delta_models.WIDTH, generator=torch.Generator().manual_seed(step + rank.index))
+        loss = model(x.to(rank.device)).square().mean()
+        loss.backward()
+        return loss
+
+    mesh = rank.mesh()
+    plain, model = (sharded(prepare(delta_models.Model().to(rank.device))) for prepare in (lambda x: x, mfuse.fuse))
+    assert_histories_agree(*(train(each, optimizer_for(each, False), backward) for each in (model, plain)))
+    assert [each.kind for each in mfuse.explain(model).fused].count("linear-attention") == len(model.blocks)
 
 
 def _units_inside_a_block(rank, wrap):

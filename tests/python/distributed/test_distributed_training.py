@@ -27,6 +27,7 @@ FSDP2 = [
     data.fsdp2_with_the_head_apart,
     data.fsdp2_from_the_meta_device_in_bf16_with_checkpointing,
     data.fsdp2_units_inside_a_block,
+    data.fsdp2_with_a_delta_rule_and_checkpointing,
 ]
 TENSOR = [model.tensor_parallel_with_ranks_that_act_differently, model.vocabulary_parallel_loss_options]
 ATTENTION = [model.our_attention_on_shards_of_the_heads_or_of_the_batch]

@@ -10,6 +10,7 @@ scores does, or a norm of rows with a large mean. Only a difference well beyond 
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -81,9 +82,20 @@ class _Comparison(NamedTuple):
             return
         with torch.no_grad(), _torch.modes.without_autocast(), _inconclusive_on_failure(self.source):
             error, allowed = self._gap(got, dict(zip([*self.operands, *self.sizes], given, strict=True)))
-            log.show("graph", f"the check at {self.source}", lambda: f"off by {error:.2g}, {allowed:.2g} is allowed")
-            if error > allowed:
-                raise Mismatch(f"on a first call, a fused op differed from the model's own code at {self.source}")
+            _judge(error, allowed, self.source)
+
+
+def _compare_by(gap: Callable[..., tuple[float, float, float]], source: str, *given: Any) -> None:
+    """For an op that stands for one opaque call. `gap` gives the error, one rounding, and what a rounding may do."""
+    with torch.no_grad(), _torch.modes.without_autocast(), _inconclusive_on_failure(source):
+        error, rounding, amplified = gap(*given)
+        _judge(error, _ROUNDINGS * (rounding + amplified), source)
+
+
+def _judge(error: float, allowed: float, source: str) -> None:
+    log.show("graph", f"the check at {source}", lambda: f"off by {error:.2g}, {allowed:.2g} is allowed")
+    if error > allowed:
+        raise Mismatch(f"on a first call, a fused op differed from the model's own code at {source}")
 
 
 @contextlib.contextmanager
@@ -157,7 +169,10 @@ def _comparing_graph(context: Context) -> fx.Graph | None:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].target = node.meta.get(nodes.WITHOUT_DROPOUT, node.target)
             copies[node].meta.clear()
-        if node in context.matched and (found := _comparison(context, node, known)):
+        if nodes.GAP in node.meta:
+            compare = functools.partial(_compare_by, *node.meta[nodes.GAP])
+            last = graph.call_function(as_target(compare), (copies[node], *copies[node].args))
+        elif node in context.matched and (found := _comparison(context, node, known)):
             given = (copies[known[each]] for each in (*found.operands, *found.sizes))
             last = graph.call_function(as_target(found.compare), (copies[node], *given))
         # What is only returned, as attention's probabilities are, may be computed on demand.

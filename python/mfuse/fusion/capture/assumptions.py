@@ -43,6 +43,7 @@ class TraceAssumptions:
     def __init__(self) -> None:
         self._classes: dict[int, Mapping[str, Any]] = {}  # their attributes, by the class's id
         self._modules: dict[int, Mapping[str, Any]] = {}
+        self._globals: dict[tuple[int, str], tuple[Mapping[str, Any], str, Any]] = {}
         self._names = {"forward", "__call__", "__getattr__", "__getattribute__"}
         self._traced: set[types.CodeType] = set()
         self._calls: list[tuple[Callable[[], Any], Any]] = []
@@ -68,6 +69,9 @@ class TraceAssumptions:
             if id(each) not in self._classes and _can_change(each):
                 self._classes[id(each)] = vars(each)
 
+    def add_global(self, space: Mapping[str, Any], name: str) -> None:
+        self._globals[id(space), name] = space, name, space[name]
+
     def add_call(self, call: Callable[[], Any], result: Any) -> None:
         self._calls.append((call, result))
 
@@ -80,6 +84,7 @@ class TraceAssumptions:
             for name, value in space.items()
             if name in self._names and name != "__dict__" and not hasattr(type(value), "__array__")
         ]
+        found += self._globals.values()
         self._owners, self._keys = [space for space, _, _ in found], [name for _, name, _ in found]
         self._values = [_remembered(value) for _, _, value in found]
         inner = map(_function_in, self._values)

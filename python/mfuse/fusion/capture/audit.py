@@ -14,6 +14,8 @@ changes such a function's inputs, or takes None      breaks the graph
 gives such a function one tensor twice               breaks the graph: torch 2.11 would keep one of its gradients
 puts a hook on a tensor                              breaks the graph: a traced hook sees the forward pass's state
 asks whether it is being compiled                    is told no, as without mfuse, unless it is a library's
+calls what may be the gated delta rule               becomes one node, if it is proved to be (delta_rule/)
+asks whether it is being exported                    is told no, where torch 2.11 would say yes
 asks whether gradients are on                        is noted: its passes may then have different graphs
 """
 
@@ -25,7 +27,7 @@ import random
 import re
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +37,7 @@ from mfuse import _torch
 from mfuse._torch.tracing import UNKNOWN, Frame, TracedCall, Untraceable
 from mfuse.fusion.capture import exception_handlers
 from mfuse.fusion.capture.assumptions import TraceAssumptions, is_literal
+from mfuse.fusion.delta_rule.recognition import DeltaRules
 from mfuse.fusion.explain.source_lines import is_installed
 from mfuse.fusion.graph import function_bodies
 
@@ -76,8 +79,10 @@ def _is_a_generator(value: Any) -> bool:
 
 
 class Audit:
-    def __init__(self, module: nn.Module, *, breaks_at_functions: bool) -> None:
-        self._descendants = set(map(id, module.modules()))  # whose hooks `observers.py` looks for
+    def __init__(self, module: nn.Module, delta_rules: DeltaRules, *, breaks_at_functions: bool) -> None:
+        # Their paths. `observers.py` looks for their hooks.
+        self._descendants = {id(each): path for path, each in module.named_modules()}
+        self._delta_rules = delta_rules
         self._breaks_at_functions = breaks_at_functions
         self.starts()
 
@@ -115,6 +120,11 @@ class Audit:
             return
         if issubclass(found, dict | list | set) or _is_reassigned(code, name):
             raise Untraceable(_STATE_IN_BACKWARD.format(name))
+
+    def has_read_global(self, space: Mapping[str, Any], name: str) -> None:
+        # Hugging Face's `kernels` makes a module of a function, and a layer's forward holds that too.
+        if issubclass(type(space.get(name)), nn.Module):
+            self.assumptions.add_global(space, name)
 
     def _add_variables(self, names: Sequence[Any]) -> None:
         for variable in {name for name in names if type(name) is str} - self._variables:
@@ -155,6 +165,11 @@ class Audit:
             call.guard_hooks(is_a_descendant=id(function) in self._descendants)
         if self._is_in_backward and package != "torch" and any(function is each for each in _GRAD_MODES):
             raise Untraceable(_GRAD_MODE_IN_BACKWARD)
+        if not self.is_in_function and self._delta_rules.take(call, self._descendants):
+            return
+        if function is torch.compiler.is_exporting:
+            call.give(False)
+            return
         is_within_a_library = package in _TRACEABLE_PACKAGES and _package_of(function) in _TRACEABLE_PACKAGES
         if is_within_a_library and not _is_about_process_groups(function):
             return

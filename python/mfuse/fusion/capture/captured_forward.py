@@ -177,6 +177,15 @@ class CapturedForward:
                 sizes_change=sizes_change,
             )
             capture = self._model.captures.setdefault(key, capture)  # another thread may have been quicker
+        try:
+            result = self._whole_or_in_pieces(capture, call, follow)
+        except NotWorthCapturing:
+            capture.delta_rules.report(self._scope, call.kwargs)
+            raise
+        capture.delta_rules.report(self._scope, call.kwargs)
+        return result
+
+    def _whole_or_in_pieces(self, capture: Capture, call: Call, follow: Follow) -> Any:
         self._scope.note_capture(True)
         found = capture.first_break
         try:

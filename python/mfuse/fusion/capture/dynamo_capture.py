@@ -23,6 +23,7 @@ from mfuse.fusion.capture.assumptions import TraceAssumptions
 from mfuse.fusion.capture.audit import Audit
 from mfuse.fusion.capture.recompiles import CaptureHistory, Loops, NotWorthCapturing
 from mfuse.fusion.checkpointing.non_reentrant import NO_GRAPHS, graphs_of_call, hooks_put_aside
+from mfuse.fusion.delta_rule.recognition import DeltaRules
 from mfuse.fusion.explain.report import GraphBreak
 from mfuse.fusion.explain.source_lines import source_line
 from mfuse.fusion.graph import nodes, tensor_parallel
@@ -164,6 +165,7 @@ class Capture:
         self.first_break: GraphBreak | None = None
         self.refusal: NotWorthCapturing | None = None  # once there is one, no layer gets another graph
         self.assumptions: list[TraceAssumptions] = []  # of each graph
+        self.delta_rules = DeltaRules()
         self.is_tried_with_gradients = False
         self.breaks_at_functions = False  # so that its pieces are the same with and without gradients
         name = f"mfuse_capture_{next(_serial)}"
@@ -250,7 +252,9 @@ class CaptureAttempt:
             stack.enter_context(_torch.tracing.refusing_breaks(self._is_whole))
             stack.enter_context(_without_dynamos_own_warning())
             audit = self._audit = Audit(
-                self.call.module, breaks_at_functions=self._capture.breaks_at_functions and not self._is_whole
+                self.call.module,
+                self._capture.delta_rules,
+                breaks_at_functions=self._capture.breaks_at_functions and not self._is_whole,
             )
             with _torch.tracing.observed(code, audit):
                 frame = compile_()

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 import string
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -76,6 +77,13 @@ def _open_einsum(editor: Editor, node: Node) -> None:
     letters = dict(zip(names, string.ascii_letters, strict=False))
     equation = re.sub(r"\w+", lambda name: letters[name[0]], pattern.replace("…", "...")).replace(" ", "")
     editor.respell(node, functools.partial(torch.einsum, equation), *operands)
+
+
+def name_in_einops(function: Any) -> str | None:
+    """The kind of op: "einsum", or "rearrange" for those that only move values."""
+    home = function.__globals__.get("__name__") if type(function) is FunctionType else None
+    kinds = {"rearrange": "rearrange", "repeat": "rearrange", "einsum": "einsum"}
+    return kinds.get(function.__name__) if home == "einops.einops" else None
 
 
 def expand_einops(editor: Editor) -> None:

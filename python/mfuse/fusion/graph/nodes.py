@@ -22,6 +22,7 @@ SAVES = "mfuse_saves"  # in a fused node's meta: inputs that it keeps for the ba
 PLAIN_FORM = "mfuse_plain_form"  # in a fused node's meta: a `PlainForm`, if Inductor may take the op over
 USER_COMPILED = "mfuse_user_compiled"  # in a node's meta: its author had it compiled
 WITHOUT_DROPOUT = "mfuse_without_dropout"  # in the meta of a fused node with one dropout: a target that drops nothing
+GAP = "mfuse_gap"  # in a fused node's meta: its own measure for the first call's check, and its source
 NEGLIGIBLE_P = 1e-12  # for such a target: it drops nothing, and unlike 0 keeps attention on the same kernel
 _NATIVE_HOMES = ("torch", "_operator", "operator", "math", "builtins")
 

@@ -74,6 +74,8 @@ def _substitute(node: Node, replacement: Any, users: list[Node]) -> None:
 
 
 def _drop_no_ops(editor: Editor) -> None:
+    for node in list(editor.graph.find_nodes(op="call_function", target=_torch.fx.log_usage)):
+        editor.graph.erase_node(node)  # as from `ACT2FN[name](x)`; it would rule out a replay
     for node in editor.each("to"):
         source = op(node).x
         keeps_dtype = value(source) is value(node) or (nodes.is_cast(node) and nodes.dtype(source) == nodes.dtype(node))

@@ -19,7 +19,7 @@ class _L2Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: float) -> Tensor:
         factor = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() + L2_EPSILON).rsqrt() * scale
-        out = x * factor
+        out: Tensor = x * factor
         ctx.save_for_backward(out, factor)
         ctx.inverse_square = scale**-2 if scale else 0.0
         return out

@@ -1,0 +1,229 @@
+"""Looks at each call that Dynamo is about to trace, and makes one node of a call of the gated delta rule."""
+
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
+
+from mfuse import _torch
+from mfuse._runtime import exception_origin
+from mfuse._torch.opaque_calls import PythonCall
+from mfuse._torch.tracing import TracedCall
+from mfuse.fusion.capture.assumptions import is_literal
+from mfuse.fusion.delta_rule import packing
+from mfuse.fusion.delta_rule.interpreter import Unread
+from mfuse.fusion.delta_rule.proof import Operand, prove
+from mfuse.fusion.delta_rule.reads import Reads
+from mfuse.fusion.delta_rule.refusal import Unproved
+from mfuse.fusion.delta_rule.swap import KIND, SWAP, Arguments, Options, Results, Swap, TensorAt, as_written
+from mfuse.fusion.explain.fusion_log import Scope, Site
+from mfuse.fusion.explain.source_lines import source_line
+from mfuse.integrations import _fla
+from mfuse.ops._layout import working_dtype
+from mfuse.ops.delta.rule import gated_delta_rule
+
+_OPERANDS = 5  # q, k, v, g and beta
+_ADVICE = "If the change can be made to its operands, call mfuse.ops.gated_delta_rule"
+
+
+class _Candidate(NamedTuple):
+    """A call whose first tensors have the shapes of q, k, v, g and beta."""
+
+    function: Any  # under any wrappers of Dynamo's or fla's
+    tensors: list[Tensor]  # fake, in the order of the function's parameters
+    shapes: list[tuple[int, ...]]
+    values: list[Any]  # what the trace has for each tensor
+    slots: list[Any]  # each one's position or keyword in the call
+
+
+class _Verdict(NamedTuple):
+    reads: Reads
+    swap: Swap | None
+    reason: str = ""
+    source: str = ""
+
+
+def _unwrapped(function: Any) -> Any:
+    is_wrapper = _torch.dynamo.is_wrapper(function) or _fla.is_wrapper(function)
+    return _unwrapped(function.__wrapped__) if is_wrapper else function
+
+
+def _candidate(call: PythonCall) -> _Candidate | None:
+    function = _unwrapped(call.function)
+    if type(function) is not FunctionType or str(function.__globals__.get("__name__")).startswith(("mfuse.", "torch.")):
+        return None
+    code = function.__code__
+    positional = code.co_varnames[call.receiver is not None : code.co_argcount]
+    keyword_only = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+    given: dict[Any, Any] = dict(enumerate(call.args)) | call.kwargs
+    declared = [at if at < len(call.args) else name for at, name in enumerate(positional)]
+    slots = [each for each in (*declared, *keyword_only) if call.is_tensor(given.get(each))]
+    if len(slots) < _OPERANDS:  # so a decorator is traced, up to its own call of the function
+        return None
+    slots += [each for each in given if each not in slots and call.is_tensor(given[each])]
+    values = [given[each] for each in slots]
+    tensors = list(map(call.example, values))
+    if any(type(each) is not _torch.fake.FakeTensor or each.is_nested for each in tensors):
+        return None
+    shapes: list[Any] = [tuple(map(_torch.fake.hint, each.shape)) for each in tensors]
+    q, k, v, *gates = shapes[:_OPERANDS]
+    if not (len(q) == len(v) == 4 and q == k and q[:2] == v[:2] and all(q + v) and v[2] % q[2] == 0):
+        return None
+    if v[:3] not in gates or any(each not in (v[:3], (*v[:3], q[3])) for each in gates):
+        return None
+    is_alike = all(x.is_floating_point() and x.device == tensors[0].device for x in tensors[:_OPERANDS])
+    return _Candidate(function, tensors, shapes, values, slots) if is_alike else None
+
+
+def _arguments(call: PythonCall, candidate: _Candidate) -> Arguments:
+    def described(slot: int | str, value: Any) -> Any:
+        if slot in candidate.slots:
+            return TensorAt(candidate.slots.index(slot))
+        if not is_literal(constant := call.constant(value)):
+            raise Unproved("it is given an object, or a number that changes from call to call")
+        return constant
+
+    positional = tuple(described(*each) for each in enumerate(call.args))
+    return Arguments(positional, tuple((name, described(name, each)) for name, each in call.kwargs.items()))
+
+
+def _initial_state(candidate: _Candidate) -> int | None:
+    (batch, _, heads, v_dim), k_dim = candidate.shapes[2], candidate.shapes[0][3]
+    others = range(_OPERANDS, len(candidate.shapes))
+    fitting = (at for at in others if candidate.shapes[at] == (batch, heads, k_dim, v_dim))
+    return next((at for at in fitting if candidate.tensors[at].is_floating_point()), None)
+
+
+def _proved(call: PythonCall, candidate: _Candidate, arguments: Arguments, reads: Reads) -> Swap:
+    initial = _initial_state(candidate)
+    positions = [*range(_OPERANDS), *([] if initial is None else [initial])]
+    operands = [Operand(candidate.shapes[at][1 + (at < _OPERANDS) :], candidate.tensors[at].dtype) for at in positions]
+    function = call.function if call.receiver is None else reads.read(call.receiver, "", _constantly(call.function))
+
+    def arrange(fakes: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+        known = dict(zip(positions, fakes, strict=True))
+        args, kwargs = arguments.filled([known.get(at, Unread()) for at in range(len(candidate.tensors))])
+        return [call.receiver] * (call.receiver is not None) + args, kwargs
+
+    options, results = prove(function, arrange, operands, candidate.tensors[0].device, reads)
+    order = tuple(None if at is None else positions[at] for at in options.order)
+    return Swap(options._replace(order=order), results, is_proved=True)
+
+
+def _constantly(value: Any) -> Any:
+    return lambda _: value
+
+
+def _as_documented(call: PythonCall, candidate: _Candidate, arguments: Arguments, reads: Reads) -> Swap:
+    """fla's function, whose kernels cannot be read."""
+    function = call.function
+    while function is not candidate.function:
+        function = reads.attribute(function, "__wrapped__")
+    bound = inspect.signature(function).bind(*arguments.positional, **dict(arguments.named))
+    bound.apply_defaults()
+    given = {**bound.arguments, **bound.kwargs}
+    if (option := _fla.unknown_option(given)) is not None:
+        raise Unproved(f"it is given {option}, which the op does not have")
+    places = [given.get(name) for name in _fla.TENSORS]
+    order = tuple(each.position if type(each) is TensorAt else None for each in places)
+    options = Options(order, given.get(_fla.SCALE), bool(given.get(_fla.NORMALIZE)))
+    dtype, count = candidate.tensors[0].dtype, 1 + bool(given.get(_fla.FINAL_STATE))
+    results = Results(True, (dtype, working_dtype(dtype))[:count], ((0, 1, 2, 3),) * count)
+    return Swap(options, results, is_proved=False)
+
+
+def _verdict(call: PythonCall, candidate: _Candidate, arguments: Arguments) -> _Verdict:
+    reads = Reads(call.root)
+    try:
+        recognise = _as_documented if _fla.is_the_rule(candidate.function) else _proved
+        return _Verdict(reads, recognise(call, candidate, arguments, reads))
+    except Unproved as refusal:
+        return _Verdict(reads, None, str(refusal), refusal.source)
+    except Exception as error:
+        if exception_origin.is_from_a_signal(error):
+            raise
+        return _Verdict(reads, None, f"mfuse failed to read it: {exception_origin.headline(error)}")
+    finally:
+        reads.seal()
+
+
+def _guard_sizes(candidate: _Candidate, swap: Swap) -> None:
+    """The proof is for these heads and sizes, at any batch size and length. Asking about a size makes a guard."""
+    q, k, v, g, beta, initial, _ = swap.options.operands(candidate.tensors)
+    (batch, length), (key_heads, k_dim), (heads, v_dim) = q.shape[:2], candidate.shapes[0][2:], candidate.shapes[2][2:]
+    keys, gates = (batch, length, key_heads, k_dim), (batch, length, heads)
+    wanted = [(q, keys), (k, keys), (v, (*gates, v_dim)), (g, gates), (beta, gates)]
+    if initial is not None and swap.is_proved:
+        wanted.append((initial, (batch, heads, k_dim, v_dim)))
+    for tensor, shape in wanted:
+        for size, expected in zip(tensor.shape, shape, strict=True):
+            bool(size == expected)
+
+
+class DeltaRules:
+    """What is known of the candidates that one kind of module calls."""
+
+    def __init__(self) -> None:
+        self._verdicts: dict[Hashable, list[_Verdict]] = {}
+        self._near_misses: dict[tuple[str, str], tuple[Site, str]] = {}
+        self._swaps = 0  # and the model's own calls of the op
+        self._may_leak = False  # the latest graph's rule has no boundaries, and no call has been looked at since
+
+    def _verdict_on(self, call: PythonCall, candidate: _Candidate, arguments: Arguments) -> _Verdict:
+        device, initial = candidate.tensors[0].device, _initial_state(candidate)
+        autocast = is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        forms = candidate.shapes[0][2:], candidate.shapes[2][2:], initial, *(x.dtype for x in candidate.tensors)
+        settings = device, autocast and torch.get_autocast_dtype(device.type), torch.get_default_dtype()
+        known = self._verdicts.setdefault((candidate.function, repr(arguments), forms, settings), [])
+        if (verdict := next((each for each in known if each.reads.hold_for(call.root)), None)) is None:
+            known.append(verdict := _verdict(call, candidate, arguments))
+        return verdict
+
+    def _leave(self, traced: TracedCall, candidate: _Candidate, module: str, reason: str, source: str) -> None:
+        code, swaps = candidate.function.__code__, self._swaps
+        key = module, source or source_line([(code.co_filename, code.co_firstlineno)])
+        why = f"{code.co_name} runs as written: {reason} ({key[1]}). {_ADVICE}"
+        self._near_misses.setdefault(key, (Site(KIND, *key), why))
+        try:
+            traced.trace()
+        finally:
+            if self._swaps != swaps:  # it only leads to the rule
+                self._near_misses.pop(key, None)
+
+    def take(self, traced: TracedCall, module_paths: Mapping[int, str]) -> bool:
+        """Whether the call is a candidate's. It has then been traced, as one node or as it is written."""
+        call = PythonCall.of(traced, _OPERANDS)
+        self._swaps += call is not None and call.function is gated_delta_rule
+        if call is None or (candidate := _candidate(call)) is None:
+            return False
+        try:
+            if any(len(shape) == 4 for shape in candidate.shapes[3:_OPERANDS]):
+                raise Unproved("it has a decay or a beta for each channel, and the op has one for each head")
+            arguments = _arguments(call, candidate)
+            reads, swap, reason, source = self._verdict_on(call, candidate, arguments)
+        except Unproved as refusal:
+            swap, reason, source = None, str(refusal), ""
+        if swap is None:
+            traced.guard_function()
+            self._leave(traced, candidate, module_paths.get(call.module_id, ""), reason, source)
+            return True
+        _guard_sizes(candidate, swap)
+        call.guard_root(reads.hold_for)
+        node = call.make_opaque(swap.with_the_op, candidate.values)
+        node.target, node.meta[SWAP] = as_written(call.function, call.receiver, arguments), swap
+        self._swaps += 1
+        self._may_leak = swap.options.order[-1] is None
+        return True
+
+    def report(self, scope: Scope, keywords: Mapping[str, Any]) -> None:
+        """After a call of the module. No graph reports a loop that is left as written, as it is seldom captured."""
+        for site, reason in list(self._near_misses.values()):
+            scope.note(site, reason)
+        if self._may_leak:
+            self._may_leak = False
+            if packing.is_packed(keywords):
+                scope.fusion_log.warn(packing.LEAK)
