@@ -70,7 +70,7 @@ _ALSO_FOR_FUSION = f"""
     dynamo.never_compile fake.is_dense fake.unset_temporarily modules.children modules.global_hooks modules.hook_tables
     modules.unwrapped pytree.leaves pytree.map_only tensors.storage_id aten.OpOverload aten.OpOverloadPacket
     autograd.keeps_graph cuda.is_efficient_sdpa_enabled modes.without_torch_function
-    dynamo.forbids_graph_breaks
+    dynamo.forbids_graph_breaks fake.FakeTensorMode
 """
 PARTS = ("fusion", *_PARTS)
 

@@ -15,7 +15,7 @@ gives such a function one tensor twice               breaks the graph: torch 2.1
 puts a hook on a tensor                              breaks the graph: a traced hook sees the forward pass's state
 asks whether it is being compiled                    is told no, as without mfuse, unless it is a library's
 calls what may be the gated delta rule               becomes one node, if it is proved to be (delta_rule/)
-asks whether it is being exported                    is told no, where torch 2.11 would say yes
+chooses a library's kernel unless it is exported     is told that it is not, as without mfuse
 asks whether gradients are on                        is noted: its passes may then have different graphs
 """
 
@@ -40,6 +40,7 @@ from mfuse.fusion.capture.assumptions import TraceAssumptions, is_literal
 from mfuse.fusion.delta_rule.recognition import DeltaRules
 from mfuse.fusion.explain.source_lines import is_installed
 from mfuse.fusion.graph import function_bodies
+from mfuse.integrations import _hub_kernels
 
 # Their code is written to be traced: what it memoises is pure, and its branches for compiling compute the same.
 _TRACEABLE_PACKAGES = ("torch", "mfuse", "transformers", "kernels", "diffusers", "peft", "timm", "einops")
@@ -167,7 +168,7 @@ class Audit:
             raise Untraceable(_GRAD_MODE_IN_BACKWARD)
         if not self.is_in_function and self._delta_rules.take(call, self._descendants):
             return
-        if function is torch.compiler.is_exporting:
+        if _hub_kernels.asks_if_exporting(function, call.file):
             call.give(False)
             return
         is_within_a_library = package in _TRACEABLE_PACKAGES and _package_of(function) in _TRACEABLE_PACKAGES
