@@ -373,6 +373,7 @@ def test_a_chunk_costs_two_ops_in_each_pass_and_the_host_reads_no_value():
         with Observer() as observer:
             outputs = delta_rule._run(FAST, *inputs, boundaries([1, 9, length - 10], "meta"), None, True, True)
             torch.autograd.grad(outputs, inputs, outputs)
+        assert not any("solve" in str(op) for op in observer.ops)  # which may be a launch for each chunk and head
         return sum(not op.is_view for op in observer.ops)
 
     assert count(7 * 64) - count(3 * 64) == 4 * 2 * 2

@@ -16,7 +16,6 @@ final state is taken in the chunk of its last. Without boundaries, each row is o
 Tensors are [chunks or documents, batch, key heads, value heads of each or 1, rows, columns].
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,17 +27,19 @@ from torch import Tensor
 from mfuse.ops._layout import working_dtype
 from mfuse.ops.delta.l2_norm import fast_l2_norm, plain_l2_norm
 from mfuse.ops.delta.scan import Scan, fast_scan, plain_scan
+from mfuse.ops.delta.solve import Solver, fast_solver, plain_solver
 
 CHUNK = 64
 
 
 class Parts(NamedTuple):
     scan: Scan
+    solver: Solver
     l2_norm: Callable[[Tensor, float], Tensor]
 
 
-FAST = Parts(fast_scan, fast_l2_norm)  # only for first derivatives, in reverse mode
-PLAIN = Parts(plain_scan, plain_l2_norm)
+FAST = Parts(fast_scan, fast_solver, fast_l2_norm)  # only for first derivatives, in reverse mode
+PLAIN = Parts(plain_scan, plain_solver, plain_l2_norm)
 
 
 def _in_chunks(x: Tensor, chunks: int, key_heads: int, dtype: torch.dtype) -> Tensor:
@@ -96,10 +97,8 @@ def chunked_rule(
         entered = (_row(within.mT, first).mT * _row(g, first).exp()).masked_fill(is_empty, 0)
         v = v.index_add(0, entry, entered * (k[entry] @ initial), alpha=-1)
 
-    # A solve reads only what is below the diagonal. An explicit inverse would lose a digit where keys repeat.
-    solve = functools.partial(torch.linalg.solve_triangular, upper=False, unitriangular=True)
-    system = beta * within * (k @ k.mT)
-    to_state = solve(system, k.mT * within[..., -1:, :], left=False)
+    solve = parts.solver(beta * within * (k @ k.mT))
+    to_state = solve((k * within[..., -1:, :].mT).mT, left=False)
     erased_k, v = beta * carried * k, beta * v
     erase, write = to_state @ erased_k, to_state @ v
     if initial is not None:
@@ -107,7 +106,8 @@ def chunked_rule(
     states = parts.scan(*(x.flatten(1, 3) for x in (carried[..., -1:, :], erase, write))).view(write.shape)
     del to_state, erase, write
 
-    updates = solve(system, v - erased_k @ states)
+    updates = solve(v - erased_k @ states, left=True)
+    del solve
     # Only now, so that the backward pass is through with q before the scan's, where its memory peaks.
     q, scale = _in_chunks(q, chunks, key_heads, dtype), k_dim**-0.5 if scale is None else scale
     q = parts.l2_norm(q, scale) if normalize else q * scale
