@@ -36,7 +36,8 @@ constexpr int kExpertsDtypes[] = {MFUSE_BFLOAT16, MFUSE_FLOAT16};
 // The loss takes the tokens in at least two even chunks, each a multiple of kLossChunkMultiple.
 constexpr int kLossChunkTokens = 4096;  // At most.
 constexpr int kLossChunkMultiple = 128;
-// Unlabelled rows are left out if that saves this many multiply-adds in each GEMM, which pays for the launches it takes.
+// Unlabelled rows are left out if that saves this many multiply-adds in each GEMM, which pays for the launches it
+// takes.
 constexpr int64_t kLossLeastSkippedWork = 17179869184;
 constexpr int kVocabularyMultiple = 128;  // cuBLAS is seven times slower at 50257 classes than when padded to this.
 

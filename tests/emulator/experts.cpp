@@ -44,7 +44,8 @@ float dot(const Problem& problem, const Operand& x, const Operand& stack, Elemen
   float sum = 0;
   for (int i = 0; stack && i < problem.depth; ++i) {
     const Operand weight = matrix_of(stack, at.expert);
-    sum += read(x, source_of(problem, at.row), i) * (problem.transposed ? read(weight, i, at.column) : read(weight, at.column, i));
+    sum += read(x, source_of(problem, at.row), i) *
+           (problem.transposed ? read(weight, i, at.column) : read(weight, at.column, i));
   }
   return sum;
 }

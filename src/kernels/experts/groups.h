@@ -65,7 +65,8 @@ inline Operand aligned_matrix(const mfuse_tensor& tensor, std::int64_t width, co
   matrix.stride[1] = tensor.stride[1] * element;
   matrix.stride[2] = tensor.stride[2] * element;
   const auto offsets = reinterpret_cast<std::intptr_t>(tensor.data) | (width * element) | matrix.stride[2];
-  require_of(name, offsets % 16 == 0 && tensor.stride[2] >= width && matrix.stride[2] <= std::numeric_limits<int>::max(),
+  require_of(name,
+             offsets % 16 == 0 && tensor.stride[2] >= width && matrix.stride[2] <= std::numeric_limits<int>::max(),
              " must have ascending rows that start and end on 16-byte boundaries");
   return matrix;
 }

@@ -1,7 +1,7 @@
 // Sorts the rows by expert: a stable counting sort in three launches, whose result does not depend on their timing.
 //
-// The choices are cut into chunks. A histogram counts each chunk's ids, a prefix sum over the chunks says how many of an
-// expert's rows come from earlier ones, and then a warp walks through each chunk and hands out the rows in order.
+// The choices are cut into chunks. A histogram counts each chunk's ids, a prefix sum over the chunks says how many of
+// an expert's rows come from earlier ones, and then a warp walks through each chunk and hands out the rows in order.
 #include "kernels/experts/groups.h"
 #include "kernels/support/pack.cuh"
 #include "kernels/support/pdl.cuh"

@@ -87,7 +87,8 @@ __global__ void __launch_bounds__(kThreads) routing_weights_grad(const __grid_co
   const auto members = static_cast<int>(blockDim.x);
   float sum = 0;
   if (row < p.groups.last_end()) {
-    for (int part = member; part < p.partial_count; part += members) sum += p.partials[(std::int64_t{part} * rows) + row];
+    for (int part = member; part < p.partial_count; part += members)
+      sum += p.partials[(std::int64_t{part} * rows) + row];
     if (p.down_bias) {
       const char* bias = p.down_bias.flat_row(p.groups.expert_of(row));
       for (int column = member * kPack; column < p.width; column += members * kPack) {
@@ -110,15 +111,16 @@ void routing_grad(const mfuse_routing_grad_args& args, void* stream) {
           "slots, partials and weights_grad are required");
   const bool has_bias = args.down_bias.data != nullptr;
   const std::int64_t dtype = args.down_bias.dtype;
-  const RoutingParams params{.out_grad = has_bias ? half_matrix(args.out_grad, dtype, args.width, "out_grad") : Operand{},
-                             .down_bias = half_matrix(args.down_bias, dtype, args.width, "down_bias", false),
-                             .weights_grad = flat_rows_of(args.weights_grad, shape, "weights_grad"),
-                             .groups = Groups(args.ends, args.experts, std::int64_t{shape.rows} * shape.width),
-                             .top_k = Divisor(shape.width),
-                             .slots = args.slots,
-                             .partials = args.partials,
-                             .partial_count = static_cast<int>(args.partial_count),
-                             .width = static_cast<int>(args.width)};
+  const RoutingParams params{
+      .out_grad = has_bias ? half_matrix(args.out_grad, dtype, args.width, "out_grad") : Operand{},
+      .down_bias = half_matrix(args.down_bias, dtype, args.width, "down_bias", false),
+      .weights_grad = flat_rows_of(args.weights_grad, shape, "weights_grad"),
+      .groups = Groups(args.ends, args.experts, std::int64_t{shape.rows} * shape.width),
+      .top_k = Divisor(shape.width),
+      .slots = args.slots,
+      .partials = args.partials,
+      .partial_count = static_cast<int>(args.partial_count),
+      .width = static_cast<int>(args.width)};
   const unsigned team = has_bias ? kWarp : 1;
   const dim3 block(team, kThreads / team);
   const auto blocks = ceil_div<unsigned>(params.groups.rows(), block.y);

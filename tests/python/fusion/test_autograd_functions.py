@@ -174,7 +174,8 @@ def gradients(model, *, with_penalty, seed=0):
     if with_penalty:
         loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
     model.zero_grad()
-    loss.backward()
+    # On a GPU, PyTorch itself would free the node of a write to a view before the second derivative has read it.
+    loss.backward(retain_graph=with_penalty and x.is_cuda)
     return [parameter.grad for parameter in model.parameters()]
 
 

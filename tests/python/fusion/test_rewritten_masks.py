@@ -11,6 +11,7 @@ from attention_models import LAYERS, LENGTH, Block, Model, assert_within_rule, o
 import mfuse
 from mfuse._torch.optim import is_step_observed
 from mfuse.fusion.calls import mask_shapes
+from mfuse.ops.attention import window_blocks
 from zoo.agreement import run_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:an attention mask was rewritten")
@@ -50,6 +51,23 @@ def test_writes_through_a_raw_pointer(attend, reentrant, kernel_device, our_atte
     for contents in [CAUSAL, PACKED, OPEN, WITH_A_GAP, *[WITH_AN_EMPTY_ROW] * (attend is filled), CAUSAL]:
         alias.copy_(contents)
         assert assert_within_rule(fused, eager, visible) >= LAYERS
+
+
+@pytest.mark.parametrize("attend", [filled, sdpa], ids=lambda attend: attend.__name__)
+def test_a_window_that_sdpa_takes_by_blocks(attend, kernel_device, monkeypatch):
+    calls, original = [], window_blocks.attend
+    monkeypatch.setenv("MFUSE_ATTENTION", "sdpa")
+    monkeypatch.setattr(window_blocks, "_TILE", 3)
+    monkeypatch.setattr(window_blocks, "applies", lambda *given: given[-1] > 0)
+    monkeypatch.setattr(window_blocks, "attend", lambda *given: calls.append(given[-1]) or original(*given))
+    window = CAUSAL & (query_at - key_at < 3)
+    (fused, eager), visible = pair(attend, kernel_device), window.to(kernel_device).clone()
+
+    for contents in (window, window, window, PACKED, window):
+        visible.data.copy_(contents)
+        assert_within_rule(fused, eager, visible)
+
+    assert set(calls) == {3}
 
 
 def test_less_is_assumed_after_each_repair(kernel_device, our_attention, monkeypatch):

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from attention_cases import MASKS, check, inputs_of, plain
+import torch.nn.functional as F
+from attention_cases import BATCH, MASKS, check, inputs_of, plain
 from op_target import BF16, FP16, FP32, Target, dtype_name
 
 from mfuse import ops
@@ -26,6 +27,21 @@ def test_ragged_lengths_and_a_given_scale(sdpa):
 @pytest.mark.parametrize("mask", MASKS)
 def test_masks(sdpa, mask):
     check(sdpa, inputs_of(sdpa, BF16, key_heads=2), **MASKS[mask](sdpa, 45))
+
+
+@pytest.mark.parametrize(("queries", "window", "blocks"), [(512, 129, 4), (600, 2, 5), (1100, 130, 5), (511, 100, 1)])
+def test_a_short_window_runs_by_blocks(sdpa, monkeypatch, queries, window, blocks):
+    batches, original = [], F.scaled_dot_product_attention
+
+    def noting(query, *others, **options):
+        batches.append(len(query))
+        return original(query, *others, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
+
+    check(sdpa, inputs_of(sdpa, BF16, heads=2, key_heads=1, queries=queries, width=16), causal=True, window=window)
+
+    assert batches == [BATCH * blocks]
 
 
 def test_a_soft_cap_runs_as_the_reference():

@@ -11,7 +11,7 @@ from mfuse._runtime.context import this_thread
 from mfuse.fusion.calls import mask_shapes
 from mfuse.fusion.calls.mask_shapes import Mask, MaskInfo, MaskKind, mask_info
 from mfuse.fusion.patterns.masks import Build, MaskRecipe
-from mfuse.ops.attention import flash, mask_guard, unfused
+from mfuse.ops.attention import flash, mask_guard, unfused, window_blocks
 from mfuse.ops.attention.mask_guard import Assumption, Form, Masking
 from mfuse.ops.attention.masks import KeyRanges
 from mfuse.ops.attention.sm90 import Settings
@@ -104,6 +104,7 @@ def plan(
     if is_unsure and mask_shapes.may_be_outweighed(build(sources), q, k, scale, cap):
         info = mask_info(MaskKind.OUTWEIGHED)
     is_plain = info.kind is MaskKind.PLAIN
-    is_sparse = is_plain or (info.is_intervals and (bool(cap) or not flash.kernel_obstacle(q, k, v)))
+    in_blocks = info.kind is MaskKind.WINDOW and window_blocks.applies(q, k, v, info.causal, info.window)
+    is_sparse = is_plain or in_blocks or (info.is_intervals and (bool(cap) or not flash.kernel_obstacle(q, k, v)))
     is_certain = recipe.is_constant and not info.is_finite and not (is_sparse and info.kind is MaskKind.SPANS)
     return MaskedAttention(recipe, info, is_guarded and not is_certain, is_sparse, *how, zeroes_hidden)

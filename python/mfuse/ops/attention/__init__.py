@@ -11,7 +11,8 @@ How a call runs. Operands are [batch, heads, positions, head_dim].
    drawn. Only plain attention is timed against cuDNN, once for each shape.
 3. Our kernel (sm90.py, and src/kernels/sm90/attention) saves each row's log-sum-exp and a dropout seed, from which the
    backward pass recomputes the probabilities. It writes the three gradients side by side where it can.
-4. Otherwise flash.py calls SDPA, with a dense mask if one is needed. What SDPA lacks runs unfused (unfused.py).
+4. Otherwise flash.py calls SDPA, with a dense mask if one is needed, and by blocks under a short window
+   (window_blocks.py). What SDPA lacks runs unfused (unfused.py).
 
 Two things lie beside that path:
 

@@ -1,5 +1,6 @@
 """Attention without the score matrix: our kernel on Hopper, else whichever SDPA has."""
 
+import functools
 import math
 from typing import Any
 
@@ -15,7 +16,7 @@ from mfuse.ops import _checks
 from mfuse.ops._autograd import start_at
 from mfuse.ops._fallback import lacks_kernels
 from mfuse.ops._layout import gemm_dtype, without_autocast
-from mfuse.ops.attention import kernel_choice, masks, sm90, unfused
+from mfuse.ops.attention import kernel_choice, masks, sm90, unfused, window_blocks
 from mfuse.ops.attention.masks import KeyRanges
 from mfuse.ops.attention.sm90 import Settings
 from mfuse.ops.attention.unfused import repeat_heads as repeat_heads
@@ -116,6 +117,9 @@ def _without_kernel(
         return reference(query, key, value, key_ranges, how.dropout_p, how.scale, how.cap), choice
     if not key_ranges.window and key_ranges.spans is None:
         return through_sdpa(query, key, value, None, how.dropout_p, key_ranges.causal, how.scale)
+    if key_ranges.spans is None and window_blocks.applies(query, key, value, key_ranges.causal, key_ranges.window):
+        sdpa = functools.partial(through_sdpa, dropout_p=how.dropout_p, causal=False, scale=how.scale)
+        return window_blocks.attend(sdpa, query, key, value, key_ranges.window)
     # SDPA's kernels disagree on a row that sees no key, so they are given none.
     visible = key_ranges.visible(query.shape[2], key.shape[2], query.device)
     blind = ~visible.any(-1, keepdim=True)

@@ -66,6 +66,8 @@ def gemm_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, *, 
         options: dict[str, Any] = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
         if (addend := out if accumulate else bias) is None:
             torch.mm(a, b, out=out, **options)
+        elif options and _torch.modes.dispatch_depth():  # PyTorch's FLOP counter fails on this form of addmm
+            torch.add(addend, torch.mm(a, b, **options), out=out)
         else:
             torch.addmm(addend, a, b, out=out, **options)
         return

@@ -23,33 +23,32 @@
 #include "kernels/sm90/arch/launch.cuh"
 #include "kernels/sm90/arch/tile_scheduler.cuh"
 #include "kernels/sm90/experts/boxes.cuh"
+#include "kernels/sm90/experts/gather.cuh"
 
-#ifdef NO_L2
-#define L2HINT ".L2::128B"
-#else
-#define L2HINT ".L2::256B"
-#endif
 namespace mfuse::kernels::sm90::experts {
 
 constexpr int kStages = 4;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+constexpr int kRegistersOfAllRoles = 504;  // of one thread in each warpgroup
 
 // As gemm::GemmEpilogue, whose comments hold here too.
 template <class E>
-concept GroupedEpilogue = requires(E epilogue, const typename E::Args& args, typename E::Staging& staging,
-                                   typename E::Storage& storage, int warp, int subtile, const Fragment<kBlockN>& values,
-                                   const Tile& tile) {
-  requires E::kType == Dtype::kFloat16 || E::kType == Dtype::kBfloat16;
-  { E::kRagged } -> std::convertible_to<Ragged>;
-  { E::kDual } -> std::convertible_to<bool>;
-  requires E::kSubtiles > 0;
-  requires std::is_trivially_copyable_v<typename E::Args>;
-  requires sizeof(typename E::Staging) <= gemm::kStagingBytes;
-  storage.init();
-  E(args, staging, storage, warp);
-  // It is not called for a tile in which the warpgroup has no rows.
-  epilogue.process(subtile, values, tile);
-};
+concept GroupedEpilogue =
+    requires(E epilogue, const typename E::Args& args, typename E::Staging& staging, typename E::Storage& storage,
+             int warp, int subtile, const Fragment<kBlockN>& values, const Tile& tile) {
+      requires E::kType == Dtype::kFloat16 || E::kType == Dtype::kBfloat16;
+      { E::kRagged } -> std::convertible_to<Ragged>;
+      { E::kDual } -> std::convertible_to<bool>;
+      requires E::kSubtiles > 0;
+      // A consumer thread's. The larger number leaves the gather too few to keep several copies in flight.
+      requires E::kRegisters == 232 || E::kRegisters == 240;
+      requires std::is_trivially_copyable_v<typename E::Args>;
+      requires sizeof(typename E::Staging) <= gemm::kStagingBytes;
+      storage.init();
+      E(args, staging, storage, warp);
+      // It is not called for a tile in which the warpgroup has no rows.
+      epilogue.process(subtile, values, tile);
+    };
 
 struct Stage {
   Box a[kConsumers];
@@ -71,9 +70,8 @@ struct Operands {
   RaggedMap<kWarpgroupM> a[2];
   CUtensorMap b[2];
   Operand biases[2];
-  const char* gathered;  // A, if `tokens` is given
+  TokenRows gathered;  // A, if `tokens` is given
   const std::int32_t* tokens;
-  int gathered_stride;
   int outputs;  // N
   bool transposed, has_bias;
 };
@@ -130,53 +128,29 @@ __device__ __forceinline__ void load_by_tma(const Operands& operands, SharedStor
 #pragma unroll
       for (int panel = 0; panel < kOwnPanels; ++panel) {
         const int n = column + (panel * kPanelColumns);
-        const BoxCoord in_weight{operands.transposed ? n : k, operands.transposed ? k : n, tile.expert};
-        const BoxCoord at = kRaggedK ? RaggedMap<kBlockK>::box_at(k, tile.k_end, n) : in_weight;
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&operands.b[Epilogue::kDual ? cluster_rank() : half], mbarrier_of(full),
-                                               kBothBlocks, kHint, &stage.b[(cluster_rank() * kOwnPanels) + panel], at.x,
-                                               at.y, at.z);
+        const CUtensorMap* map = &operands.b[Epilogue::kDual ? cluster_rank() : half];
+        Box* box = &stage.b[(cluster_rank() * kOwnPanels) + panel];
+        if constexpr (kRaggedK) {
+          const RaggedCoord at = RaggedMap<kBlockK>::box_at(k, tile.k_end, n);
+          cute::SM90_TMA_LOAD_MULTICAST_4D::copy(map, mbarrier_of(full), kBothBlocks, kHint, box, at.column, at.row,
+                                                 at.shift, at.wrap);
+        } else {
+          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, mbarrier_of(full), kBothBlocks, kHint, box,
+                                                 operands.transposed ? n : k, operands.transposed ? k : n, tile.expert);
+        }
       }
       if (!loads_a) continue;
 #pragma unroll
       for (int warpgroup = 0; warpgroup < kConsumers; ++warpgroup) {
         const int m = tile.row_of(warpgroup);
-        const BoxCoord at = kRaggedK ? RaggedMap<kBlockK>::box_at(k, tile.k_end, m)
-                                     : RaggedMap<kWarpgroupM>::box_at(m, tile.row_end, k);
-        tma_load(stage.a[warpgroup], full, operands.a[half].map, at.x, at.y, at.z);
+        const RaggedCoord at = kRaggedK ? RaggedMap<kBlockK>::box_at(k, tile.k_end, m)
+                                        : RaggedMap<kWarpgroupM>::box_at(m, tile.row_end, k);
+        tma_load(stage.a[warpgroup], full, operands.a[half].map, at.column, at.row, at.shift, at.wrap);
       }
     }
   }
   // The producer's tail: the other block still arrives on these barriers, so this block must not exit yet.
   for (int stage = 0; stage < kStages; ++stage) shared.pipeline.producer_acquire(index + stage);
-}
-
-// Those of a box's rows `lane` and 32 + `lane`. A row past the end has a negative one.
-struct BoxTokens {
-  __device__ __forceinline__ BoxTokens(const std::int32_t* tokens, int first, int end)
-      : low(first + lane() < end ? __ldg(tokens + first + lane()) : -1),
-        high(first + kWarp + lane() < end ? __ldg(tokens + first + kWarp + lane()) : -1) {}
-
-  int low, high;
-};
-
-// A warp copies 64 columns of 64 tokens, four whole lines at a time. What lies outside A becomes zeros.
-__device__ __forceinline__ void gather_box(Box& box, const Operands& operands, BoxTokens tokens, int column, int width) {
-  constexpr int kChunks = kSwizzleBytes / 16;
-  constexpr int kRowsAtOnce = kWarp / kChunks;
-  const int own_row = lane() / kChunks;
-  column += lane() % kChunks * 8;
-  const char* source = operands.gathered + (2 * std::int64_t{column});
-  const int least_token = column < width ? 0 : INT_MAX;
-  const std::uint32_t target = cute::cast_smem_ptr_to_uint(&box) + swizzled_offset(own_row, lane() % kChunks);
-#pragma unroll
-  for (int row = 0; row < kWarpgroupM; row += kRowsAtOnce) {
-    const int token = __shfl_sync(kFullMask, row < kWarp ? tokens.low : tokens.high, (row % kWarp) + own_row);
-    asm volatile(
-        "{.reg .pred outside; setp.lt.s32 outside, %2, %3; cp.async.cg.shared.global" L2HINT " [%0], [%1], 16, outside;}" ::
-            "r"((target ^ (row % 8 * 16)) + (row * kSwizzleBytes)),
-        "l"(source + (std::int64_t{token} * operands.gathered_stride)), "r"(token), "r"(least_token)
-        : "memory");
-  }
 }
 
 template <class Epilogue>
@@ -194,6 +168,7 @@ __device__ __forceinline__ void gather(const Params<Epilogue>& p, SharedStorage<
     if (tile.k_blocks == 0) break;
     const int m = tile.row_of(warpgroup);
     const bool has_rows = m < tile.row_end;
+    const int width = tile.k_first < tile.k_end ? p.tiling.depth : 0;
 #pragma unroll 1
     for (int left = tile.k_blocks, k = tile.k_first; left > 0; --left, ++index, k += kBlockK) {
       // The tokens are loaded a k-block ahead, so that the wait for a stage hides their latency.
@@ -205,7 +180,8 @@ __device__ __forceinline__ void gather(const Params<Epilogue>& p, SharedStorage<
       }
       shared.pipeline.producer_acquire(index);
       Box& box = shared.stages[shared.pipeline.stage_of(index)].a[warpgroup];
-      if (has_rows) gather_box(box, p.operands, tokens, kRaggedK ? m : k, p.tiling.depth);
+      if (has_rows) gather_box(box, p.operands.gathered, tokens, kRaggedK ? m : k, width);
+      // As in CUTLASS's and FlashAttention-3's cp.async mainloops, wgmma then reads the box with no proxy fence.
       cutlass::arch::cpasync_barrier_arrive_noinc(mbarrier_of(shared.pipeline.full_barrier(index)));
     }
   }
@@ -226,7 +202,8 @@ __device__ __forceinline__ Fragment<kBlockN> with_biases(const Accumulator<kBloc
     const int columns_left = bias ? operands.outputs - column : 0;
     std::uint32_t loaded[kGroups];
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) loaded[group] = 8 * group < columns_left ? __ldg(pairs + (4 * group)) : 0;
+    for (int group = 0; group < kGroups; ++group)
+      loaded[group] = 8 * group < columns_left ? __ldg(pairs + (4 * group)) : 0;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const float2 values = gemm::unpack_pair<Epilogue::kType>(loaded[group]);
@@ -276,9 +253,6 @@ __device__ __forceinline__ void consume(const Params<Epilogue>& p, SharedStorage
       for (; k_block < k_blocks; ++k_block, ++index) {
         const Stage& stage = shared.stages[shared.pipeline.stage_of(index)];
         shared.pipeline.consumer_wait(index);
-#ifndef NO_FENCE
-        if (p.operands.tokens != nullptr) fence_async_shared();  // cp.async writes as an ordinary store does
-#endif
         wgmma_async<Epilogue::kType, kBlockK>(acc, stage.a[warpgroup].template operand<kMajorA>(),
                                               stage.b[0].template operand<kMajorB>(), k_block > 0);
         wgmma_wait<1>();
@@ -333,7 +307,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
   // Split into roles. The producer warpgroup gives its registers to the consumers.
   const int warp = warp_uniform(static_cast<int>(threadIdx.x / kWarp));
   if (warp < kWarpsPerWarpgroup) {
-    cutlass::arch::warpgroup_reg_dealloc<24>();
+    cutlass::arch::warpgroup_reg_dealloc<kRegistersOfAllRoles - (kConsumers * Epilogue::kRegisters)>();
     if (warp == 0) {
       if (cute::elect_one_sync()) load_by_tma(p.operands, shared);
     } else if (warp == 1) {
@@ -342,7 +316,7 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
       gather(p, shared, warp - 2);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<240>();
+    cutlass::arch::warpgroup_reg_alloc<Epilogue::kRegisters>();
     Epilogue::kRagged == Ragged::kK || p.operands.transposed
         ? consume<Epilogue, Major::MN>(p, shared, warp - kWarpsPerWarpgroup)
         : consume<Epilogue, Major::K>(p, shared, warp - kWarpsPerWarpgroup);
@@ -353,9 +327,8 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
 inline Operands rows_operand(const Problem& problem, int outputs) {
   const Operand sorted = problem.tokens == nullptr ? problem.x : Operand{};
   return {.a = {{sorted, problem.groups.rows(), problem.depth}},
-          .gathered = problem.x.data,
+          .gathered = {problem.x.data, static_cast<int>(problem.x.stride[2])},
           .tokens = problem.tokens,
-          .gathered_stride = static_cast<int>(problem.x.stride[2]),
           .outputs = outputs,
           .transposed = problem.transposed};
 }
@@ -373,7 +346,8 @@ void launch_tiles(const Problem& problem, const Operands& operands, const typena
                                 .tiling = {problem.groups, problem.depth, columns, tiles_n, k_blocks},
                                 .counter = problem.workspace};
   const int clusters = std::min(static_cast<int>(most_tiles_m * tiles_n), sm_count() / kClusterBlocks);
-  launch_persistent<SharedStorage<Epilogue>>(grouped_gemm<Epilogue>, clusters * kClusterBlocks, kThreads, stream, params);
+  launch_persistent<SharedStorage<Epilogue>>(grouped_gemm<Epilogue>, clusters * kClusterBlocks, kThreads, stream,
+                                             params);
 }
 
 template <GroupedEpilogue Epilogue>
@@ -392,11 +366,7 @@ void launch_by_rows(const RowProblem& problem, const typename Epilogue::Args& ar
 
 template <class Body>
 void with_type(const Problem& problem, Body body) {
-#ifdef BF16_ONLY
-  body(DtypeTag<Dtype::kBfloat16>{});
-#else
   problem.dtype == MFUSE_BFLOAT16 ? body(DtypeTag<Dtype::kBfloat16>{}) : body(DtypeTag<Dtype::kFloat16>{});
-#endif
 }
 
 template <class Body>

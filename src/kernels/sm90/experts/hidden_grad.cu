@@ -36,6 +36,7 @@ class GatingGradEpilogue {
   static constexpr int kPieces = 2 * kPanels;
   static constexpr int kSubtiles = 2 * kPieces;
   static constexpr int kWarps = kConsumers * kWarpsPerWarpgroup;
+  static constexpr int kRegisters = kForm == Form::kInterleaved ? 240 : 232;
   using Args = HiddenGradArgs;
   using Staging = WarpBox[kWarps][3];
 
@@ -58,19 +59,21 @@ class GatingGradEpilogue {
   static constexpr int kInputs = kForm == Form::kPlain ? 1 : 2;
 
   [[nodiscard]] __device__ __forceinline__ int row_of(int piece, const Tile& tile) const {
-    return tile.row_of(warp_ / kWarpsPerWarpgroup) + (warp_ % kWarpsPerWarpgroup * kWarpRows) + (piece / kPanels * kBoxRows);
+    return tile.row_of(warp_ / kWarpsPerWarpgroup) + (warp_ % kWarpsPerWarpgroup * kWarpRows) +
+           (piece / kPanels * kBoxRows);
   }
 
-  [[nodiscard]] __device__ __forceinline__ BoxCoord box_of(int piece, const Tile& tile) const {
+  [[nodiscard]] __device__ __forceinline__ RaggedCoord box_of(int piece, const Tile& tile) const {
     return Map::box_at(row_of(piece, tile), tile.row_end, tile.column + (piece % kPanels * kPanelColumns));
   }
 
   // Calls body(box, which of the two maps, where) for the pre-activations of the hidden values `at`.
   template <class Body>
-  static __device__ __forceinline__ void for_inputs(BoxCoord at, Body body) {
+  static __device__ __forceinline__ void for_inputs(RaggedCoord at, Body body) {
 #pragma unroll
     for (int box = 0; box < kInputs; ++box) {
-      kForm == Form::kInterleaved ? body(box, 0, BoxCoord{(2 * at.x) + (box * kPanelColumns), at.y, at.z}) : body(box, box, at);
+      kForm == Form::kInterleaved ? body(box, 0, RaggedCoord{(2 * at.column) + (box * kPanelColumns), at.row, at.shift})
+                                  : body(box, box, at);
     }
   }
 
@@ -83,14 +86,14 @@ class GatingGradEpilogue {
     cute::tma_store_wait<0>();
     gemm::elect_one([&] {
       loaded_.arrive_and_expect_tx(kInputs * sizeof(WarpBox));
-      for_inputs(box_of(piece, tile), [&](int box, int map, BoxCoord at) {
-        cute::SM90_TMA_LOAD_3D::copy(&args_.saved[map].map, mbarrier_of(loaded_), gemm::kEvictFirst, &boxes_[box], at.x,
-                                     at.y, at.z);
+      for_inputs(box_of(piece, tile), [&](int box, int map, RaggedCoord at) {
+        cute::SM90_TMA_LOAD_4D::copy(&args_.saved[map].map, mbarrier_of(loaded_), gemm::kEvictFirst, &boxes_[box],
+                                     at.column, at.row, at.shift, at.wrap);
       });
       // A few k-blocks are too short to hide HBM's latency, so the next piece is prefetched into L2.
       if (piece + 1 == kPieces) return;
-      for_inputs(box_of(piece + 1, tile), [&](int /*box*/, int map, BoxCoord at) {
-        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&args_.saved[map].map, at.x, at.y, at.z);
+      for_inputs(box_of(piece + 1, tile), [&](int /*box*/, int map, RaggedCoord at) {
+        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args_.saved[map].map, at.column, at.row, at.shift, at.wrap);
       });
     });
   }
@@ -102,9 +105,10 @@ class GatingGradEpilogue {
     fence_async_shared();
     __syncwarp();
     gemm::elect_one([&] {
-      const BoxCoord hidden_at = box_of(piece, tile);
+      const RaggedCoord hidden_at = box_of(piece, tile);
       if (args_.stores_grads) {
-        for_inputs(hidden_at, [&](int box, int map, BoxCoord at) { store_box(args_.grads[map].map, &boxes_[box], at); });
+        for_inputs(hidden_at,
+                   [&](int box, int map, RaggedCoord at) { store_box(args_.grads[map].map, &boxes_[box], at); });
       }
       if (args_.stores_hidden) store_box(args_.weighted_hidden.map, &boxes_[2], hidden_at);
       cute::tma_store_arrive();
@@ -124,13 +128,15 @@ class GatingGradEpilogue {
 
   // The word of a box that holds this thread's `pair`th pair of columns.
   __device__ __forceinline__ std::uint32_t& word(int box, int pair) {
-    return *reinterpret_cast<std::uint32_t*>(boxes_[box].tile.rows[0][0] + swizzled_offset(lane() / 4, pair) + (lane() % 4 * 4));
+    return *reinterpret_cast<std::uint32_t*>(boxes_[box].tile.rows[0][0] + swizzled_offset(lane() / 4, pair) +
+                                             (lane() % 4 * 4));
   }
 
   // The two words with the gates and ups of those columns.
   __device__ __forceinline__ uint2& interleaved_words(int pair) {
     const int chunk = (pair % 4 * 2) + (lane() % 4 / 2);
-    return *reinterpret_cast<uint2*>(boxes_[pair / 4].tile.rows[0][0] + swizzled_offset(lane() / 4, chunk) + (lane() % 2 * 8));
+    return *reinterpret_cast<uint2*>(boxes_[pair / 4].tile.rows[0][0] + swizzled_offset(lane() / 4, chunk) +
+                                     (lane() % 2 * 8));
   }
 
   __device__ __forceinline__ void convert(const Fragment<kBlockN>& values, int piece, int step) {
@@ -181,15 +187,16 @@ class GatingGradEpilogue {
 
 void hidden_grad(const HiddenGrad& problem, void* stream) {
   const int rows = problem.groups.rows();
-  const HiddenGradArgs args{.saved = {{problem.gate, rows, problem.gate_width}, {problem.up, rows, problem.outputs}},
-                            .grads = {{problem.gate_grad, rows, problem.gate_width}, {problem.up_grad, rows, problem.outputs}},
-                            .weighted_hidden = {problem.weighted_hidden, rows, problem.outputs},
-                            .gating = problem.gating,
-                            .row_weights = problem.row_weights,
-                            .partials = problem.partials,
-                            .rows = rows,
-                            .stores_grads = static_cast<bool>(problem.gate_grad),
-                            .stores_hidden = static_cast<bool>(problem.weighted_hidden)};
+  const HiddenGradArgs args{
+      .saved = {{problem.gate, rows, problem.gate_width}, {problem.up, rows, problem.outputs}},
+      .grads = {{problem.gate_grad, rows, problem.gate_width}, {problem.up_grad, rows, problem.outputs}},
+      .weighted_hidden = {problem.weighted_hidden, rows, problem.outputs},
+      .gating = problem.gating,
+      .row_weights = problem.row_weights,
+      .partials = problem.partials,
+      .rows = rows,
+      .stores_grads = static_cast<bool>(problem.gate_grad),
+      .stores_hidden = static_cast<bool>(problem.weighted_hidden)};
   with_type_and_form(problem, problem.form, [&](auto type, auto form) {
     launch_by_rows<GatingGradEpilogue<type(), form()>>(problem, args, stream);
   });

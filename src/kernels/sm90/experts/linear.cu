@@ -12,15 +12,17 @@ class StoreRows {
   static constexpr Ragged kRagged = Ragged::kM;
   static constexpr bool kDual = false;
   static constexpr int kSubtiles = kPanels;
+  static constexpr int kRegisters = 232;
   using Args = RaggedMap<kWarpgroupM>;
   using Staging = BoxWriter::Staging;
   using Storage = NoStorage;
 
-  __device__ StoreRows(const Args& out, Staging& boxes, Storage& /*storage*/, int warp) : out_(out), writer_(boxes, warp) {}
+  __device__ StoreRows(const Args& out, Staging& boxes, Storage& /*storage*/, int warp)
+      : out_(out), writer_(boxes, warp) {}
 
   __device__ __forceinline__ void process(int panel, const Fragment<kBlockN>& values, const Tile& tile) {
     const int column = tile.column + (panel * kPanelColumns);
-    const BoxCoord at = Args::box_at(tile.row_of(writer_.warpgroup()), tile.row_end, column);
+    const RaggedCoord at = Args::box_at(tile.row_of(writer_.warpgroup()), tile.row_end, column);
     writer_.write_panel(values, panel);
     writer_.store(out_.map, at);
   }
@@ -43,6 +45,7 @@ class StoreWeightGrad {
   static constexpr Ragged kRagged = Ragged::kK;
   static constexpr bool kDual = false;
   static constexpr int kSubtiles = kPanels;
+  static constexpr int kRegisters = 232;
   using Args = GradArgs;
   using Staging = BoxWriter::Staging;
   using Storage = NoStorage;
@@ -53,7 +56,7 @@ class StoreWeightGrad {
   __device__ __forceinline__ void process(int panel, const Fragment<kBlockN>& values, const Tile& tile) {
     const int m = tile.row_of(writer_.warpgroup());
     const int n = tile.column + (panel * kPanelColumns);
-    const BoxCoord at{args_.transposed ? n : m, args_.transposed ? m : n, tile.expert};
+    const StackCoord at{args_.transposed ? n : m, args_.transposed ? m : n, tile.expert};
     args_.transposed ? writer_.write_panel(values, panel) : writer_.write_panel<true>(values, panel);
     writer_.store(args_.grad, at);
   }
@@ -74,7 +77,8 @@ void weight_grad(const WeightGrad& problem, void* stream) {
   operands.b[0] = RaggedMap<kBlockK>(problem.rows, problem.groups.rows(), outputs).map;
   const GradArgs args{stack_map(problem, problem.grad, outputs), problem.transposed};
   const std::int64_t tiles_m = std::int64_t{problem.groups.count()} * ceil_div(problem.depth, kClusterM);
-  with_type(problem, [&](auto type) { launch_tiles<StoreWeightGrad<type()>>(problem, operands, args, tiles_m, 0, stream); });
+  with_type(problem,
+            [&](auto type) { launch_tiles<StoreWeightGrad<type()>>(problem, operands, args, tiles_m, 0, stream); });
 }
 
 }  // namespace

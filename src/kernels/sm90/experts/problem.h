@@ -34,7 +34,8 @@ struct Problem {
 
   [[nodiscard]] Operand weights(const mfuse_tensor& tensor, int outputs, const char* name, bool required = true) const {
     const Operand stack = matrix(tensor, transposed ? outputs : depth, name, required);
-    kernels::experts::require_of(name, !stack || groups.count() == 1 || (stack.stride[1] > 0 && stack.stride[1] % 16 == 0),
+    kernels::experts::require_of(name,
+                                 !stack || groups.count() == 1 || (stack.stride[1] > 0 && stack.stride[1] % 16 == 0),
                                  " must have ascending matrices that start on 16-byte boundaries");
     return stack;
   }
@@ -69,7 +70,8 @@ struct Up : RowProblem {
       : RowProblem(args, args.x, "x", args.tokens), form(form_of(args.gating, args.up_weight)), gating(args.gating) {
     if (form == Form::kInterleaved) outputs *= 2;
     weight = weights(args.weight, outputs, "weight");
-    second_weight = weights(args.up_weight, outputs, "up_weight", args.up_bias.data != nullptr || args.up.data != nullptr);
+    second_weight =
+        weights(args.up_weight, outputs, "up_weight", args.up_bias.data != nullptr || args.up.data != nullptr);
     bias = matrix(args.bias, outputs, "bias", false);
     second_bias = matrix(args.up_bias, outputs, "up_bias", false);
     gate = matrix(args.gate, outputs, "gate", args.up.data != nullptr);

@@ -24,6 +24,7 @@ class GatingEpilogue {
   static constexpr bool kDual = kForm == Form::kDual;
   static constexpr int kHiddenPanels = kForm == Form::kPlain ? kPanels : kPanels / 2;
   static constexpr int kSubtiles = kPanels + kHiddenPanels;
+  static constexpr int kRegisters = kForm == Form::kInterleaved ? 240 : 232;
   using Args = UpArgs;
   using Staging = BoxWriter::Staging;
   using Storage = NoStorage;
@@ -71,7 +72,8 @@ class GatingEpilogue {
     std::uint32_t pairs[4];
     args_.gating.apply<kForm>([&](auto hidden) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = pack_pair<kType>(hidden(gate[i].x, up[i].x).value, hidden(gate[i].y, up[i].y).value);
+      for (int i = 0; i < 4; ++i)
+        pairs[i] = pack_pair<kType>(hidden(gate[i].x, up[i].x).value, hidden(gate[i].y, up[i].y).value);
     });
     if constexpr (kForm == Form::kInterleaved) {
       // Lane q of a quad has columns q and q + 4, and stmatrix wants 2q and 2q + 1.
@@ -95,8 +97,9 @@ void up(const Up& problem, void* stream) {
                     .hidden = {problem.hidden, rows, problem.shape.width},
                     .gating = problem.gating,
                     .saves = static_cast<bool>(problem.gate)};
-  with_type_and_form(problem, problem.form,
-                     [&](auto type, auto form) { launch_by_rows<GatingEpilogue<type(), form()>>(problem, args, stream); });
+  with_type_and_form(problem, problem.form, [&](auto type, auto form) {
+    launch_by_rows<GatingEpilogue<type(), form()>>(problem, args, stream);
+  });
 }
 
 }  // namespace
