@@ -46,10 +46,8 @@ typedef struct {
 mfuse_status mfuse_combine(const mfuse_combine_args* args, void* stream) MFUSE_READS(rows, ends, slots, row_weights)
     MFUSE_WRITES(out);
 
-/* In all calls below, matrices have one 16-bit type, and rows that start and end on 16-byte boundaries. */
-
 /* sums[expert] = the sum of its rows, each times its weight if `row_weights` is given. Row r is source[tokens[r]], or
- * source[r] without `tokens`. `shape` is rows x columns. */
+ * source[r] without `tokens`. `shape` is rows x a multiple of 8 columns. Both matrices are as above. */
 typedef struct {
   int64_t size, shape[4];
   mfuse_tensor source, sums;
@@ -59,6 +57,8 @@ typedef struct {
 } mfuse_expert_sums_args;
 mfuse_status mfuse_expert_sums(const mfuse_expert_sums_args* args, void* stream)
     MFUSE_READS(source, ends, tokens, row_weights) MFUSE_WRITES(sums);
+
+/* In all calls below, matrices have one 16-bit type, and rows that start and end on 16-byte boundaries. */
 
 /* A routing weight's gradient: the sum of its row's `partials` (see mfuse_experts_hidden_grad), plus
  * <out_grad[token], down_bias[expert]> if there is a bias. It is 0 for another rank's expert. `shape` is that of

@@ -19,8 +19,9 @@ from mfuse.demo.training import Run, train
 
 def row(output, label):
     """The cells that follow `label` in a printed table."""
-    (line,) = (line for line in output.splitlines() if line.startswith(label + "  "))
-    return re.split(r"\s{2,}", line)[1:]
+    lines = [line for line in output.splitlines() if line.startswith(label + "  ")]
+    assert len(lines) == 1, output
+    return re.split(r"\s{2,}", lines[0])[1:]
 
 
 def test_cpu_demo_shows_the_fusions_and_that_the_losses_agree(capsys):
@@ -61,6 +62,7 @@ def test_demo_fails_when_the_fused_run_trains_differently(monkeypatch, capsys):
 
 
 @pytest.mark.gpu
+@pytest.mark.exclusive_gpu  # `mfuse run` undoes a fusion that it finds slower
 def test_gpu_demo_measures_a_gain(capfd, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     assert demo.main(["--batch", "4", "--steps", "3"]) == 0

@@ -24,18 +24,20 @@ struct SumsParams {
 // A block sums one line's columns over all the rows of one expert.
 template <Dtype kType>
 __global__ void __launch_bounds__(kThreads) sum_by_expert(const __grid_constant__ SumsParams p) {
-  __shared__ float partials[kRowsAtOnce][kLineColumns];
+  // In fp32 a long running sum would be the least accurate step. In 16 bits the inputs' rounding hides it.
+  using Sum = std::conditional_t<kType == Dtype::kFloat32, double, float>;
+  __shared__ Sum partials[kRowsAtOnce][kLineColumns];
   pdl_wait();
   const auto expert = static_cast<int>(blockIdx.y);
   const auto first_column = static_cast<int>(blockIdx.x * kLineColumns);
   const auto own_row = static_cast<int>(threadIdx.x / kPacksInLine);
   const auto own_column = static_cast<int>(threadIdx.x % kPacksInLine * kPack);
   const RowRange range = first_column + own_column < p.width ? p.groups.rows_of(expert) : RowRange{};
-  Floats<kPack> sum{};
+  Sum sum[kPack]{};
 #pragma unroll 4
   for (int row = range.first + own_row; row < range.end; row += kRowsAtOnce) {
     const char* source = p.source.flat_row(p.tokens != nullptr ? p.tokens[row] : row);
-    const float weight = p.row_weights != nullptr ? p.row_weights[row] : 1;
+    const Sum weight = p.row_weights != nullptr ? p.row_weights[row] : 1;
     const Floats<kPack> values = decode(load<kType, kPack>(source, first_column + own_column));
 #pragma unroll
     for (int i = 0; i < kPack; ++i) sum[i] += weight * values[i];
@@ -46,24 +48,26 @@ __global__ void __launch_bounds__(kThreads) sum_by_expert(const __grid_constant_
 
   const auto column = static_cast<int>(threadIdx.x);
   if (column >= kLineColumns || first_column + column >= p.width) return;
-  Floats<1> total{};
-  for (const auto& partial : partials) total[0] += partial[column];
-  store<kType>(p.sums.flat_row(expert), first_column + column, total);
+  Sum total = 0;
+  for (const auto& partial : partials) total += partial[column];
+  store<kType, 1>(p.sums.flat_row(expert), first_column + column, {static_cast<float>(total)});
 }
 
 void expert_sums(const mfuse_expert_sums_args& args, void* stream) {
   const Shape shape(args.shape);
   if (shape.width == 0) return;
-  const std::int64_t dtype = args.sums.dtype;
-  const SumsParams params{.source = half_matrix(args.source, dtype, shape.width, "source", shape.rows > 0),
-                          .sums = half_matrix(args.sums, dtype, shape.width, "sums"),
+  require(shape.width % kPack == 0, "the width must be a multiple of 8");
+  require(args.source.dtype == args.sums.dtype, "source and sums must have one type");
+  const SumsParams params{.source = aligned_matrix(args.source, shape.width, "source", shape.rows > 0),
+                          .sums = aligned_matrix(args.sums, shape.width, "sums"),
                           .groups = Groups(args.ends, args.experts, shape.rows),
                           .tokens = args.tokens,
                           .row_weights = args.row_weights,
                           .width = shape.width};
   const dim3 grid(ceil_div(shape.width, kLineColumns), params.groups.count());
-  launch_with_pdl(dtype == MFUSE_FLOAT16 ? sum_by_expert<Dtype::kFloat16> : sum_by_expert<Dtype::kBfloat16>,
-                  {.grid = grid, .block = kThreads, .stream = stream}, params);
+  with_dtype(params.sums.dtype, [&](auto type) {
+    launch_with_pdl(sum_by_expert<type()>, {.grid = grid, .block = kThreads, .stream = stream}, params);
+  });
 }
 
 struct RoutingParams {

@@ -74,7 +74,7 @@ def test_transformers(device, family, implementation, dtype):
 
 def test_torchtitan(device):
     """It has three separate weights, and hands its grouped GEMMs sorted rows with the number of each expert's."""
-    on, counts = Target(device, runs_kernels=False), torch.tensor([8, 0, 19, 1, 12, 0], device=device)
+    on, counts = Target(device, runs_kernels=device == "cuda"), torch.tensor([8, 0, 19, 1, 12, 0], device=device)
     shapes = {"w1": (HIDDEN, WIDTH), "w2": (WIDTH, HIDDEN), "w3": (HIDDEN, WIDTH)}
     inputs = {name: on.leaf((EXPERTS, *shape), BF16, std=0.2) for name, shape in shapes.items()}
 

@@ -81,7 +81,7 @@ def test_accuracy(on, grouped_calls, form, dtype, is_sorted, biases):
     check(on, form, draw(on, form, dtype, is_sorted, biases=biases), kernels=kernels)
 
     projections = 3 if form == "separate" else 2
-    assert len(grouped_calls) == (0 if has_gemms else projections * (4 if biases else 3))
+    assert len(grouped_calls) == (0 if has_gemms else projections * (4 if biases and not on.runs_kernels else 3))
 
 
 @each_form
@@ -243,7 +243,7 @@ def test_what_is_frozen_costs_no_gemm(on, grouped_calls, learned, gemms):
 
     check(on, "separate", inputs)
 
-    assert len(grouped_calls) == 3 + gemms
+    assert len(grouped_calls) == 3 + gemms - (on.runs_kernels and "bias" in learned)
 
 
 @each_entry

@@ -135,4 +135,4 @@ def sorted_experts(
     if can_read and (counts.min() < 0 or counts.sum() > x.shape[0]):
         raise ValueError(f"counts must not be negative, nor add up to more than the {x.shape[0]} rows of x")
     spec = spec_for(gemm_dtype(x), gating, given, x.shape[0])
-    return run(spec, Routing(counts.cumsum(0, dtype=torch.int32 if spec.gemms_in_kernels else None)), given)
+    return run(spec, Routing(counts.cumsum(0, dtype=torch.int32 if spec.routes_in_kernels else None)), given)

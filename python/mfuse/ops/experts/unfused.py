@@ -4,18 +4,25 @@ from collections.abc import Callable, Collection, Sequence
 
 from torch import Tensor
 
+from mfuse._runtime import limits
 from mfuse.ops import linear
 from mfuse.ops._layout import without_autocast, working_dtype
 from mfuse.ops.experts.operands import Operands, Spec
 from mfuse.ops.experts.routing import Routing
 from mfuse.ops.linear.grouped import group_of_each_row, grouped_linear, grouped_sum, grouped_weight_grad, linear_by_loop
-from mfuse.ops.linear.grouped_sm90 import is_transposed
+from mfuse.ops.linear.grouped_sm90 import expert_sums, is_transposed
 
 
 def _combine(spec: Spec, routing: Routing, rows: Tensor, weights: Tensor | None) -> Tensor:
     if spec.routes_in_kernels:
         return routing.combine(rows, is_weighted=weights is not None)
     return routing.combine_in_pytorch(rows, weights)
+
+
+def _bias_grad(spec: Spec, rows: Tensor, weights: Tensor | None, ends: Tensor) -> Tensor:
+    if spec.routes_in_kernels and rows.shape[1] > 0 and rows.shape[1] % limits.GEMM_WIDTH_MULTIPLE == 0:
+        return expert_sums(rows, None, ends, weights)
+    return grouped_sum(rows, weights, ends)
 
 
 def _forward(gemm: Callable[..., Tensor], spec: Spec, routing: Routing, given: Operands) -> tuple[Tensor, list[Tensor]]:
@@ -44,7 +51,7 @@ def differentiable(spec: Spec, routing: Routing, given: Operands) -> Tensor:
 
 
 def _down_backward(
-    out_grad: Tensor, hidden: Tensor, routing: Routing, given: Operands, wanted: Collection[str]
+    spec: Spec, out_grad: Tensor, hidden: Tensor, routing: Routing, given: Operands, wanted: Collection[str]
 ) -> tuple[Tensor | None, dict[str, Tensor]]:
     """The hidden values' gradient, if any is wanted that depends on it, and the gradients that end here."""
     grads, ends, dtype, working = {}, routing.ends, hidden.dtype, working_dtype(hidden.dtype)
@@ -53,7 +60,7 @@ def _down_backward(
         scaled = hidden if scale is None else (hidden * scale[:, None]).to(dtype)
         grads["down_weight"] = grouped_weight_grad(row_grads, scaled, None, ends, is_transposed(given.down_weight))
     if "down_bias" in wanted:
-        grads["down_bias"] = grouped_sum(row_grads, scale, ends)
+        grads["down_bias"] = _bias_grad(spec, row_grads, scale, ends)
     if len(grads) == len(wanted):
         return None, grads
 
@@ -80,7 +87,7 @@ def _up_backward(
             x = given.x.to(dtype)
             grads[prefix + "weight"] = grouped_weight_grad(grad, x, routing.tokens, ends, is_transposed(weight))
         if prefix + "bias" in wanted:
-            grads[prefix + "bias"] = grouped_sum(grad, None, ends)
+            grads[prefix + "bias"] = _bias_grad(spec, grad, None, ends)
         if "x" in wanted:
             x_grad = _combine(spec, routing, grouped_linear(grad, weight.to(dtype).mT, None, ends), None)
             grads["x"] = grads["x"] + x_grad if "x" in grads else x_grad
@@ -91,7 +98,7 @@ def backward(
     spec: Spec, routing: Routing, given: Operands, saved: Sequence[Tensor], out_grad: Tensor, wanted: Collection[str]
 ) -> dict[str, Tensor]:
     with without_autocast(out_grad):
-        hidden_grad, grads = _down_backward(out_grad, spec.activation.forward(saved), routing, given, wanted)
+        hidden_grad, grads = _down_backward(spec, out_grad, spec.activation.forward(saved), routing, given, wanted)
         if hidden_grad is not None:
             grads.update(_up_backward(spec, spec.activation.backward(hidden_grad, saved), routing, given, wanted))
     return grads

@@ -24,6 +24,8 @@ from mfuse import _torch
 from mfuse._runtime.context import this_thread
 from mfuse.ops.linear import cublaslt
 
+_MOST_ELEMENTS = 2**31  # of an operand. With more, cuBLAS can misread rows when it sums over them into fp32
+
 
 def gemm(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
     """`a @ b + addend`."""
@@ -39,6 +41,9 @@ def gemm_as(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 
 def weight_grad(out_grad: Tensor, x: Tensor, dtype: torch.dtype, transposed: bool = False) -> Tensor:
     """A linear layer's, laid out as its weight is: column-major if that is `transposed`."""
+    if dtype == torch.float32 != x.dtype and max(out_grad.numel(), x.numel()) > _MOST_ELEMENTS and len(x) > 1:
+        halves = zip(out_grad.chunk(2), x.chunk(2), strict=True)
+        return torch.add(*(weight_grad(*each, dtype, transposed) for each in halves))
     return gemm_as(x.t(), out_grad, dtype).t() if transposed else gemm_as(out_grad.t(), x, dtype)
 
 
