@@ -5,6 +5,7 @@ import copy
 import itertools
 import math
 import os
+import types
 from functools import partial
 
 import pytest
@@ -20,7 +21,7 @@ import mfuse
 from delta_layers import modeling, use_our_rule
 from mfuse import ops
 from mfuse.ops.delta import rule as delta_rule
-from mfuse.ops.delta.chunked import FAST
+from mfuse.ops.delta.chunked import FAST, PLAIN
 
 # Empty documents first, last and in a row; several in one chunk; one that is a whole chunk, and one over three.
 DOCUMENTS = [0, 1, 2, 0, 0, 61, 64, 3, 140, 1, 0]
@@ -187,6 +188,30 @@ def test_has_at_most_twice_the_error_of_transformers(target, case, length):
     inputs = draw(target, length, BF16)
 
     assert_within_the_bar(inputs | HARD[case](inputs))
+
+
+class Tf32(TorchDispatchMode):
+    """Rounds the factors of each matmul, as a GPU would."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        first = {"bmm": 0, "baddbmm": 1}.get(func.overloadpacket.__name__.rstrip("_"), len(args))
+        factors = [((x.view(torch.int32) + 0x1000) & -0x2000).view(FP32) for x in args[first : first + 2]]
+        return func(*args[:first], *factors, *args[first + 2 :], **kwargs or {})
+
+
+def test_with_tf32_repeated_keys_are_solved_as_well_as_by_substitution(monkeypatch):
+    def inside_the_operator(parts, q, k, v, g, beta, initial_state):
+        return delta_rule._run(parts, q, k, v, g, beta, initial_state, None, None, True, True)
+
+    inputs = draw(Target("cpu", runs_kernels=False), 150, FP32)
+    inputs |= HARD["repeated keys that reflect"](inputs)
+    monkeypatch.setattr(torch.backends.mkldnn, "matmul", types.SimpleNamespace(fp32_precision="tf32"))
+
+    with Tf32():
+        found, plain = (results(partial(inside_the_operator, parts), inputs) for parts in (FAST, PLAIN))
+
+    for name, exact in exact_results(recurrence, inputs).items():
+        assert (found[name] - exact).norm() < 1.3 * (plain[name] - exact).norm(), name  # without refinement, 2 times
 
 
 def test_packed_documents_have_at_most_twice_that_error(target):

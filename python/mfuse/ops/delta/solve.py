@@ -34,18 +34,35 @@ def _inverse(lower: Tensor) -> Tensor:
     return inverse.view(lower.shape)
 
 
+def _has_coarse_matmuls(x: Tensor) -> bool:
+    """Whether the user lets them round their operands, as TF32 does."""
+    library: Any = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
+    return x.dtype == torch.float32 and library.matmul.fp32_precision in ("tf32", "bf16")
+
+
+def _solution(lower: Tensor, inverse: Tensor, right_side: Tensor) -> Tensor:
+    """Where keys repeat, the inverse amplifies TF32's rounding. One step of iterative refinement undoes that."""
+    solution = inverse @ right_side
+    if not _has_coarse_matmuls(lower):
+        return solution
+    # The residual has to be exact, and no matmul rounds a value that fits bf16.
+    solution, leading = solution.bfloat16().float(), lower.bfloat16().float()
+    residual = (right_side - solution).sub_(leading @ solution).sub_((lower - leading) @ solution)
+    return solution.add_(inverse @ residual)
+
+
 class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _system: Tensor, inverse: Tensor, right_side: Tensor) -> Tensor:
-        solution = inverse @ right_side
-        ctx.save_for_backward(inverse, solution)
+    def forward(ctx: Any, lower: Tensor, inverse: Tensor, right_side: Tensor) -> Tensor:
+        solution = _solution(lower, inverse, right_side)
+        ctx.save_for_backward(lower if _has_coarse_matmuls(lower) else None, inverse, solution)
         return solution
 
     @staticmethod
     def backward(ctx: Any, solution_grad: Tensor) -> tuple[Tensor, None, Tensor]:
-        inverse, solution = ctx.saved_tensors
-        right_side_grad = inverse.mT @ solution_grad
-        return (right_side_grad @ solution.mT).neg_(), None, right_side_grad
+        lower, inverse, solution = ctx.saved_tensors
+        grad = inverse.mT @ solution_grad if lower is None else _solution(lower.mT, inverse.mT, solution_grad)
+        return (grad @ solution.mT).neg_(), None, grad
 
 
 _solve: Callable[[Tensor, Tensor, Tensor], Tensor] = _Solve.apply
