@@ -370,10 +370,9 @@ from delta_models import by_token
 
 @torch.compiler.disable
 def chunk_gated_delta_rule(q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False,
-                           use_qk_l2norm_in_kernel=False, allow_neg_eigval=False, cu_seqlens=None, **kwargs):
+                           use_qk_l2norm_in_kernel=False, cu_seqlens=None, **kwargs):
     assert use_qk_l2norm_in_kernel and initial_state is None
     edges = [0, q.shape[1]] if cu_seqlens is None else cu_seqlens.tolist()
-    beta = beta * (2 if allow_neg_eigval else 1)
     parts = [[x[:, start:end] for x in (q, k, v, g, beta)] for start, end in zip(edges, edges[1:])]
     outs, states = zip(*(by_token(*part, scale=scale) for part in parts))
     return torch.cat(outs, 1), torch.cat(states) if output_final_state else None
@@ -396,9 +395,9 @@ def fla(monkeypatch, tmp_path):
     return module
 
 
-@pytest.mark.filterwarnings("error:.*packs several documents")
+@pytest.mark.filterwarnings("error:.*packs several documents", "ignore:mfuse could not capture")
 @pytest.mark.parametrize("through_transformers", [False, True])
-def test_flas_function_is_swapped_with_its_boundaries(fla, through_transformers, monkeypatch, device):
+def test_flas_function_is_kept_with_its_boundaries(fla, through_transformers, monkeypatch, device):
     rule = fla.chunk_gated_delta_rule
     if through_transformers:  # whose decorator would choose its fallback if it believed that it is being exported
         from transformers.integrations import hub_kernels
@@ -407,24 +406,27 @@ def test_flas_function_is_swapped_with_its_boundaries(fla, through_transformers,
         rule = hub_kernels.use_kernel_func_from_hub_with_fallback("chunk_gated_delta_rule", "fla")(doubling)
     eager = Model(rule, CallingFla).to(device)
     fused = mfuse.fuse(copy.deepcopy(eager))
+    theirs, ours = counted(monkeypatch, fla, "by_token"), counted(monkeypatch, delta_rule, "chunked_rule")
 
-    for edges in ([0, 2, 70, 75], [0, 40, 41, 75]):
+    for edges in ([0, 2, 7, 9], [0, 4, 5, 9]):
         keywords = {"cu_seqlens": torch.tensor(edges, device=device), "scale": 0.5, "output_final_state": True}
-        assert_steps_agree(step(fused, 75, 1, **keywords), step(eager, 75, 1, **keywords))
-    assert_swapped(fused)
+        expected = step(eager, 9, 1, **keywords)
+        theirs.reset_mock()
+        assert_steps_agree(step(fused, 9, 1, **keywords), expected)
+        assert (theirs.call_count, ours.call_count) == (3 * len(fused.blocks), 0)
+    assert_left(fused, "keeps its own kernels")
 
 
 @pytest.mark.filterwarnings("ignore:mfuse could not capture")
-def test_an_option_of_flas_that_the_op_lacks_is_listed(fla):
-    eager = Model(fla.chunk_gated_delta_rule, CallingFla)
-    fused = mfuse.fuse(copy.deepcopy(eager))
+def test_flas_function_without_the_boundaries_of_packed_documents_is_warned_of(fla):
+    fused = mfuse.fuse(Model(fla.chunk_gated_delta_rule, CallingFla))
 
-    assert_steps_agree(step(fused, allow_neg_eigval=True), step(eager, allow_neg_eigval=True))
-    assert_left(fused, "allow_neg_eigval")
+    with pytest.warns(UserWarning, match="packs several documents"):
+        step(fused, 9, 1, position_ids=torch.arange(9) % 5)
 
 
 @pytest.mark.filterwarnings("ignore:mfuse could not capture")
 def test_flas_name_is_not_enough(monkeypatch, tmp_path):
-    module = imported(monkeypatch, tmp_path / "chunk.py", "vendored", FLA.replace("else 1)", "else 1.5)"))
+    module = imported(monkeypatch, tmp_path / "chunk.py", "vendored", FLA.replace("g, beta)]", "g, 1.5 * beta)]"))
 
     assert_left(compared(Model(module.chunk_gated_delta_rule, CallingFla)), DIFFERS)

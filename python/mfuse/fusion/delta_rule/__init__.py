@@ -17,4 +17,5 @@ decisions which none of those lengths has.
 
 recognition.py is what the capture calls, and swap.py what it leaves in the graph. The node calls the function as
 written, until patterns/delta_rule.py puts the op in its place. packing.py warns of documents that share a state.
+A call of fla's function is only listed, as its kernels are faster than the op.
 """

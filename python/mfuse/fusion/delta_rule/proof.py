@@ -100,7 +100,7 @@ def _agree(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
 
 
 def _op(point: Sequence[Tensor], options: Options, count: int) -> list[Tensor]:
-    q, k, v, g, beta, initial, _ = options.operands(point)
+    q, k, v, g, beta, initial = options.operands(point)
     results = gated_delta_rule(
         q, k, v, g, beta, options.scale, initial, count > 1, use_qk_l2norm_in_kernel=options.normalize
     )
@@ -111,7 +111,7 @@ def _fitted_options(trace: _Trace, generator: torch.Generator) -> Options:
     """A guess, which is yet to be tested. The output is linear in the scale."""
     drawn = _point(trace.shapes, generator)
     for gates, normalize in itertools.product(((3, 4), (4, 3)), (True, False)):
-        order = (0, 1, 2, *gates, 5 if len(drawn) > 5 else None, None)
+        order = (0, 1, 2, *gates, 5 if len(drawn) > 5 else None)
         point = [drawn[order.index(at)] for at in range(len(drawn))]
         theirs, (ours,) = trace.formula(*point)[0], _op(point, Options(order, 1.0, normalize), 1)
         scale = float((theirs * ours).sum() / ours.square().sum())

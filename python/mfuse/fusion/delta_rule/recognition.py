@@ -1,6 +1,5 @@
 """Looks at each call that Dynamo is about to trace, and makes one node of a call of the gated delta rule."""
 
-import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -19,11 +18,10 @@ from mfuse.fusion.delta_rule.interpreter import Unread
 from mfuse.fusion.delta_rule.proof import Operand, prove
 from mfuse.fusion.delta_rule.reads import Reads
 from mfuse.fusion.delta_rule.refusal import Unproved
-from mfuse.fusion.delta_rule.swap import KIND, SWAP, Arguments, Options, Results, Swap, TensorAt, as_written
+from mfuse.fusion.delta_rule.swap import KIND, SWAP, Arguments, Swap, TensorAt, as_written
 from mfuse.fusion.explain.fusion_log import Scope, Site
 from mfuse.fusion.explain.source_lines import source_line
 from mfuse.integrations import _fla
-from mfuse.ops._layout import working_dtype
 from mfuse.ops.delta.rule import gated_delta_rule
 
 _OPERANDS = 5  # q, k, v, g and beta
@@ -111,36 +109,17 @@ def _proved(call: PythonCall, candidate: _Candidate, arguments: Arguments, reads
 
     options, results = prove(function, arrange, operands, candidate.tensors[0].device, reads)
     order = tuple(None if at is None else positions[at] for at in options.order)
-    return Swap(options._replace(order=order), results, is_proved=True)
+    return Swap(options._replace(order=order), results)
 
 
 def _constantly(value: Any) -> Any:
     return lambda _: value
 
 
-def _as_documented(call: PythonCall, candidate: _Candidate, arguments: Arguments, reads: Reads) -> Swap:
-    """fla's function, whose kernels cannot be read."""
-    function = call.function
-    while function is not candidate.function:
-        function = reads.attribute(function, "__wrapped__")
-    bound = inspect.signature(function).bind(*arguments.positional, **dict(arguments.named))
-    bound.apply_defaults()
-    given = {**bound.arguments, **bound.kwargs}
-    if (option := _fla.unknown_option(given)) is not None:
-        raise Unproved(f"it is given {option}, which the op does not have")
-    places = [given.get(name) for name in _fla.TENSORS]
-    order = tuple(each.position if type(each) is TensorAt else None for each in places)
-    options = Options(order, given.get(_fla.SCALE), bool(given.get(_fla.NORMALIZE)))
-    dtype, count = candidate.tensors[0].dtype, 1 + bool(given.get(_fla.FINAL_STATE))
-    results = Results(True, (dtype, working_dtype(dtype))[:count], ((0, 1, 2, 3),) * count)
-    return Swap(options, results, is_proved=False)
-
-
 def _verdict(call: PythonCall, candidate: _Candidate, arguments: Arguments) -> _Verdict:
     reads = Reads(call.root)
     try:
-        recognise = _as_documented if _fla.is_the_rule(candidate.function) else _proved
-        return _Verdict(reads, recognise(call, candidate, arguments, reads))
+        return _Verdict(reads, _proved(call, candidate, arguments, reads))
     except Unproved as refusal:
         return _Verdict(reads, None, str(refusal), refusal.source)
     except Exception as error:
@@ -153,11 +132,11 @@ def _verdict(call: PythonCall, candidate: _Candidate, arguments: Arguments) -> _
 
 def _guard_sizes(candidate: _Candidate, swap: Swap) -> None:
     """The proof is for these heads and sizes, at any batch size and length. Asking about a size makes a guard."""
-    q, k, v, g, beta, initial, _ = swap.options.operands(candidate.tensors)
+    q, k, v, g, beta, initial = swap.options.operands(candidate.tensors)
     (batch, length), (key_heads, k_dim), (heads, v_dim) = q.shape[:2], candidate.shapes[0][2:], candidate.shapes[2][2:]
     keys, gates = (batch, length, key_heads, k_dim), (batch, length, heads)
     wanted = [(q, keys), (k, keys), (v, (*gates, v_dim)), (g, gates), (beta, gates)]
-    if initial is not None and swap.is_proved:
+    if initial is not None:
         wanted.append((initial, (batch, heads, k_dim, v_dim)))
     for tensor, shape in wanted:
         for size, expected in zip(tensor.shape, shape, strict=True):
@@ -169,7 +148,7 @@ class DeltaRules:
 
     def __init__(self) -> None:
         self._verdicts: dict[Hashable, list[_Verdict]] = {}
-        self._near_misses: dict[tuple[str, str], tuple[Site, str]] = {}
+        self._left: dict[Site, str] = {}  # as written, and why
         self._swaps = 0  # and the model's own calls of the op
         self._may_leak = False  # the latest graph's rule has no boundaries, and no call has been looked at since
 
@@ -183,16 +162,15 @@ class DeltaRules:
             known.append(verdict := _verdict(call, candidate, arguments))
         return verdict
 
-    def _leave(self, traced: TracedCall, candidate: _Candidate, module: str, reason: str, source: str) -> None:
-        code, swaps = candidate.function.__code__, self._swaps
-        key = module, source or source_line([(code.co_filename, code.co_firstlineno)])
-        why = f"{code.co_name} runs as written: {reason} ({key[1]}). {_ADVICE}"
-        self._near_misses.setdefault(key, (Site(KIND, *key), why))
+    def _leave(self, traced: TracedCall, site: Site, why: str) -> None:
+        swaps = self._swaps
+        self._left.setdefault(site, why)
+        traced.guard_function()
         try:
             traced.trace()
         finally:
             if self._swaps != swaps:  # it only leads to the rule
-                self._near_misses.pop(key, None)
+                self._left.pop(site, None)
 
     def take(self, traced: TracedCall, module_paths: Mapping[int, str]) -> bool:
         """Whether the call is a candidate's. It has then been traced, as one node or as it is written."""
@@ -200,6 +178,12 @@ class DeltaRules:
         self._swaps += call is not None and call.function is gated_delta_rule
         if call is None or (candidate := _candidate(call)) is None:
             return False
+        code, module = candidate.function.__code__, module_paths.get(call.module_id, "")
+        start = source_line([(code.co_filename, code.co_firstlineno)])
+        if _fla.is_the_rule(candidate.function):
+            self._may_leak = _fla.BOUNDARIES not in candidate.slots
+            self._leave(traced, Site(KIND, module, start), _fla.KEPT)
+            return True
         try:
             if any(len(shape) == 4 for shape in candidate.shapes[3:_OPERANDS]):
                 raise Unproved("it has a decay or a beta for each channel, and the op has one for each head")
@@ -208,20 +192,20 @@ class DeltaRules:
         except Unproved as refusal:
             swap, reason, source = None, str(refusal), ""
         if swap is None:
-            traced.guard_function()
-            self._leave(traced, candidate, module_paths.get(call.module_id, ""), reason, source)
+            why = f"{code.co_name} runs as written: {reason} ({source or start}). {_ADVICE}"
+            self._leave(traced, Site(KIND, module, source or start), why)
             return True
         _guard_sizes(candidate, swap)
         call.guard_root(reads.hold_for)
         node = call.make_opaque(swap.with_the_op, candidate.values)
         node.target, node.meta[SWAP] = as_written(call.function, call.receiver, arguments), swap
         self._swaps += 1
-        self._may_leak = swap.options.order[-1] is None
+        self._may_leak = True
         return True
 
     def report(self, scope: Scope, keywords: Mapping[str, Any]) -> None:
         """After a call of the module. No graph reports a loop that is left as written, as it is seldom captured."""
-        for site, reason in list(self._near_misses.values()):
+        for site, reason in list(self._left.items()):
             scope.note(site, reason)
         if self._may_leak:
             self._may_leak = False

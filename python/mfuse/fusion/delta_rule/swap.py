@@ -15,7 +15,7 @@ SWAP = "mfuse_delta_rule"  # in the meta of the call's node, whose arguments are
 
 
 class Options(NamedTuple):
-    order: tuple[int | None, ...]  # where q, k, v, g, beta, the initial state and the boundaries are among the tensors
+    order: tuple[int | None, ...]  # where q, k, v, g, beta and the initial state are among the tensors
     scale: float | None
     normalize: bool
 
@@ -32,18 +32,15 @@ class Results(NamedTuple):
 class Swap(NamedTuple):
     options: Options
     results: Results
-    is_proved: bool  # else it is a library's kernel, which would have to be compiled for a comparison
 
     def with_the_op(self, *tensors: Tensor) -> Any:
-        q, k, v, g, beta, initial, boundaries = self.options.operands(tensors)
+        q, k, v, g, beta, initial = self.options.operands(tensors)
         (_, scale, normalize), (is_pair, dtypes, axis_orders) = self.options, self.results
         if q.dtype != dtypes[0]:  # the op rounds its output to the dtype of q
             q = q.to(torch.promote_types(q.dtype, dtypes[0]))
         if initial is not None and torch.is_grad_enabled():  # the op saves it, and a cache overwrites it
             initial = initial.clone()
-        found = gated_delta_rule(
-            q, k, v, g, beta, scale, initial, len(dtypes) > 1, use_qk_l2norm_in_kernel=normalize, cu_seqlens=boundaries
-        )
+        found = gated_delta_rule(q, k, v, g, beta, scale, initial, len(dtypes) > 1, use_qk_l2norm_in_kernel=normalize)
         out, final, *_ = *map(_laid_out, found, dtypes, axis_orders), None
         return (out, final) if is_pair else out
 

@@ -56,9 +56,8 @@ def _fuse(context: Context, call: Node, swap: Swap) -> None:
     fused = context.call(call, gated_delta_rule, call.args, nodes.value(call), module=site.module)
     if is_overwritten:
         fused.meta[nodes.FROZEN] = call.meta[nodes.FROZEN]
-    if swap.is_proved:
-        written: Any = call.target
-        fused.meta[nodes.GAP] = functools.partial(_gap, swap, written), site.source
+    written: Any = call.target
+    fused.meta[nodes.GAP] = functools.partial(_gap, swap, written), site.source
     context.replace(call, fused)
 
 
