@@ -104,6 +104,11 @@ def restore_checkpoints(
         node.target, node.args, node.kwargs = checkpointed, node.args[1:], {}
 
 
+def _inside_checkpoint(body: fx.GraphModule, outer: Surroundings) -> Surroundings:
+    inner = outer._replace(vocab_sizes=None, break_before=None, break_after=None, is_whole_forward=False)
+    return inner._replace(is_selective=lambda: True) if _torch.checkpoint.CONTEXT_KEY in body.meta else inner
+
+
 def _device_of(graph: fx.Graph) -> torch.device:
     """Where the graph computes. A GPU's graph may have a few numbers on the CPU."""
     devices = [nodes.value(node).device for node in graph.nodes if nodes.is_tensor(node)]
@@ -153,8 +158,7 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
     respell_custom_activations(module, graph)
     note_function_bodies(module, graph)
     restore_grouped_mm(graph)
-    inner = surroundings._replace(vocab_sizes=None, break_before=None, break_after=None, is_whole_forward=False)
-    restore_checkpoints(module, graph, lambda body: rewrite(body, inner))
+    restore_checkpoints(module, graph, lambda body: rewrite(body, _inside_checkpoint(body, surroundings)))
     context, priced = _apply_patterns(module, graph, surroundings)
     device, is_pure, costs = _device_of(context.graph), obstacle_in(context.graph) is None, op_costs.by_outcome(priced)
     with_replay = replayer_for(context.graph, device, _EXPOSED if context.exposes_results else None, module.graph)

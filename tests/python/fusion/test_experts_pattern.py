@@ -1,10 +1,12 @@
 """Layers of experts become `ops.experts` or `ops.sorted_experts` where that is exact, and say why where it is not."""
 
 import functools
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import mfuse
 from mfuse.fusion import rewrite
@@ -21,6 +23,7 @@ from zoo.mixtures import (
     DenseExperts,
     Dispatcher,
     Experts,
+    SortedExperts,
     assert_agree_in_bf16,
     assert_wholly_fused,
     ends_of,
@@ -29,6 +32,7 @@ from zoo.mixtures import (
     of_transformers,
     pair,
     records,
+    stack,
     step,
 )
 
@@ -356,14 +360,97 @@ def test_transformers_other_implementations_name_the_one_that_is_fused(implement
     assert not details and len(reasons) == LAYERS and all("set_experts_implementation" in each for each in reasons)
 
 
-def test_a_device_on_which_the_op_is_no_gain_keeps_the_models_code(monkeypatch):
-    monkeypatch.setattr(pattern, "is_a_gain", lambda *_: False)
-    _, fused = pair(Experts)
+@pytest.fixture
+def as_on_a_gpu(monkeypatch, emulator):
+    """The pattern takes the emulator for a GPU. It is a Hopper one while the result's `is_hopper` is true."""
+    gpu, is_a_gain = types.SimpleNamespace(is_hopper=True), pattern.is_a_gain
+    monkeypatch.setattr(pattern, "is_a_gain", lambda _, *others: is_a_gain(torch.device("cuda"), *others))
+    monkeypatch.setattr("mfuse._runtime.backend._is_hopper", lambda _: gpu.is_hopper)
+    return gpu
+
+
+def assert_no_gain(model):
+    details, reasons = records(model)
+    assert not details and len(reasons) == LAYERS and all("only with its own GEMMs" in each for each in reasons)
+
+
+def narrowed():
+    """Its hidden width is no multiple of 8."""
+    experts = DenseExperts()
+    experts.up, experts.down = stack(WIDTH, 24), stack(12, WIDTH)
+    return experts
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype", "is_hopper"),
+    [(QWEN, torch.bfloat16, False), (QWEN, torch.float32, True), (narrowed, torch.bfloat16, True)],
+)
+def test_a_gpu_keeps_the_models_code_where_our_gemms_do_not_run(make, dtype, is_hopper, as_on_a_gpu):
+    as_on_a_gpu.is_hopper = is_hopper
+    model, fused = pair(make, dtype=dtype)
+
+    assert_agree_in_bf16(step(fused), step(model))
+    assert_no_gain(fused)
+
+
+def selectively(block, *inputs):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    return checkpoint(block, *inputs, use_reentrant=False, context_fn=contexts)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_a_gpu_keeps_the_models_code_in_the_layers_that_are_selectively_checkpointed():
+    model, fused = pair(QWEN, dtype=torch.bfloat16)
+    fused.run_block = lambda block, *inputs: selectively(block, *inputs) if block is fused.blocks[1] else block(*inputs)
+
+    for _ in range(2):  # the second step has both graphs to choose from
+        assert_agree_in_bf16(step(fused), step(model))
+
+    report = mfuse.explain(fused)
+    assert [each.module for each in report.fused if each.kind == "experts"] == ["blocks.0.experts"]
+    assert [each.module for each in report.skipped if "only with its own" in each.reason] == ["blocks.1.experts"]
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_a_gpu_keeps_the_models_code_in_a_selective_checkpoint_inside_a_block():
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+    class Selective(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = SortedExperts()
+
+        def forward(self, x, ids, weights):
+            counts = F.one_hot(ids[:, 0], EXPERTS).sum(0)
+            return checkpoint(self.inner, x * weights[:, :1], counts, use_reentrant=False, context_fn=contexts)
+
+    model, fused = pair(Selective, dtype=torch.bfloat16)
+
+    assert_agree_in_bf16(step(fused), step(model))
+    assert_no_gain(fused)
+
+
+@pytest.mark.usefixtures("emulator")
+@pytest.mark.parametrize(
+    ("dtype", "ending"), [(torch.bfloat16, "silu"), (torch.float32, "(around PyTorch's grouped GEMM)")]
+)
+def test_explain_says_whose_gemms_ran(dtype, ending):
+    _, fused = pair(QWEN, dtype=dtype)
 
     step(fused)
 
-    details, reasons = records(fused)
-    assert not details and len(reasons) == LAYERS and all("no faster" in each for each in reasons)
+    found = [each for each in mfuse.explain(fused).fused if each.kind == "experts"]
+    assert [(each.backend, each.detail.endswith(ending)) for each in found] == [("cuda", True)] * LAYERS
+
+
+@pytest.mark.usefixtures("emulator")
+def test_explain_says_if_sorted_rows_met_no_kernel(monkeypatch):
+    monkeypatch.setattr("mfuse._runtime.backend._is_hopper", lambda _: False)
+    _, fused = pair(lambda: Dispatcher(breaks=False))
+
+    step(fused)
+
+    assert [each.backend for each in mfuse.explain(fused).fused if each.kind == "experts"] == ["reference"] * LAYERS
 
 
 @pytest.mark.parametrize(

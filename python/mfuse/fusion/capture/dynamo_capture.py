@@ -16,13 +16,13 @@ import torch
 from torch import fx, nn
 
 from mfuse import _torch
-from mfuse._runtime import annotation, sharding
+from mfuse._runtime import annotation, backend, sharding
 from mfuse._runtime.context import this_thread
 from mfuse._runtime.fused_lookup import CAPTURE_FILE
 from mfuse.fusion.capture.assumptions import TraceAssumptions
 from mfuse.fusion.capture.audit import Audit
 from mfuse.fusion.capture.recompiles import CaptureHistory, Loops, NotWorthCapturing
-from mfuse.fusion.checkpointing.non_reentrant import NO_GRAPHS, graphs_of_call, hooks_put_aside
+from mfuse.fusion.checkpointing.non_reentrant import NO_GRAPHS, as_in_first_pass, graphs_of_call, hooks_put_aside
 from mfuse.fusion.delta_rule.recognition import DeltaRules
 from mfuse.fusion.explain.report import GraphBreak
 from mfuse.fusion.explain.source_lines import source_line
@@ -141,6 +141,10 @@ def _may_run(reference: weakref.ref[TraceAssumptions], _variables: object) -> bo
     return assumptions is not None and attempt is not None and assumptions.hold() and attempt.graphs.take(assumptions)
 
 
+def _is_selective() -> bool:
+    return _attempt().is_selective
+
+
 def _compile_frame(code: types.CodeType, compile_: Callable[[], Any]) -> Any:
     return _attempt().compile_frame(code, compile_)
 
@@ -232,6 +236,8 @@ class CaptureAttempt:
         self._is_whole, self._is_trial = is_whole, is_trial
         self._known = len(capture.assumptions)
         self.graphs = NO_GRAPHS if is_trial else graphs_of_call(history, call.arguments)
+        # Dynamo hides dispatch modes while it compiles.
+        self.is_selective = as_in_first_pass(("selective", id(call.module)), backend.is_selectively_checkpointed())
 
     def compile_frame(self, code: types.CodeType, compile_: Callable[[], Any]) -> Any:
         """Dynamo's settings belong to the whole process, so ours are in force only while we hold its lock."""
@@ -334,6 +340,12 @@ class CaptureAttempt:
             ):
                 raise NotWorthCapturing(_REENTRANT)
 
+    def _assume_selective(self) -> bool:
+        """Whether the call is under selective checkpointing. The graph then serves only calls with the same answer."""
+        assert self._audit is not None
+        self._audit.assumptions.add_call(_is_selective, self.is_selective)
+        return self.is_selective
+
     def compile(self, graph: fx.GraphModule) -> Callable[..., Any]:
         vars(graph.graph).pop("create_node", None)
         if self._is_whole:
@@ -350,6 +362,7 @@ class CaptureAttempt:
             break_after=found,
             is_whole_forward=self._is_whole,
             module=self.call.module,
+            is_selective=self._assume_selective,
         )
         self._latest_break = found or self._latest_break
         with _torch.fake.unset_temporarily(), hooks_put_aside():

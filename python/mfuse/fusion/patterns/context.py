@@ -2,12 +2,13 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from torch import fx, nn
 from torch.fx import Node
 
+from mfuse._runtime import backend
 from mfuse.fusion.explain.fusion_log import Site
 from mfuse.fusion.explain.report import GraphBreak
 from mfuse.fusion.explain.source_lines import source_line
@@ -26,6 +27,7 @@ class Surroundings(NamedTuple):
     verdicts: dict[tuple[str, ...], bool]  # on whether regions are compiled, shared by the graphs of one code
     runs_once: bool  # in a step, beside blocks that run many times
     module: nn.Module | None = None  # the one that `module_paths` are relative to; only for its structure
+    is_selective: Callable[[], bool] = backend.is_selectively_checkpointed  # asking may add a guard to the graph
 
 
 def _arity(node: Node) -> int:

@@ -20,9 +20,23 @@ _SAVED_FROM = len(Operands._fields) + len(Routing._fields)
 _FIRST_OPERAND = 2 + len(Routing._fields)  # among the function's arguments
 
 
+def _is_aligned(width: int) -> bool:
+    return width > 0 and width % limits.GEMM_WIDTH_MULTIPLE == 0
+
+
 def _is_transformed() -> bool:
     return not torch.compiler.is_compiling() and (
         _torch.modes.is_under_functorch() or _torch.autograd.in_forward_mode()
+    )
+
+
+def has_own_gemms(device: torch.device, dtype: torch.dtype, experts: int, widths: Sequence[int]) -> bool:
+    """As far as a layer's weights tell. A call can still be one that the kernels do not take."""
+    return (
+        dtype in limits.EXPERTS_DTYPES
+        and can_route(0, experts)
+        and all(map(_is_aligned, widths))
+        and backend.has_hopper_kernels(device)
     )
 
 
@@ -33,14 +47,11 @@ def spec_for(dtype: torch.dtype, activation: Activation, given: Operands, rows: 
         not _is_transformed()
         and backend.choose(*given).backend == "cuda"
         and can_route(rows, experts)
-        and all(width > 0 and width % limits.GEMM_WIDTH_MULTIPLE == 0 for width in widths)
+        and all(map(_is_aligned, widths))
     )
     multiplies = (
         routes
-        and dtype in limits.EXPERTS_DTYPES
-        and hidden_width > 0
-        and hidden_width % limits.GEMM_WIDTH_MULTIPLE == 0
-        and backend.has_hopper_kernels(given.x.device)
+        and has_own_gemms(given.x.device, dtype, experts, (*widths, hidden_width))
         and not backend.is_selectively_checkpointed()
     )
     return Spec(dtype, activation, routes, multiplies)

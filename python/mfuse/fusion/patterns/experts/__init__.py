@@ -28,16 +28,43 @@ from mfuse.fusion.patterns.experts.layer import Layer, match_grouped
 from mfuse.fusion.patterns.experts.near_miss import WHY_UNFUSED, NearMiss
 from mfuse.fusion.patterns.experts.routing import match_routing
 from mfuse.fusion.patterns.experts.sorted_ids import SortedIds
+from mfuse.ops.experts.activation import Activation
+from mfuse.ops.experts.layer import has_own_gemms, spec_for
+from mfuse.ops.experts.operands import Operands
 
 _FP32 = (
     "they ignore autocast and compute in fp32, at a 15th of bf16's rate on an H100, or half with TF32; keep their"
     " weights in 16 bits, as with `model.bfloat16()` or FSDP's `param_dtype`"
 )
+_NO_GAIN = (
+    "mfuse is known to be faster only with its own GEMMs, which need a Hopper GPU, bf16 or fp16, widths that are"
+    " multiples of 8, and no selective checkpointing"
+)
+_ONLY_ROUTING = backend.Choice("cuda", note="around PyTorch's grouped GEMM")
+_NO_KERNEL = backend.Choice("reference", "mfuse's kernels do not take this call, so it ran on PyTorch's")
 
 
-def is_a_gain(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether our ops are faster here than the model's own grouped GEMMs, with compiled regions between them."""
-    return True
+def is_a_gain(device: torch.device, layer: Layer, is_selective: Callable[[], bool]) -> bool:
+    """Whether our ops beat the model's own GEMMs, with compiled regions between them. The CPU runs every rewrite."""
+    if device.type == "cpu":
+        return True
+    (experts, *down), (_, *up) = (nodes.shape(layer.parameters[name]) for name in ("down_weight", "weight"))
+    return has_own_gemms(device, layer.dtype, int(experts), [*map(int, down + up)]) and not is_selective()
+
+
+def _choice(
+    dtype: torch.dtype, activation: Activation, inputs: Sequence[Tensor], parameters: dict[str, Tensor]
+) -> backend.Choice:
+    """What the op runs on. The inputs are the tokens, their ids and their scores, or sorted rows and their counts."""
+    x, is_routed = inputs[0], len(inputs) == 3
+    given = Operands._make([x, None, *map(parameters.get, Operands._fields[2:])])
+    spec = spec_for(dtype, activation, given, inputs[1].numel() if is_routed else len(x))
+    if spec.gemms_in_kernels:
+        return backend.KERNEL
+    if spec.routes_in_kernels and is_routed:
+        return _ONLY_ROUTING
+    general = backend.choose(*given)
+    return general if general.backend == "reference" else _NO_KERNEL
 
 
 def _is_under_autocast(node: Node) -> bool:
@@ -60,13 +87,13 @@ def _check_plain(operands: Iterable[Node], down: Node) -> None:
             raise NearMiss(f"an operand is on {each.device}, and the experts are not")
 
 
-def _check_runnable(layer: Layer) -> None:
+def _check_runnable(context: Context, layer: Layer) -> None:
     down = layer.gemms[-1]
     _check_plain((layer.rows, *layer.parameters.values()), down)
     if layer.dtype == torch.float32 and _is_under_autocast(down):
         raise NearMiss(_FP32)
-    if not is_a_gain(value(down).device, layer.dtype):
-        raise NearMiss(f"mfuse's kernels are no faster for {layer.dtype} on this device")
+    if not is_a_gain(value(down).device, layer, context.surroundings.is_selective):
+        raise NearMiss(_NO_GAIN)
 
 
 def _replace(
@@ -75,6 +102,7 @@ def _replace(
     """`compute` takes the inputs, and then the op's keywords."""
     names, transposed, options = list(layer.parameters), layer.transposed, layer.activation._asdict()
     count, out_dtype, site = len(inputs), nodes.dtype(result), context.site("experts", detail, *layer.gemms)
+    dtype, activation = layer.dtype, Activation(*layer.activation)
 
     def fused_experts(*operands: Tensor) -> Tensor:
         given = zip(names, operands[count:], strict=True)
@@ -82,7 +110,7 @@ def _replace(
         # The dtype is that of the model's GEMMs. A grouped one ignores autocast, which our ops would obey.
         with _torch.modes.without_autocast():
             out = compute(*operands[:count], **parameters, **options)
-        site.ran(backend.choose(out))
+        site.ran(_choice(dtype, activation, operands[:count], parameters))
         # The model's result is no view. A write to one would drop the hook that FSDP puts on a module's output.
         return _torch.aten.unsafe_view(out.to(out_dtype), out.shape)  # type: ignore[no-any-return]
 
@@ -130,7 +158,7 @@ def _is_sorted_here(rows: Node) -> bool:
 
 def _fuse_grouped(context: Context, down: Node) -> None:
     layer, ids = match_grouped(down)
-    _check_runnable(layer)
+    _check_runnable(context, layer)
     try:
         _fuse_routed(context, layer, ids)
     except NearMiss as miss:
@@ -144,8 +172,12 @@ def _fuse_dense(context: Context, total: Node) -> None:
     if (found := match_dense(total)) is None:
         return
     layer, inputs = found.layer, (found.x, found.ids, found.scores)
-    _check_runnable(layer)
-    _check_plain(inputs, total)
+    try:
+        _check_runnable(context, layer)
+        _check_plain(inputs, total)
+    except NearMiss as miss:
+        layer.gemms[-1].meta[WHY_UNFUSED] = str(miss)
+        return
     dtype = layer.dtype
 
     def compute(x: Tensor, ids: Tensor, scores: Tensor, **keywords: Any) -> Tensor:

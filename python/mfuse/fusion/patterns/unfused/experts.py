@@ -52,6 +52,8 @@ def _is_gathered(operand: Node) -> bool:
 
 def _why_unfused(node: Node) -> str | None:
     if calls.name_of(node) in spellings.MATMULS:
+        if WHY_UNFUSED in node.meta:
+            return f"its batched GEMMs run as written: {node.meta[WHY_UNFUSED]}"
         gathered = [operand for operand in calls.operands_of(node) if _is_gathered(operand)]
         return None if not gathered else _GATHERED if nodes.rank(gathered[0]) > 2 else ONE_BY_ONE
     if not is_grouped_gemm(node):
