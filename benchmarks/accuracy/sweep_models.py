@@ -146,6 +146,10 @@ def build(model_type: str, attention: str | None) -> nn.Module:
                 parameter.add_(0.2 * torch.randn_like(parameter))
             else:
                 parameter.normal_(std=0.1)
+        # Under the initial decays no state lasts, and Transformers' own fp32 gradient of A_log is 3e-4 off fp64's.
+        for name, parameter in model.named_parameters():
+            if name.endswith("linear_attn.A_log"):
+                parameter.sub_(4)
     return model.train()
 
 

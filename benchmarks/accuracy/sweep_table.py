@@ -26,10 +26,9 @@ kernels. Attention with a soft cap (tanh) needs our Hopper kernel, so it is not 
 
 {summary}
 
-What a model holds is counted on the unfused model, from the names of its classes and functions, which mfuse does not
-read. A cell gives the instances that are fused, of those that ran; it is empty if there are none. Attention counts
-only if it runs as one flash-attention call, not if its softmax alone is fused. Linear attention and RoPE without
-gradients are not counted. The input is text, so vision and audio towers do not run, apart from GIT's.
+Parts are counted on the unfused model, by class and function names, which mfuse ignores. A cell gives the fused
+instances, of those that ran. Attention counts only as one flash-attention call, not as a fused softmax. Linear
+attention and RoPE without gradients are not counted. Vision and audio towers do not run, apart from GIT's.
 
 - **All** is about the five counts before it.
 - **Checkpointed** repeats the comparison with transformers' activation checkpointing on, and gives the counts that
@@ -92,6 +91,12 @@ def _share(count: int, results: list[Result]) -> str:
     return f"{count} ({count / len(results):.1%})" if results else "0"
 
 
+def _with_delta_rule(results: list[Result], outcome: str) -> str:
+    records = {result["model"]: result.get("explain", {}).get(outcome, ()) for result in results}
+    names = [name for name, found in records.items() if any(each["kind"] == "linear-attention" for each in found)]
+    return ", ".join(names) or "none"
+
+
 def summary(results: list[Result]) -> str:
     trained = [result for result in results if "present" in result]
     attentive = [result for result in trained if result["present"]["attention"]]
@@ -107,7 +112,9 @@ def summary(results: list[Result]) -> str:
         f"- Of the {len(attentive)} that have attention, {_share(complete, attentive)} have every attention, RoPE,"
         " norm, dense MLP and loss fused.\n"
         f"- Of the {len(checkpointed)} that train with checkpointing, {unchanged} have the same fusions with it.\n"
-        f"- Of the {len(mixtures)} mixtures of experts, {_share(routed, mixtures)} have their experts fused."
+        f"- Of the {len(mixtures)} mixtures of experts, {_share(routed, mixtures)} have their experts fused.\n"
+        f"- Gated delta rule fused: {_with_delta_rule(trained, 'fused')}."
+        f" Left as written: {_with_delta_rule(trained, 'skipped')}."
     )
 
 
