@@ -46,6 +46,7 @@ def _trace_text(recorded: Recorded, unprofiled_step_s: float | None) -> Iterator
         "version": VERSION,
         "counters": {"unavailable": sampled.problem} if sampled.file is None else {"period_ns": sampled.period_ns},
         "unprofiled_step_us": None if unprofiled_step_s is None else round(unprofiled_step_s * 1e6, 1),
+        **recorded.sparsity,
     }
     # What follows the last `step()` is no step.
     unfinished = f'"ProfilerStep#{recorded.unfinished_step}"'.encode()

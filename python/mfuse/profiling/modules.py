@@ -114,6 +114,7 @@ class ModuleAnnotations:
     def __init__(self, model: nn.Module, on_call: OnCall | None = None) -> None:
         self._model, self._on_call = model, on_call
         self.only: str | None = None  # the one path that `install` is to annotate
+        self._observer: OnCall | None = None
         self._submodules: list[_Submodule] = []
         self._installed: dict[int, tuple[nn.Module, _AnnotatedCall]] = {}  # by id, as a module need not hash
         self._thread = 0
@@ -121,8 +122,9 @@ class ModuleAnnotations:
         # A compiled function, which we cannot see, may call any module. These paths are known to run outside Dynamo.
         self._eager: set[str] = set()
 
-    def install(self) -> None:
-        self._thread = threading.get_ident()
+    def install(self, observer: OnCall | None = None) -> None:
+        """`observer` also gets the calls, until `remove`, but not their results."""
+        self._thread, self._observer = threading.get_ident(), observer
         if self._hidden is None:  # TorchScript would fail on the slot
             self._hidden = _torch.modules.hidden_from_torchscript()
             self._hidden.append(_SLOT)
@@ -136,6 +138,7 @@ class ModuleAnnotations:
             _torch.dynamo.callbacks.remove_start_callback(self._take_off)
             _torch.dynamo.callbacks.remove_end_callback(self._after_compiling)
         self._take_off()
+        self._observer = None
         if self._hidden is not None:
             self._hidden.remove(_SLOT)
             self._hidden = None
@@ -176,7 +179,10 @@ class ModuleAnnotations:
 
     def _called_eagerly(self, path: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OnResult:
         on_result = None
-        if self._on_call is not None and threading.get_ident() == self._thread:
+        is_our_thread = threading.get_ident() == self._thread
+        if self._observer is not None and is_our_thread:
+            self._observer(path, args, kwargs)
+        if self._on_call is not None and is_our_thread:
             on_result = self._on_call(path, args, kwargs)
         known = len(self._eager)
         while path and (path := path.rpartition(".")[0]) not in self._eager:

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from mfuse import _torch
 from mfuse._runtime import annotation
 from mfuse.profiling import counters, cupti, host_memory
 from mfuse.profiling.modules import ModuleAnnotations
+from mfuse.profiling.sparsity import Sparsity
 
 _running: list["Recording"] = []
 # `mfuse run` gives up its own recording when the script wants one.
@@ -70,7 +71,8 @@ class Recorded(NamedTuple):
     steps: list[int]
     unfinished_step: int | None
     seconds: float
-    has_cut_stacks: bool = False
+    has_cut_stacks: bool
+    sparsity: dict[str, Any]
 
 
 class Recording:
@@ -92,6 +94,7 @@ class Recording:
         self.is_running = False
         self._open_step: int | None = None
         self._marker = annotation.Range()
+        self._sparsity = Sparsity()
         self._is_stopped = False
         self._started = 0.0
         stacks = stacks and sys.getprofile() is None  # recording them would replace the script's own Python profiler
@@ -111,7 +114,7 @@ class Recording:
         if not self.is_running:
             _end_open_ranges()
             wait_for(self._gpu)
-            self._annotations.install()
+            self._annotations.install(self._sparsity.note_call)
             self._profiler.start_trace()
             self.is_running = True
             _running.append(self)
@@ -135,7 +138,8 @@ class Recording:
         self._stop_profiler()
         trace = self._stem.with_suffix(".json")
         self._profiler.export_chrome_trace(str(trace))
-        return Recorded(trace, sampled, self.whole_steps, self._open_step, seconds, self._has_cut_stacks)
+        sparsity = self._sparsity.read()
+        return Recorded(trace, sampled, self.whole_steps, self._open_step, seconds, self._has_cut_stacks, sparsity)
 
     def _cut_stacks(self, *_arguments: object) -> None:
         """A compiler is starting, and its calls would take gigabytes. Their recording cannot be resumed."""
@@ -171,6 +175,7 @@ class Recording:
         with contextlib.ExitStack() as stack:
             # Last to first, and each whatever befalls the others. The sampler has to outlast the profiler.
             stack.callback(self._free_events)
+            stack.callback(self._sparsity.clear)
             stack.callback(self.sampler.close)
             stack.callback(self._stop_profiler)
             stack.callback(self._annotations.remove)
