@@ -178,7 +178,7 @@ Result analyze(const trace::Timeline& timeline, const trace::Counters* counters,
   result.kernel_shares = share_kernel_time(study);
   result.step_view = view_step(study, sum_usage(study, result));
   summarise_communication(study, result.rank);
-  find_opportunities(study, waterfall, result);
+  find_opportunities(study, recording, waterfall, result);
   result.findings = make_findings(study, waterfall, result);
   add_warnings(study, recording, result);
   allow_for_lost_kernels(timeline, result);

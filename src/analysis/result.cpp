@@ -31,7 +31,11 @@ constexpr auto kFusionInfo = std::to_array<FusionInfo>({
     {"rope", "rotary embedding"},
     {"dropout-add", "dropout + residual"},
     {"loss", "head + cross-entropy"},
+    {"experts", "routing + grouped GEMMs"},
+    {"linear-attention", "gated delta rule"},
+    {"compiled", "Inductor's kernels"},
     {"optimizer", "mfuse.AdamW"},
+    {"optimizer", "mfuse.Muon"},
 });
 
 std::optional<double> ratio(std::optional<double> amount, std::optional<double> base) {

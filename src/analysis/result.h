@@ -44,7 +44,23 @@ struct CauseInfo {
 const CauseInfo& info(Cause cause);
 
 // What mfuse can replace.
-enum class Fusion : std::uint8_t { kAttention, kMlp, kNorm, kSoftmax, kRope, kDropoutAdd, kLoss, kOptimizer };
+enum class Fusion : std::uint8_t {
+  kAttention,
+  kMlp,
+  kNorm,
+  kSoftmax,
+  kRope,
+  kDropoutAdd,
+  kLoss,
+  kExperts,
+  kLinearAttention,
+  kCompiled,
+  kAdamW,
+  kMuon,
+};
+
+// As opposed to what mfuse.fuse does.
+inline bool is_optimizer(Fusion fusion) { return fusion == Fusion::kAdamW || fusion == Fusion::kMuon; }
 
 struct FusionInfo {
   std::string_view key;

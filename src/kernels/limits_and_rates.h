@@ -36,7 +36,8 @@ constexpr int kExpertsDtypes[] = {MFUSE_BFLOAT16, MFUSE_FLOAT16};
 // The loss takes the tokens in at least two even chunks, each a multiple of kLossChunkMultiple.
 constexpr int kLossChunkTokens = 4096;  // At most.
 constexpr int kLossChunkMultiple = 128;
-// Unlabelled rows are left out if that saves this many multiply-adds in each GEMM, which pays for the launches it takes.
+// Unlabelled rows are left out if that saves this many multiply-adds in each GEMM, which pays for the launches it
+// takes.
 constexpr int64_t kLossLeastSkippedWork = 17179869184;
 constexpr int kVocabularyMultiple = 128;  // cuBLAS is seven times slower at 50257 classes than when padded to this.
 
@@ -52,6 +53,19 @@ constexpr double kKernelShare = 0.875;    // Of a copy's.
 constexpr double kSustainedShare = 0.71;  // Of the peak: 700 of 989 TFLOP/s, at the power limit.
 constexpr double kEpilogueShare = 0.25;   // Of the time of a kernel that does the same.
 constexpr double kShortestKernelNs = 2500;
+
+// These are from the fused steps of the reference jobs on an H200.
+constexpr double kInductorShare = 0.65;    // Of our kernels' rate: its gradients' sums take passes of their own.
+constexpr double kExpertsShare = 0.53;     // Of the peak. Each expert's last tile is part empty, and rows are gathered.
+constexpr double kExpertsKernels = 5;      // Of the forward pass.
+constexpr double kWindowBlockPasses = 12;  // Over a tensor of the queries' size, to lay out a window's blocks.
+
+// The gated delta rule runs on PyTorch's kernels. Its backward pass repeats the forward pass.
+constexpr double kDeltaChunk = 64;
+constexpr double kDeltaGemmShare = 0.39;   // Of the fp32 peak without tensor cores, as its matrices are small.
+constexpr double kDeltaPasses = 350;       // Over an fp32 tensor of the values' size, forward and backward.
+constexpr double kDeltaKernels = 110;      // Of the forward pass, beside two for each chunk.
+constexpr double kDeltaLaunchCost = 1.15;  // To the host, against the unfused step's mean: more of them are cuBLAS's.
 
 // Causal flash attention reaches `limit * length / (length + half_length)` of the peak.
 typedef struct {

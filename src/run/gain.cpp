@@ -33,18 +33,21 @@ Side measure_side(const std::vector<Status>& ranks, Phase Status::* which, const
   return side;
 }
 
-std::optional<double> optimizer_saving_us(const Result* result) {
+std::optional<double> adamw_saving_us(const Result* result) {
   if (result == nullptr) return std::nullopt;
-  const auto found =
-      std::ranges::find(result->opportunities, analysis::Fusion::kOptimizer, &analysis::Opportunity::kind);
+  const auto found = std::ranges::find(result->opportunities, analysis::Fusion::kAdamW, &analysis::Opportunity::kind);
   return found == result->opportunities.end() ? std::nullopt : std::optional(found->saving_us);
 }
 
 Side predict(const Side& before, const Result& result) {
   const std::optional<double> step_us = result.unprofiled_step_us ? result.unprofiled_step_us : result.step_us;
   if (!result.predicted_step_us || !step_us || !before.step_us) return {};
+  double fused_us = *result.predicted_step_us;
+  for (const analysis::Opportunity& each : result.opportunities) {
+    if (analysis::is_optimizer(each.kind)) fused_us += each.saving_us;  // The script keeps its optimizers.
+  }
   // A share, since the recorded steps' inputs may have been of another size than the timed ones'.
-  const double share = std::min((*result.predicted_step_us + optimizer_saving_us(&result).value_or(0)) / *step_us, 1.0);
+  const double share = std::min(fused_us / *step_us, 1.0);
   return {.step_us = *before.step_us * share, .mfu = before.mfu ? std::optional(*before.mfu / share) : std::nullopt};
 }
 
@@ -65,7 +68,7 @@ Gain measure_gain(const std::vector<Status>& ranks, const Result* before, const 
   if (before != nullptr) gain.predicted = predict(gain.before, *before);
   if (after != nullptr && after->step_us) gain.verdict_after = after->verdict().verdict;
   if (after != nullptr) gain.shares_after = after->kernel_shares;
-  gain.adamw_saving_us = optimizer_saving_us(after != nullptr ? after : before);
+  gain.adamw_saving_us = adamw_saving_us(after != nullptr ? after : before);
   if (gain.before.peak_bytes && gain.after.peak_bytes) {
     gain.freed_bytes = *gain.before.peak_bytes - *gain.after.peak_bytes;
   }

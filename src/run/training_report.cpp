@@ -110,7 +110,7 @@ void TrainingReport::finish() {
   text += new_remarks();
   if (!summary.headline.empty()) text.append(text.empty() ? "" : "\n").append(report::as_text(summary, kWidth));
   const bool has_something_to_try = before_ && std::ranges::any_of(before_->result.opportunities, [](const auto& each) {
-                                      return each.kind != analysis::Fusion::kOptimizer;
+                                      return !analysis::is_optimizer(each.kind);
                                     });
   if (has_something_to_try && summary.headline.empty() && !ranks_.front().has_exited) {
     text += "\nmfuse run: to fuse this model and measure the gain, run again with --fuse.\n";

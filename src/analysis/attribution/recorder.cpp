@@ -15,7 +15,33 @@ std::optional<double> amount(std::string_view text) {
   return number && *number >= 0 && *number < 1e30 ? number : std::nullopt;
 }
 
+std::optional<double> share(const json::Value& object, std::string_view key) {
+  const std::optional<double> number = json::number(object, key);
+  return number && *number >= 0 && *number <= 1 ? number : std::nullopt;
+}
+
+void read_mask(const json::Value& entry, Recording& recording) {
+  const json::Value* modules = json::member(entry, "modules");
+  const std::optional<double> visible = share(entry, "visible_share");
+  if (modules == nullptr || !modules->IsArray() || !visible) return;
+  const double window = json::number(entry, "window").value_or(0);
+  for (const json::Value& path : modules->GetArray()) {
+    if (!path.IsString()) continue;
+    recording.masks[path.GetString()] = {.visible_share = *visible, .window = window >= 1 ? window : 0};
+  }
+}
+
 }  // namespace
+
+const Mask* Recording::mask_in(std::string_view path) const {
+  while (!masks.empty()) {
+    if (const auto found = masks.find(path); found != masks.end()) return &found->second;
+    if (path.empty()) break;
+    const std::size_t dot = path.rfind('.');
+    path = path.substr(0, dot == std::string_view::npos ? 0 : dot);
+  }
+  return nullptr;
+}
 
 std::optional<std::string_view> module_path(std::string_view annotation) {
   constexpr std::string_view kMark = "module: ";
@@ -58,6 +84,10 @@ Recording parse_recording(std::string_view json) {
   }
   if (const std::optional<double> step = json::number(root, "unprofiled_step_us"); step && *step > 0) {
     recording.unprofiled_step_us = step;
+  }
+  recording.labelled_share = share(root, "labelled_share").value_or(1);
+  if (const json::Value* masks = json::member(root, "masks"); masks != nullptr && masks->IsArray()) {
+    for (const json::Value& entry : masks->GetArray()) read_mask(entry, recording);
   }
   return recording;
 }

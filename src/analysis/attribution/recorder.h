@@ -1,6 +1,7 @@
 // What mfuse.profile adds to a trace. docs/formats.md gives the format.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -26,10 +27,21 @@ struct FusedOp {
 
 std::optional<FusedOp> parse_fused_op(std::string_view annotation);
 
+// What an attention mask leaves of the scores.
+struct Mask {
+  double visible_share = 1;
+  double window = 0;  // Above 0 if it is a causal sliding window and nothing else.
+};
+
 // The top-level key "mfuse".
 struct Recording {
   std::string why_no_counters;
   std::optional<double> unprofiled_step_us;
+  double labelled_share = 1;
+  std::map<std::string, Mask, std::less<>> masks;  // By the path of a module that is called with it.
+
+  // That of the module, or of the nearest one around it that has one. Null if there is none.
+  const Mask* mask_in(std::string_view path) const;
 };
 
 // A newer version is an InputError.

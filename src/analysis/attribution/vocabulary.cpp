@@ -86,6 +86,7 @@ HostMeaning read_host_name(std::string_view name) {
   meaning.is_user_code = is_user_frame(name);
   meaning.is_host_collective = starts_with_any(name, {"gloo:", "mpi:"});
   meaning.is_adam = starts_with_any(name, {"Optimizer.step#Adam.", "Optimizer.step#AdamW."});
+  meaning.is_muon = name.starts_with("Optimizer.step#Muon.");
   meaning.is_worker_loader = name.starts_with("enumerate(DataLoader)#_MultiProcessing");
   meaning.only_waits = name.starts_with("cu") &&
                        (contains_any(name, {"Synchronize"}) || is_any(name, {"cudaMemcpy", "cudaMemcpyWithStream"}));

@@ -35,6 +35,7 @@ struct HostMeaning {
   bool is_user_code : 1 = false;
   bool is_host_collective : 1 = false;
   bool is_adam : 1 = false;
+  bool is_muon : 1 = false;
   bool is_worker_loader : 1 = false;
   bool waits_for_gpu : 1 = false;  // Of a call to the runtime, as are the next.
   bool only_waits : 1 = false;     // It has no long work of its own, as cudaFree has.

@@ -1,8 +1,10 @@
 #include "analysis/opportunities/calls.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "analysis/verdict/losses.h"
+#include "common/text.h"
 
 namespace mfuse::analysis {
 namespace {
@@ -56,7 +58,7 @@ Role role_of(std::string_view name) {
 
 class CallMaker {
  public:
-  explicit CallMaker(const Study& study) : study_(study) {}
+  CallMaker(const Study& study, const Recording& recording) : study_(study), recording_(recording) {}
 
   Call make(std::uint32_t op, const std::vector<std::uint32_t>& works) const {
     Call call{.name = bare_op_name(study_.op_name(op)), .work = works.front(), .arguments = &study_.cost(op)};
@@ -67,7 +69,37 @@ class CallMaker {
       if (call.gemm != nullptr && casts_weight(work, *call.gemm)) call.weight_cast_time += duration(work);
     }
     if (std::ranges::any_of(works, [&](std::uint32_t work) { return is_ours(work); })) call.role = Role::kBarrier;
+    if (call.role == Role::kAttention || call.role == Role::kSoftmax) {
+      const std::uint32_t module = study_.origin(call.work).module;
+      call.mask =
+          recording_.mask_in(module == kNone ? std::string_view() : study_.layers.folding().instance_names[module]);
+    }
+    const Layer& layer = study_.layers.rows()[study_.layers.row_of(call.work)];
+    call.is_in_block = layer.kind == Layer::Kind::kModule && layer.instances > 1;
     return call;
+  }
+
+  std::optional<MaskedSdpa> masked_sdpa(std::uint32_t op, const std::vector<std::uint32_t>& works) const {
+    const std::vector<trace::Input> inputs = study_.timeline.inputs(study_.timeline.ops[op]);
+    if (inputs.size() < 5 || study_.cost(op).elements == 0) return std::nullopt;
+    const std::vector<std::int64_t>& query = inputs[0].dims;
+    const std::vector<std::int64_t>& key = inputs[1].dims;
+    const std::vector<std::int64_t>& mask = inputs[3].dims;
+    if (query.size() != 4 || key.size() != 4 || mask.size() < 2 || query[2] != key[2]) return std::nullopt;
+    if (query[2] < 2 || mask[mask.size() - 2] != query[2] || (mask.size() > 2 && mask[mask.size() - 3] != 1)) {
+      return std::nullopt;
+    }
+    const auto kernel =
+        std::ranges::find_if(works, [&](std::uint32_t work) { return study_.load(work).is_arithmetic(); });
+    const OpCost& inner = study_.cost(study_.origin(*kernel).op);  // Under autocast only this has the true type.
+    const auto size = [&](std::size_t axis) { return static_cast<double>(query[axis]); };
+    return MaskedSdpa{.scores = {.dtype = inner.dtype,
+                                 .batch = size(0) * size(1),
+                                 .m = size(2),
+                                 .n = size(2),
+                                 .k = size(3),
+                                 .width = inner.width},
+                      .has_dropout = parse_number(inputs[4].value).value_or(0) > 0};
   }
 
  private:
@@ -113,11 +145,12 @@ class CallMaker {
   }
 
   const Study& study_;
+  const Recording& recording_;
 };
 
 }  // namespace
 
-Calls list_calls(const Study& study) {
+Calls list_calls(const Study& study, const Recording& recording) {
   std::vector<std::pair<std::uint32_t, std::uint32_t>> by_op;
   for (const std::uint32_t work : study.steps.work) {
     const Origin& origin = study.origin(work);
@@ -130,13 +163,16 @@ Calls list_calls(const Study& study) {
   std::ranges::sort(by_op);
 
   Calls calls;
-  const CallMaker maker(study);
+  const CallMaker maker(study, recording);
   std::vector<std::uint32_t> works;
   for (auto entry = by_op.begin(); entry != by_op.end();) {
     const std::uint32_t op = entry->first;
     for (works.clear(); entry != by_op.end() && entry->first == op; ++entry) works.push_back(entry->second);
     const Origin& origin = study.origin(works.front());
-    const Call call = maker.make(op, works);
+    Call call = maker.make(op, works);
+    if (call.role == Role::kAttention && call.name == "scaled_dot_product_attention") {
+      if (const auto masked = maker.masked_sdpa(op, works)) call.masked = &calls.masked.emplace_back(*masked);
+    }
     if (!origin.in_backward || origin.has_forward || origin.is_recomputed) {
       calls.forward.push_back(call);
     } else if (call.is_compiled || call.gemm != nullptr) {

@@ -22,9 +22,13 @@ bool has_dtype(const OpCost& gemm, std::span<const int> dtypes) {
 
 double rounded_up(double value, double multiple) { return std::ceil(value / multiple) * multiple; }
 
+const OpCost& scores_of(const Region& attention) {
+  return attention.main->masked != nullptr ? attention.main->masked->scores : *attention.first_gemm->gemm;
+}
+
 bool runs_our_attention(const Region& region, const Hardware& hardware) {
   if (region.kind != Fusion::kAttention || !is_hopper(hardware)) return false;
-  const OpCost& scores = *region.first_gemm->gemm;
+  const OpCost& scores = scores_of(region);
   return has_dtype(scores, kAttentionDtypes) && is_among(scores.k, kAttentionHeadSizes);
 }
 
@@ -82,24 +86,100 @@ Sums sum_up(const Region& region) {
   return sums;
 }
 
-double attention_time(const Region& region, const Sums& sums, const Hardware& hardware) {
-  const OpCost& scores = *region.first_gemm->gemm;
-  // Flash attention in fp32 is no faster than the GEMMs that it replaces.
-  if (scores.width != 2 || !hardware.tensor_flops) return sums.arithmetic_time;
-  const double flops = 4 * scores.batch * scores.m * scores.n * scores.k * (region.is_causal ? 0.5 : 1);
-  const double at_peak = flops / *hardware.tensor_flops * 1e9;
-  const auto& rates = runs_our_attention(region, hardware) ? kOurAttention : kCudnnAttention;
-  const AttentionRate& rate = rates[scores.k > 64 ? 1 : 0][region.has_dropout ? 1 : 0];
-  const double forward = at_peak / rate.forward_limit * (scores.n + rate.forward_half_length) / scores.n;
-  const double backward = 2.5 * at_peak / rate.backward_limit * (scores.n + rate.backward_half_length) / scores.n;
+// Causal attention takes as long as if each query saw `half_length / 2` more keys, and so does any other sparse mask.
+double flash_time(const OpCost& scores, double keys, double overhead, const AttentionRate& rate, const Sums& sums,
+                  double peak) {
+  const double per_key = 4 * scores.batch * scores.m * scores.k / peak * 1e9;
+  const double forward = per_key / rate.forward_limit * (keys + overhead * rate.forward_half_length);
+  const double backward = 2.5 * per_key / rate.backward_limit * (keys + overhead * rate.backward_half_length);
   return forward + (sums.has_backward ? backward : 0);
+}
+
+double attention_time(const Region& region, const Sums& sums, const Hardware& hardware) {
+  const OpCost& scores = scores_of(region);
+  const bool is_sdpa = region.main->masked != nullptr;
+  // Flash attention in fp32 is no faster than the GEMMs that it replaces.
+  if (scores.width != 2 || !hardware.tensor_flops) return is_sdpa ? sums.time : sums.arithmetic_time;
+  const bool is_ours = runs_our_attention(region, hardware);
+  const AttentionRate& rate =
+      (is_ours ? kOurAttention : kCudnnAttention)[scores.k > 64 ? 1 : 0][region.has_dropout ? 1 : 0];
+  const Mask* mask = region.is_causal ? region.main->mask : nullptr;
+  const double assumed = region.is_causal ? 0.5 : 1;
+  const auto time_for = [&](double keys) {
+    return flash_time(scores, keys, assumed, rate, sums, *hardware.tensor_flops);
+  };
+  if (is_ours && mask != nullptr)
+    return is_sdpa && mask->visible_share == 1 ? sums.time : time_for(mask->visible_share * scores.n);
+
+  // SDPA takes a window in blocks of its length, each with twice as many keys, which are copied there and back.
+  const double block_keys = mask != nullptr ? 2 * mask->window : 0;
+  if (block_keys > 0 && block_keys < scores.n) {
+    const double copies = time_to_move(region.elements * scores.width * kWindowBlockPasses, hardware).value_or(0);
+    return (sums.has_backward ? copies : copies / 2) +
+           (is_sdpa ? sums.time * time_for(block_keys) / time_for(scores.n) : time_for(block_keys));
+  }
+  return is_sdpa && !is_ours ? sums.time : time_for(assumed * scores.n);
+}
+
+// The share of the rows that the loss computes.
+double kept_rows(const OpCost& head, double labelled_share) {
+  const double rows = head.batch * head.m;
+  const double kept = rounded_up(std::max(rows * labelled_share, 1.0), kGemmTile);
+  return (rows - kept) * head.k * head.n >= static_cast<double>(kLossLeastSkippedWork) ? kept / rows : 1;
 }
 
 // The head's GEMMs stay as they are, but for a vocabulary that is padded.
 double head_time(const Region& region, const Sums& sums, const Hardware& hardware) {
   const double aligned = time_to_multiply(sums.flops, hardware).value_or(0);
   const bool is_padded = region.first_gemm->is_misaligned && aligned > 0;
-  return sums.weight_cast_time + (is_padded ? aligned : sums.arithmetic_time);
+  return is_padded ? aligned : sums.arithmetic_time;
+}
+
+// Our grouped GEMMs gather their rows and apply the activation. Elsewhere PyTorch's stay, with kernels between them.
+double experts_time(const Region& region, const Sums& sums, const Hardware& hardware) {
+  const OpCost& up = *region.first_gemm->gemm;
+  if (is_hopper(hardware) && has_dtype(up, kExpertsDtypes) && hardware.tensor_flops) {
+    return sums.flops / (*hardware.tensor_flops * kExpertsShare) * 1e9;
+  }
+  double bytes = 0;  // Some kernel writes each GEMM's input, and another reads its output.
+  for (const Call* call : region.calls) {
+    if (const OpCost* gemm = call->gemm) bytes += gemm->m * (gemm->k + gemm->n) * gemm->width;
+  }
+  return sums.arithmetic_time + time_to_move(bytes * (sums.has_backward ? 4 : 1.5), hardware).value_or(0);
+}
+
+double delta_chunks(const Region& region) {
+  const OpCost& gemm = *region.first_gemm->gemm;
+  return region.elements / (gemm.batch * gemm.n * kDeltaChunk);
+}
+
+// Of python/mfuse/ops/delta: batched GEMMs in fp32 for all chunks at once, and a short loop for their states.
+double delta_rule_time(const Region& region, const Sums& sums, const Hardware& hardware) {
+  if (!hardware.plain_flops) return sums.time;
+  const double keys = region.first_gemm->gemm->k;
+  const double values = region.first_gemm->gemm->n;
+  // Multiply-adds for a token of a head: within its chunk, with the state, and in the scan over the states.
+  const double work =
+      kDeltaChunk * (3 * keys + 2 * values) + keys * (keys + 3 * values) + keys * keys * values / kDeltaChunk;
+  const double inverting = 10 * kDeltaChunk * kDeltaChunk;
+  const double flops = 2 * region.elements / values * (sums.has_backward ? 4 * work + 2 * inverting : work + inverting);
+  const double bytes = region.elements * sizeof(float) * kDeltaPasses * (sums.has_backward ? 1 : 0.25);
+  return flops / (*hardware.plain_flops * kDeltaGemmShare) * 1e9 + time_to_move(bytes, hardware).value_or(0);
+}
+
+double kernels_after(const Region& region, const Sums& sums) {
+  const double launches = sums.has_backward ? 3 : 1;  // For each of the forward pass.
+  switch (region.kind) {
+    case Fusion::kExperts:
+      return kExpertsKernels * launches;
+    case Fusion::kLinearAttention:
+      return (kDeltaKernels + 2 * delta_chunks(region)) * launches;
+    case Fusion::kAttention:
+    case Fusion::kLoss:
+      return 2 * launches;
+    default:
+      return launches;
+  }
 }
 
 }  // namespace
@@ -114,7 +194,7 @@ std::optional<double> time_to_multiply(double flops, const Hardware& hardware) {
   return flops / (*hardware.tensor_flops * kSustainedShare) * 1e9;
 }
 
-Replacement replace(const Region& region, const Hardware& hardware) {
+Replacement replace(const Region& region, const Hardware& hardware, double labelled_share) {
   const Sums sums = sum_up(region);
   Replacement replacement{.time_before = sums.time, .kernels_before = sums.kernels};
   for (const Call* call : region.calls) replacement.taken.emplace_back(call->work, call->time);
@@ -125,9 +205,8 @@ Replacement replace(const Region& region, const Hardware& hardware) {
     replacement.kernels_before += gemm->kernels - (gemm->has_backward ? 3.0 : 1.0);
   }
 
-  const bool has_gemms = region.first_gemm != nullptr;
   const double passes = sums.has_backward ? 2 : 1;
-  replacement.kernels_after = std::min(sums.kernels, (has_gemms ? 2 : 1) * (2 * passes - 1));
+  replacement.kernels_after = std::min(sums.kernels, kernels_after(region, sums));
   // Our attention writes its gradients side by side, so they are only read again, for the bias's, and not copied.
   const double backward_bytes = region.backward_bytes * (runs_our_attention(region, hardware) ? 0.5 : 1);
   const std::optional<double> moving =
@@ -137,7 +216,13 @@ Replacement replace(const Region& region, const Hardware& hardware) {
   double after = replacement.is_rough ? longest : moving.value_or(0);
   if (runs_in_epilogue(region, hardware)) after *= kEpilogueShare;
   if (region.kind == Fusion::kAttention) after += attention_time(region, sums, hardware);
-  if (region.kind == Fusion::kLoss) after += head_time(region, sums, hardware);
+  if (region.kind == Fusion::kLoss) {
+    after = (after + head_time(region, sums, hardware)) * kept_rows(*region.first_gemm->gemm, labelled_share) +
+            sums.weight_cast_time;
+  }
+  if (region.kind == Fusion::kExperts) after += experts_time(region, sums, hardware);
+  if (region.kind == Fusion::kLinearAttention) after += delta_rule_time(region, sums, hardware);
+  if (region.kind == Fusion::kCompiled) after /= kInductorShare;
   replacement.time_after = std::min(replacement.time_before, std::max(after, passes * kShortestKernelNs));
   return replacement;
 }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "analysis/costs/hardware.h"
-#include "analysis/opportunities/patterns.h"
+#include "analysis/opportunities/region.h"
 
 namespace mfuse::analysis {
 
@@ -25,6 +25,6 @@ struct Replacement {
   bool is_rough = false;  // Shapes or rates are unknown, so that the longest kernel stands in for the fused one.
 };
 
-Replacement replace(const Region& region, const Hardware& hardware);
+Replacement replace(const Region& region, const Hardware& hardware, double labelled_share);
 
 }  // namespace mfuse::analysis

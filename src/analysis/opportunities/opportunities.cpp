@@ -5,6 +5,9 @@
 #include <utility>
 
 #include "analysis/opportunities/fused_costs.h"
+#include "analysis/opportunities/optimizers.h"
+#include "analysis/opportunities/patterns.h"
+#include "kernels/limits_and_rates.h"
 
 namespace mfuse::analysis {
 namespace {
@@ -18,22 +21,25 @@ constexpr double kForwardShare = 1.0 / 3;    // Of that.
 constexpr double kUsualGap = 1'500;          // Between two kernels that are both in the queue.
 constexpr double kLongestUsualGap = 4'000;
 constexpr double kLongestHostGap = 10e6;  // A longer pause is not the cost of launching ops, and stays.
-constexpr double kAdamPasses = 7;         // It reads the gradient, and reads and writes the weight and two moments.
-constexpr std::size_t kLongestChain = 16;
-constexpr std::size_t kReach = 64;       // In launches, from a kernel that is fused: about a transformer layer's.
-constexpr double kMostPowerShare = 0.5;  // Of the kernels' saving. A small one does not make the GEMMs any denser.
+constexpr std::size_t kReach = 64;        // In launches, from a kernel that is fused: about a transformer layer's.
+constexpr double kMostPowerShare = 0.5;   // Of the kernels' saving. A small one does not make the GEMMs any denser.
 
 // Sums over all whole steps, in nanoseconds.
 class Planner {
  public:
-  explicit Planner(const Study& study) : study_(study), calls_(list_calls(study)) {
-    for (const Region& region : find_regions(calls_)) add(region);
+  Planner(const Study& study, const Recording& recording, double least_saving)
+      : study_(study), recording_(recording), calls_(list_calls(study, recording)) {
+    for (const Region& region : find_regions(calls_)) {
+      // In a fused model, Inductor has been offered what is left.
+      if (region.kind != Fusion::kCompiled || !study.practices.is_fused) add(region);
+    }
     for (const Call& call : calls_.forward) {
       if (call.role == Role::kAttention && !call.is_recomputed) attention_.push_back(call.work);
     }
-    add_optimizer();
-    const double least = kLeastShare * static_cast<double>(study.steps.range.duration());
-    std::erase_if(groups_, [&](const auto& entry) { return entry.second.saving < least; });
+    for (Update& update : find_updates(study)) {
+      add(update.kind, update.work, update.replacement, update.hidden_time).opportunity.chain = std::move(update.chain);
+    }
+    std::erase_if(groups_, [&](const auto& entry) { return entry.second.saving < least_saving; });
     for (const auto& [key, group] : groups_) {
       kernel_saving_ += group.saving;
       kernels_removed_ += group.kernels_removed;
@@ -77,6 +83,7 @@ class Planner {
     if (before.attention_layers > 0 && kernels < 0.75 * before.kernels) {
       const double per_layer = kHostTimePerLayer * (trains() ? 1 : kForwardShare);
       on_host = before.attention_layers * per_layer;
+      if (host_is_late) on_host += delta_rule_launches() * limits::kDeltaLaunchCost * host_before / before.kernels;
       // The fused loss waits for the GPU to check the labels, which then idles until the next layer is launched.
       const auto is_loss = [](const auto& entry) { return entry.first.first == Fusion::kLoss; };
       if (trains() && std::ranges::any_of(groups_, is_loss)) on_gpu += per_layer * study_.steps.count();
@@ -107,6 +114,15 @@ class Planner {
 
   bool trains() const { return std::ranges::any_of(calls_.forward, &Call::has_backward); }
 
+  // These go through PyTorch one by one, as they did before.
+  double delta_rule_launches() const {
+    double launches = 0;
+    for (const auto& [key, group] : groups_) {
+      if (key.first == Fusion::kLinearAttention) launches += group.kernels - group.kernels_removed;
+    }
+    return launches;
+  }
+
   // Collectives on the host are left out, because their time includes the wait for this GPU's kernels.
   double communication_time() const {
     IntervalSet running;
@@ -122,7 +138,7 @@ class Planner {
     std::vector<bool> is_fused_call(study_.timeline.ops.size());
     bool fuses_optimizer = false;
     for (const auto& [key, group] : groups_) {
-      fuses_optimizer |= key.first == Fusion::kOptimizer;
+      fuses_optimizer |= is_optimizer(key.first);
       for (const std::uint32_t work : group.work) {
         if (study_.origin(work).call != kNone) is_fused_call[study_.origin(work).call] = true;
       }
@@ -187,7 +203,10 @@ class Planner {
   }
 
   void add(const Region& region) {
-    if (region.kind == Fusion::kAttention && !region.main->is_recomputed) attention_.push_back(region.main->work);
+    const bool is_unfused_attention = region.kind == Fusion::kAttention && region.main->role != Role::kAttention;
+    if ((is_unfused_attention || region.kind == Fusion::kLinearAttention) && !region.main->is_recomputed) {
+      attention_.push_back(region.main->work);
+    }
     std::vector<std::string> chain;
     double hidden_time = 0;
     for (const Call* call : region.calls) {
@@ -195,61 +214,9 @@ class Planner {
       if (call->has_forward && chain.size() < kLongestChain) chain.emplace_back(call->name);
     }
     Opportunity& opportunity =
-        add(region.kind, region.main->work, replace(region, study_.hardware), hidden_time).opportunity;
+        add(region.kind, region.main->work, replace(region, study_.hardware, recording_.labelled_share), hidden_time)
+            .opportunity;
     if (chain.size() > opportunity.chain.size()) opportunity.chain = std::move(chain);
-  }
-
-  // The bytes of all parameters that get a gradient. 0 where unknown.
-  double parameter_bytes() const {
-    const double passes = study_.practices.backward_passes;  // Under gradient accumulation a step has several.
-    double bytes = 0;
-    for (const trace::Op& op : study_.timeline.ops) {
-      const HostMeaning& meaning = study_.vocabulary.host(op.name);
-      if (meaning.accumulates_gradient && !meaning.is_engine && op.start < study_.steps.range.end) {
-        bytes += study_.costs.of(op).elements * study_.costs.of(op).width;
-      }
-    }
-    return passes > 0 ? bytes / passes : 0;
-  }
-
-  void add_optimizer() {
-    if (!study_.attribution.optimizer_is_adam) return;
-    Replacement replacement;
-    std::vector<std::string> chain;
-    double fused_update_time = 0;
-    double hidden_time = 0;
-    double updates = 0;
-    bool clips = false;
-    std::uint32_t last = kNone;
-    Phase previous = Phase::kNone;
-    for (const std::uint32_t work : study_.steps.work) {
-      const Origin& origin = study_.origin(work);
-      updates += std::exchange(previous, origin.phase) != origin.phase && origin.phase == Phase::kOptimizer ? 1 : 0;
-      const bool belongs = origin.phase == Phase::kOptimizer || origin.phase == Phase::kClipping;
-      if (!belongs || study_.load(work).kind != WorkKind::kStreaming) continue;
-      if (study_.vocabulary.gpu(study_.timeline.gpu_work[work].name).is_ours) return;
-      const auto time = static_cast<double>(study_.timeline.gpu_work[work].duration());
-      const std::string_view name = bare_op_name(study_.op_name(origin.call));
-      replacement.time_before += time;
-      hidden_time += time - study_.shares[work].time;
-      replacement.taken.emplace_back(work, time);
-      ++replacement.kernels_before;
-      clips |= origin.phase == Phase::kClipping;
-      if (origin.phase == Phase::kOptimizer) last = work;
-      if (name.starts_with("_fused_adam")) fused_update_time += time;
-      if (chain.size() < kLongestChain && std::ranges::find(chain, name) == chain.end()) chain.emplace_back(name);
-    }
-    if (last == kNone) return;
-    // Clipping reads the gradients once more. A sharded optimizer has fewer weights than get a gradient, but PyTorch's
-    // fused update then shows how long they take.
-    const double passes = kAdamPasses + (clips ? 1 : 0);
-    const double by_bytes = time_to_move(parameter_bytes() * passes * updates, study_.hardware).value_or(0);
-    replacement.time_after = replacement.time_before;
-    for (const double estimate : {by_bytes, fused_update_time * passes / kAdamPasses}) {
-      if (estimate > 0) replacement.time_after = std::min(replacement.time_after, estimate);
-    }
-    replacement.kernels_after = std::min(replacement.kernels_before, 16 * updates);
-    add(Fusion::kOptimizer, last, replacement, hidden_time).opportunity.chain = std::move(chain);
   }
 
   // Between memory-bound kernels, GEMMs run at a clock that Hopper and its successors cannot hold once they are
@@ -267,6 +234,7 @@ class Planner {
   }
 
   const Study& study_;
+  const Recording& recording_;
   Calls calls_;
   std::map<std::pair<Fusion, std::uint32_t>, Group> groups_;
   double kernels_removed_ = 0;
@@ -276,11 +244,12 @@ class Planner {
 
 }  // namespace
 
-void find_opportunities(const Study& study, const Waterfall& waterfall, Result& result) {
-  const Planner planner(study);
+void find_opportunities(const Study& study, const Recording& recording, const Waterfall& waterfall, Result& result) {
   const auto length = static_cast<double>(study.steps.range.duration());
+  const double least_saving = kLeastShare * (length - waterfall.times[Cause::kProfiler]);
+  const Planner planner(study, recording, least_saving);
   std::optional<double> saving = planner.step_saving(waterfall);
-  if (saving && *saving < kLeastShare * length) {
+  if (saving && *saving < least_saving) {
     saving = 0;
   } else {
     result.opportunities = planner.opportunities(saving);

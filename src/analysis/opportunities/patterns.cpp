@@ -8,7 +8,7 @@ namespace mfuse::analysis {
 namespace {
 
 using Role = Call::Role;
-using Index = std::ptrdiff_t;
+using Index = Claims::Index;
 
 constexpr Index kReach = 32;  // No pattern is longer, which also keeps the search linear.
 constexpr double kWidestHead = 256;
@@ -23,12 +23,15 @@ double output_elements(const OpCost& gemm) { return gemm.batch * gemm.m * gemm.n
 // Both operands are whole activations, as in a residual add or a gate. Without shapes that is taken to be so.
 bool joins_equals(const Call& call) { return call.arguments->second_elements == elements(call); }
 
-class Matcher {
+class Matcher : Claims {
  public:
-  explicit Matcher(const Calls& calls) : calls_(calls), is_taken_(calls.forward.size()) {}
+  explicit Matcher(const Calls& calls) : Claims(calls), calls_(calls) {}
 
   std::vector<Region> match() && {
+    claim_experts(*this);
+    claim_delta_rules(*this);
     each(Role::kSoftmax, &Matcher::match_attention);
+    each(Role::kAttention, &Matcher::match_masked_sdpa);
     each(Role::kLoss, &Matcher::match_loss);
     each(Role::kSoftmax, &Matcher::match_softmax);
     each(Role::kDropout, &Matcher::match_dropout_add);
@@ -37,17 +40,14 @@ class Matcher {
     each(Role::kActivation, &Matcher::match_mlp);
     each(Role::kAttention, &Matcher::match_rope);
     each(Role::kBatchedGemm, &Matcher::match_rope);
+    claim_leftovers(*this);
     adopt_gemms();
     adopt_compiled_backward();
-    return std::move(regions_);
+    return std::move(regions);
   }
 
  private:
-  Index size() const { return static_cast<Index>(calls_.forward.size()); }
-  const Call& at(Index index) const { return calls_.forward[static_cast<std::size_t>(index)]; }
-  bool is_free(Index index) const {
-    return index >= 0 && index < size() && !is_taken_[static_cast<std::size_t>(index)];
-  }
+  using Claims::is_free;
   bool is_free(Index index, std::initializer_list<Role> roles) const {
     return is_free(index) && has_role(at(index), roles);
   }
@@ -84,20 +84,6 @@ class Matcher {
     return next && at(*next).gemm != nullptr ? std::min<double>(at(*next).gemm->width, otherwise) : otherwise;
   }
 
-  void take(Index first, Index last, Region& region) {
-    for (Index index = first; index <= last; ++index) {
-      if (!is_free(index)) continue;
-      is_taken_[static_cast<std::size_t>(index)] = true;
-      region.calls.push_back(&at(index));
-    }
-  }
-
-  Region& open(Fusion kind, Index main, Index first, Index last) {
-    Region& region = regions_.emplace_back(Region{.kind = kind, .main = &at(main)});
-    take(first, last, region);
-    return region;
-  }
-
   static void moves(Region& region, double count, double forward, double backward) {
     region.elements = count;
     region.forward_bytes = forward;
@@ -120,6 +106,16 @@ class Matcher {
     });
     // What is left of the copies: joining the three gradients.
     moves(region, first.batch * first.m * first.k, 0, 6.0 * first.width);
+  }
+
+  // Unless the recorder saw the mask, it is taken to be causal.
+  void match_masked_sdpa(Index sdpa) {
+    if (at(sdpa).masked == nullptr) return;
+    const OpCost& scores = at(sdpa).masked->scores;
+    Region& region = open(Fusion::kAttention, sdpa, sdpa, sdpa);
+    region.is_causal = true;
+    region.has_dropout = at(sdpa).masked->has_dropout;
+    moves(region, scores.batch * scores.m * scores.k, 0, 0);
   }
 
   void match_loss(Index loss) {
@@ -240,7 +236,7 @@ class Matcher {
     }
     if (!main || multiplications < 2) return;
     Region& region = open(Fusion::kRope, *main, first, last);
-    if (at(attention).role == Role::kAttention) region.gemms.push_back(&at(attention));
+    if (is_free(attention, {Role::kAttention})) region.gemms.push_back(&at(attention));
     const double width = gemm_width(first, -1, 4);
     moves(region, count, 2 * width, 2 * width);
   }
@@ -248,7 +244,7 @@ class Matcher {
   // A fused block takes 16-bit inputs from its norm, and writes its weights' gradients in their own type.
   void adopt_gemms() {
     std::map<Index, Region*> norms;
-    for (Region& region : regions_) {
+    for (Region& region : regions) {
       if (region.kind != Fusion::kNorm || region.main->arguments->rank > 3) continue;
       const Index norm = region.calls.back() - calls_.forward.data();
       norms.emplace(norm, &region);
@@ -265,7 +261,7 @@ class Matcher {
   // In a compiled backward pass, whatever touches a tensor of the scores' or the logits' size is theirs.
   void adopt_compiled_backward() {
     std::map<std::pair<double, double>, std::vector<Region*>> by_size;
-    for (Region& region : regions_) {
+    for (Region& region : regions) {
       if (!region.main->is_compiled || region.elements == 0) continue;
       by_size[{output_elements(*region.first_gemm->gemm), region.first_gemm->gemm->n}].push_back(&region);
     }
@@ -286,8 +282,6 @@ class Matcher {
   }
 
   const Calls& calls_;
-  std::vector<bool> is_taken_;
-  std::vector<Region> regions_;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "analysis/wording.h"
@@ -57,9 +58,8 @@ class Adviser {
           "shorten the host's work between replays.",
           as_percent(practices_.graph_share));
     }
-    const bool fuses = std::ranges::any_of(result_.opportunities, [&](const Opportunity& each) {
-      return each.kind != Fusion::kOptimizer && is_on_offer(each);
-    });
+    const bool fuses = std::ranges::any_of(
+        result_.opportunities, [&](const Opportunity& each) { return !is_optimizer(each.kind) && is_on_offer(each); });
     return formatted("Launch fewer and larger kernels: use {}.",
                      choices({{fuses, "mfuse.fuse(model)"},
                               {true, "a larger batch"},
@@ -93,11 +93,10 @@ class Adviser {
 
   std::string memory(const Finding& finding) const {
     std::map<std::string_view, double> offered_us;
-    bool fuses = false;
-    bool updates = false;
+    std::set<std::string_view, std::greater<>> names;  // The order puts fuse before the optimizers.
     for (const Opportunity& each : result_.opportunities) {
       if (!is_on_offer(each)) continue;
-      (each.kind == Fusion::kOptimizer ? updates : fuses) = true;
+      names.insert(is_optimizer(each.kind) ? info(each.kind).fused_op : "mfuse.fuse(model)");
       for (const auto& [layer, time_us] : each.taken_us) offered_us[layer] += time_us;
     }
     double taken_us = 0;
@@ -108,8 +107,11 @@ class Adviser {
       taken_us += std::min(offered_us[layer], lost_us);
       if (layer == finding.layer) takes_worst_layer = offered_us[layer] > kMost * lost_us;
     }
-    const std::string tools = formatted("{}{}{}", fuses ? "mfuse.fuse(model)" : "", fuses && updates ? " and " : "",
-                                        updates ? "mfuse.AdamW" : "");
+    std::string tools;
+    for (const std::string_view name : names) {
+      if (!tools.empty()) tools += name == *names.rbegin() ? " and " : ", ";
+      tools += name;
+    }
     if (takes_worst_layer && taken_us > kMost * finding.time_us) return formatted("Fuse those kernels with {}.", tools);
 
     const bool may_narrow = practices_.uses_32_bits && !practices_.uses_16_bits;
@@ -151,7 +153,7 @@ class Adviser {
  private:
   // What is left in a fused model, fuse has declined.
   bool is_on_offer(const Opportunity& opportunity) const {
-    return study_.hardware.runs_our_kernels && (opportunity.kind == Fusion::kOptimizer || !practices_.is_fused);
+    return study_.hardware.runs_our_kernels && (is_optimizer(opportunity.kind) || !practices_.is_fused);
   }
 
   const Study& study_;
