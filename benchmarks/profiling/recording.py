@@ -1,7 +1,7 @@
 """How far a recording of mfuse.profile, and its analysis, can be trusted.
 
 planted   jobs with a known fault: does the analysis find it?
-jobs      the reference jobs: the share of kernel time that gets a name, the waterfall's sum, the predicted step against
+jobs      both sets of jobs: the share of kernel time that gets a name, the waterfall's sum, the predicted step against
           the one that fusing achieves, and what sampling the counters adds to a profiled step
 ncu       SM and tensor activity of long kernels, against Nsight Compute
 
@@ -26,10 +26,12 @@ from typing import Any
 from benchmarks.common import harness
 from benchmarks.common.worker import Worker, WorkerError
 from benchmarks.profiling import recording_jobs, recording_kernels, recording_planted
+from benchmarks.training import current
 
 PARTS = ["planted", "jobs", "ncu"]
+JOBS = [*harness.REFERENCE_JOBS, *current.JOBS]
 NAMED_JOBS, COST_JOB = ["gpt-1.3b", "llama-1b"], "gpt-1.3b"
-LEAST_NAMED, MOST_WATERFALL_ERROR, MOST_PREDICTION_ERROR, MOST_COST = 0.98, 0.01, 0.15, 0.03
+LEAST_NAMED, MOST_WATERFALL_ERROR, MOST_PREDICTION_ERROR, MOST_COST = 0.98, 0.01, 0.10, 0.03
 LONG_KERNEL_US, MOST_POINTS = 200, 5
 MOST_KEPT_BYTES = 14_000_000
 BINARY = os.environ.get("MFUSE_BINARY") or str(Path(sysconfig.get_path("scripts")) / "mfuse")
@@ -78,7 +80,7 @@ class Benchmark:
             worker.submit(*((recording_jobs.load, name) if name in jobs else (os.getpid,)))
         for name in self.workers:
             with self._part(f"starting {name}"):
-                self._result(name, 45)
+                self._result(name, 90)
 
     def _allowed(self, seconds: float) -> float:
         return max(0, min(seconds * self._patience, self._deadline - time.monotonic()))
@@ -139,7 +141,7 @@ class Benchmark:
 
     def _record(self, job: str, way: str) -> None:
         folder = self.folder / f"{job}-{way}"
-        figures = self.results["jobs"][job][way] = self._call(job, 25, recording_jobs.record, folder)
+        figures = self.results["jobs"][job][way] = self._call(job, 90, recording_jobs.record, folder)
         with self._part(f"analysing {job}, {way}"):
             analysis = _analyze_only_trace(folder)
             layers = analysis["layers"]
@@ -154,12 +156,12 @@ class Benchmark:
     def job(self, job: str) -> None:
         figures = self.results.setdefault("jobs", {})[job] = {}
         with self._part(f"{job}, fused"):
-            self._call(job, 25, recording_jobs.warm_up, job, "mfuse", self._device)
+            self._call(job, 90, recording_jobs.warm_up, job, "mfuse", self._device)
             figures["fused_step_us"] = self._call(job, 10, recording_jobs.step_us)
             if job in NAMED_JOBS:
                 self._record(job, "fused")
         with self._part(f"{job}, eager", job):
-            self._call(job, 15, recording_jobs.warm_up, job, "eager", self._device)
+            self._call(job, 30, recording_jobs.warm_up, job, "eager", self._device)
             self._record(job, "eager")
             if job == COST_JOB:
                 times = self._call(job, 25, recording_jobs.sampling_cost, self.folder / "cost", 5)
@@ -230,9 +232,9 @@ def _keep(recordings: Path, target: Path) -> None:
 def main() -> int:
     parser = harness.new_parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--jobs", nargs="+", choices=harness.REFERENCE_JOBS, default=harness.REFERENCE_JOBS)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the recordings in DIR, up to 14 MB")
-    parser.add_argument("--seconds", type=float, default=140, help="give up on what is left after this time")
+    parser.add_argument("--seconds", type=float, default=900, help="give up on what is left after this time")
     parser.add_argument("--dry-run", action="store_true", help="only try the steps out, on the CPU at tiny sizes")
     dry_run = parser.parse_args().dry_run
     arguments = parser.parse_args() if dry_run else harness.parse(parser)

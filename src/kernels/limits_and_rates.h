@@ -55,10 +55,16 @@ constexpr double kEpilogueShare = 0.25;   // Of the time of a kernel that does t
 constexpr double kShortestKernelNs = 2500;
 
 // These are from the fused steps of the reference jobs on an H200.
-constexpr double kInductorShare = 0.65;    // Of our kernels' rate: its gradients' sums take passes of their own.
-constexpr double kExpertsShare = 0.53;     // Of the peak. Each expert's last tile is part empty, and rows are gathered.
-constexpr double kExpertsKernels = 5;      // Of the forward pass.
-constexpr double kWindowBlockPasses = 12;  // Over a tensor of the queries' size, to lay out a window's blocks.
+constexpr double kInductorShare = 0.65;  // Of our kernels' rate: its gradients' sums take passes of their own.
+constexpr double kExpertsShare = 0.53;   // Of the peak. Each expert's last tile is part empty, and rows are gathered.
+constexpr double kExpertsKernels = 5;    // Of the forward pass.
+
+// Attention that our kernel does not take runs as SDPA, whose operands must then be copied.
+constexpr double kDenseMaskCost = 1.4;  // Against the same scores without a mask.
+constexpr double kSdpaCopyPasses =
+    12;  // Over a tensor of the queries' size, to add sinks or lay out a window's blocks.
+constexpr double kSinkColumns = 8;
+constexpr double kWindowBlockMultiple = 128;
 
 // The gated delta rule runs on PyTorch's kernels. Its backward pass repeats the forward pass.
 constexpr double kDeltaChunk = 64;

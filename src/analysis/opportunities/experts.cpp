@@ -1,7 +1,8 @@
 // A layer of experts: two or three grouped GEMMs, between the sort of the router's choices and each token's sum.
-#include <algorithm>
+#include <cstdlib>
 #include <optional>
 
+#include "analysis/opportunities/fused_costs.h"
 #include "analysis/opportunities/patterns.h"
 
 namespace mfuse::analysis {
@@ -55,9 +56,12 @@ void claim_layer(Claims& claims, Index up) {
 
 }  // namespace
 
-void claim_experts(Claims& claims) {
+void claim_experts(Claims& claims, const Hardware& hardware) {
   for (Index index = 0; index < claims.size(); ++index) {
-    if (claims.is_free(index) && is_grouped_gemm(claims.at(index))) claim_layer(claims, index);
+    const Call& call = claims.at(index);
+    if (claims.is_free(index) && is_grouped_gemm(call) && runs_our_experts(*call.gemm, hardware)) {
+      claim_layer(claims, index);
+    }
   }
 }
 

@@ -27,7 +27,7 @@ const OpCost& scores_of(const Region& attention) {
 }
 
 bool runs_our_attention(const Region& region, const Hardware& hardware) {
-  if (region.kind != Fusion::kAttention || !is_hopper(hardware)) return false;
+  if (region.kind != Fusion::kAttention || region.has_sinks || !is_hopper(hardware)) return false;
   const OpCost& scores = scores_of(region);
   return has_dtype(scores, kAttentionDtypes) && is_among(scores.k, kAttentionHeadSizes);
 }
@@ -86,13 +86,10 @@ Sums sum_up(const Region& region) {
   return sums;
 }
 
-// Causal attention takes as long as if each query saw `half_length / 2` more keys, and so does any other sparse mask.
-double flash_time(const OpCost& scores, double keys, double overhead, const AttentionRate& rate, const Sums& sums,
-                  double peak) {
-  const double per_key = 4 * scores.batch * scores.m * scores.k / peak * 1e9;
-  const double forward = per_key / rate.forward_limit * (keys + overhead * rate.forward_half_length);
-  const double backward = 2.5 * per_key / rate.backward_limit * (keys + overhead * rate.backward_half_length);
-  return forward + (sums.has_backward ? backward : 0);
+// The length of a causal window's blocks, or 0 where SDPA does not take it in blocks.
+double window_block(const Region& region, const Mask& mask) {
+  const double length = rounded_up(mask.window, kWindowBlockMultiple);
+  return !region.has_sinks && 4 * length <= scores_of(region).n ? length : 0;
 }
 
 double attention_time(const Region& region, const Sums& sums, const Hardware& hardware) {
@@ -101,24 +98,32 @@ double attention_time(const Region& region, const Sums& sums, const Hardware& ha
   // Flash attention in fp32 is no faster than the GEMMs that it replaces.
   if (scores.width != 2 || !hardware.tensor_flops) return is_sdpa ? sums.time : sums.arithmetic_time;
   const bool is_ours = runs_our_attention(region, hardware);
+  const double width = scores.k + (region.has_sinks ? kSinkColumns : 0);
   const AttentionRate& rate =
-      (is_ours ? kOurAttention : kCudnnAttention)[scores.k > 64 ? 1 : 0][region.has_dropout ? 1 : 0];
-  const Mask* mask = region.is_causal ? region.main->mask : nullptr;
+      (is_ours ? kOurAttention : kCudnnAttention)[width > 64 ? 1 : 0][region.has_dropout ? 1 : 0];
+  // For the keys that a query sees on average. Each tile has a fixed cost, whatever the mask hides.
   const double assumed = region.is_causal ? 0.5 : 1;
-  const auto time_for = [&](double keys) {
-    return flash_time(scores, keys, assumed, rate, sums, *hardware.tensor_flops);
+  const auto flash_time = [&](double keys) {
+    const double per_key = 4 * scores.batch * scores.m * width / *hardware.tensor_flops * 1e9;
+    const double forward = per_key / rate.forward_limit * (keys + assumed * rate.forward_half_length);
+    const double backward = 2.5 * per_key / rate.backward_limit * (keys + assumed * rate.backward_half_length);
+    return forward + (sums.has_backward ? backward : 0);
   };
-  if (is_ours && mask != nullptr)
-    return is_sdpa && mask->visible_share == 1 ? sums.time : time_for(mask->visible_share * scores.n);
+  const double copy_time =
+      time_to_move(region.elements * scores.width * kSdpaCopyPasses * (sums.has_backward ? 1 : 0.5), hardware)
+          .value_or(0);
+  const double for_sinks = region.has_sinks ? copy_time : 0;
 
-  // SDPA takes a window in blocks of its length, each with twice as many keys, which are copied there and back.
-  const double block_keys = mask != nullptr ? 2 * mask->window : 0;
-  if (block_keys > 0 && block_keys < scores.n) {
-    const double copies = time_to_move(region.elements * scores.width * kWindowBlockPasses, hardware).value_or(0);
-    return (sums.has_backward ? copies : copies / 2) +
-           (is_sdpa ? sums.time * time_for(block_keys) / time_for(scores.n) : time_for(block_keys));
-  }
-  return is_sdpa && !is_ours ? sums.time : time_for(assumed * scores.n);
+  const Mask* mask = region.is_causal ? region.main->mask : nullptr;
+  if (mask == nullptr && is_sdpa && !is_ours) return sums.time;
+  const bool is_triangle = mask != nullptr && std::abs(mask->visible_share - 0.5) <= 1 / scores.n;
+  if (mask == nullptr || is_triangle) return flash_time(assumed * scores.n) + for_sinks;
+  if (is_ours && mask->visible_share < 1) return flash_time(mask->visible_share * scores.n);
+
+  // SDPA computes every score under a dense mask. A window's blocks have twice as many keys as queries.
+  const double dense_time = is_sdpa ? sums.time : flash_time(scores.n) * (is_ours ? 1 : kDenseMaskCost);
+  const double block = is_ours ? 0 : window_block(region, *mask);
+  return block > 0 ? dense_time * flash_time(2 * block) / flash_time(scores.n) + copy_time : dense_time + for_sinks;
 }
 
 // The share of the rows that the loss computes.
@@ -133,19 +138,6 @@ double head_time(const Region& region, const Sums& sums, const Hardware& hardwar
   const double aligned = time_to_multiply(sums.flops, hardware).value_or(0);
   const bool is_padded = region.first_gemm->is_misaligned && aligned > 0;
   return is_padded ? aligned : sums.arithmetic_time;
-}
-
-// Our grouped GEMMs gather their rows and apply the activation. Elsewhere PyTorch's stay, with kernels between them.
-double experts_time(const Region& region, const Sums& sums, const Hardware& hardware) {
-  const OpCost& up = *region.first_gemm->gemm;
-  if (is_hopper(hardware) && has_dtype(up, kExpertsDtypes) && hardware.tensor_flops) {
-    return sums.flops / (*hardware.tensor_flops * kExpertsShare) * 1e9;
-  }
-  double bytes = 0;  // Some kernel writes each GEMM's input, and another reads its output.
-  for (const Call* call : region.calls) {
-    if (const OpCost* gemm = call->gemm) bytes += gemm->m * (gemm->k + gemm->n) * gemm->width;
-  }
-  return sums.arithmetic_time + time_to_move(bytes * (sums.has_backward ? 4 : 1.5), hardware).value_or(0);
 }
 
 double delta_chunks(const Region& region) {
@@ -184,6 +176,11 @@ double kernels_after(const Region& region, const Sums& sums) {
 
 }  // namespace
 
+bool runs_our_experts(const OpCost& gemm, const Hardware& hardware) {
+  return is_hopper(hardware) && has_dtype(gemm, kExpertsDtypes) && std::fmod(gemm.k, kGemmWidthMultiple) == 0 &&
+         std::fmod(gemm.n, kGemmWidthMultiple) == 0;
+}
+
 std::optional<double> time_to_move(double bytes, const Hardware& hardware) {
   if (!hardware.bytes_per_second) return std::nullopt;
   return bytes / (*hardware.bytes_per_second * kCopyShare * kKernelShare) * 1e9;
@@ -220,7 +217,8 @@ Replacement replace(const Region& region, const Hardware& hardware, double label
     after = (after + head_time(region, sums, hardware)) * kept_rows(*region.first_gemm->gemm, labelled_share) +
             sums.weight_cast_time;
   }
-  if (region.kind == Fusion::kExperts) after += experts_time(region, sums, hardware);
+  if (region.kind == Fusion::kExperts)
+    after += time_to_multiply(sums.flops, hardware).value_or(0) * kSustainedShare / kExpertsShare;
   if (region.kind == Fusion::kLinearAttention) after += delta_rule_time(region, sums, hardware);
   if (region.kind == Fusion::kCompiled) after /= kInductorShare;
   replacement.time_after = std::min(replacement.time_before, std::max(after, passes * kShortestKernelNs));

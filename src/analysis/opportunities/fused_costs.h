@@ -12,6 +12,9 @@
 
 namespace mfuse::analysis {
 
+// Where they do not run, fuse leaves a layer's grouped GEMMs as they are.
+bool runs_our_experts(const OpCost& gemm, const Hardware& hardware);
+
 // Nanoseconds, as are the rest. Nothing where the GPU's rates are unknown.
 std::optional<double> time_to_move(double bytes, const Hardware& hardware);
 std::optional<double> time_to_multiply(double flops, const Hardware& hardware);

@@ -29,7 +29,7 @@ class Planner {
  public:
   Planner(const Study& study, const Recording& recording, double least_saving)
       : study_(study), recording_(recording), calls_(list_calls(study, recording)) {
-    for (const Region& region : find_regions(calls_)) {
+    for (const Region& region : find_regions(calls_, study.hardware)) {
       // In a fused model, Inductor has been offered what is left.
       if (region.kind != Fusion::kCompiled || !study.practices.is_fused) add(region);
     }

@@ -27,8 +27,8 @@ class Matcher : Claims {
  public:
   explicit Matcher(const Calls& calls) : Claims(calls), calls_(calls) {}
 
-  std::vector<Region> match() && {
-    claim_experts(*this);
+  std::vector<Region> match(const Hardware& hardware) && {
+    claim_experts(*this, hardware);
     claim_delta_rules(*this);
     each(Role::kSoftmax, &Matcher::match_attention);
     each(Role::kAttention, &Matcher::match_masked_sdpa);
@@ -104,6 +104,7 @@ class Matcher : Claims {
     region.has_dropout = any_in(softmax, mixing, [](const Call& call) {
       return call.role == Role::kDropout || (call.is_compiled && contains_any(call.name, {"dropout"}));
     });
+    region.has_sinks = at(softmax).arguments->last_dim == first.n + 1 && first.n > 0;
     // What is left of the copies: joining the three gradients.
     moves(region, first.batch * first.m * first.k, 0, 6.0 * first.width);
   }
@@ -286,6 +287,8 @@ class Matcher : Claims {
 
 }  // namespace
 
-std::vector<Region> find_regions(const Calls& calls) { return Matcher(calls).match(); }
+std::vector<Region> find_regions(const Calls& calls, const Hardware& hardware) {
+  return Matcher(calls).match(hardware);
+}
 
 }  // namespace mfuse::analysis

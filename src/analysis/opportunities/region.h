@@ -27,6 +27,7 @@ struct Region {
   const OpCost* producer = nullptr;  // Of an activation and of the loss: the GEMM whose epilogue might do the work.
   bool is_causal = false;
   bool has_dropout = false;
+  bool has_sinks = false;
 };
 
 // The regions found so far. Each forward call belongs to one at most, so the first pattern to claim it keeps it.
