@@ -107,9 +107,9 @@ def test_other_linear_attention_is_not_taken_for_the_delta_rule(tmp_path):
 
 
 def test_a_slow_host_goes_on_launching_the_delta_rules_kernels(tmp_path):
-    result = train(tmp_path, lambda trace: delta_rule(trace, chunks=64), launch_us=2000)
+    result = train(tmp_path, lambda trace: delta_rule(trace, chunks=64), launch_us=800)
     launches = 3 * (110 + 2 * 64)
-    assert result["predicted_step_us"] == approx(len(BLOCKS) * launches * 2000 * 1.15, rel=0.02)
+    assert result["predicted_step_us"] == approx(len(BLOCKS) * launches * 800 * 1.15, rel=0.02)
 
 
 def sdpa(trace, head=128, mask=None):
