@@ -54,6 +54,25 @@ constexpr double kSustainedShare = 0.71;  // Of the peak: 700 of 989 TFLOP/s, at
 constexpr double kEpilogueShare = 0.25;   // Of the time of a kernel that does the same.
 constexpr double kShortestKernelNs = 2500;
 
+// These are from the fused steps of the reference jobs on an H200.
+constexpr double kInductorShare = 0.65;  // Of our kernels' rate: its gradients' sums take passes of their own.
+constexpr double kExpertsShare = 0.53;   // Of the peak. Each expert's last tile is part empty, and rows are gathered.
+constexpr double kExpertsKernels = 5;    // Of the forward pass.
+
+// Attention that our kernel does not take runs as SDPA, whose operands must then be copied.
+constexpr double kDenseMaskCost = 1.4;  // Against the same scores without a mask.
+constexpr double kSdpaCopyPasses =
+    12;  // Over a tensor of the queries' size, to add sinks or lay out a window's blocks.
+constexpr double kSinkColumns = 8;
+constexpr double kWindowBlockMultiple = 128;
+
+// The gated delta rule runs on PyTorch's kernels. Its backward pass repeats the forward pass.
+constexpr double kDeltaChunk = 64;
+constexpr double kDeltaGemmShare = 0.39;   // Of the fp32 peak without tensor cores, as its matrices are small.
+constexpr double kDeltaPasses = 350;       // Over an fp32 tensor of the values' size, forward and backward.
+constexpr double kDeltaKernels = 110;      // Of the forward pass, beside two for each chunk.
+constexpr double kDeltaLaunchCost = 1.15;  // To the host, against the unfused step's mean: more of them are cuBLAS's.
+
 // Causal flash attention reaches `limit * length / (length + half_length)` of the peak.
 typedef struct {
   double forward_limit, backward_limit, forward_half_length, backward_half_length;

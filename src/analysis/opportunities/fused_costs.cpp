@@ -22,9 +22,13 @@ bool has_dtype(const OpCost& gemm, std::span<const int> dtypes) {
 
 double rounded_up(double value, double multiple) { return std::ceil(value / multiple) * multiple; }
 
+const OpCost& scores_of(const Region& attention) {
+  return attention.main->masked != nullptr ? attention.main->masked->scores : *attention.first_gemm->gemm;
+}
+
 bool runs_our_attention(const Region& region, const Hardware& hardware) {
-  if (region.kind != Fusion::kAttention || !is_hopper(hardware)) return false;
-  const OpCost& scores = *region.first_gemm->gemm;
+  if (region.kind != Fusion::kAttention || region.has_sinks || !is_hopper(hardware)) return false;
+  const OpCost& scores = scores_of(region);
   return has_dtype(scores, kAttentionDtypes) && is_among(scores.k, kAttentionHeadSizes);
 }
 
@@ -82,27 +86,100 @@ Sums sum_up(const Region& region) {
   return sums;
 }
 
+// The length of a causal window's blocks, or 0 where SDPA does not take it in blocks.
+double window_block(const Region& region, const Mask& mask) {
+  const double length = rounded_up(mask.window, kWindowBlockMultiple);
+  return !region.has_sinks && 4 * length <= scores_of(region).n ? length : 0;
+}
+
 double attention_time(const Region& region, const Sums& sums, const Hardware& hardware) {
-  const OpCost& scores = *region.first_gemm->gemm;
+  const OpCost& scores = scores_of(region);
+  const bool is_sdpa = region.main->masked != nullptr;
   // Flash attention in fp32 is no faster than the GEMMs that it replaces.
-  if (scores.width != 2 || !hardware.tensor_flops) return sums.arithmetic_time;
-  const double flops = 4 * scores.batch * scores.m * scores.n * scores.k * (region.is_causal ? 0.5 : 1);
-  const double at_peak = flops / *hardware.tensor_flops * 1e9;
-  const auto& rates = runs_our_attention(region, hardware) ? kOurAttention : kCudnnAttention;
-  const AttentionRate& rate = rates[scores.k > 64 ? 1 : 0][region.has_dropout ? 1 : 0];
-  const double forward = at_peak / rate.forward_limit * (scores.n + rate.forward_half_length) / scores.n;
-  const double backward = 2.5 * at_peak / rate.backward_limit * (scores.n + rate.backward_half_length) / scores.n;
-  return forward + (sums.has_backward ? backward : 0);
+  if (scores.width != 2 || !hardware.tensor_flops) return is_sdpa ? sums.time : sums.arithmetic_time;
+  const bool is_ours = runs_our_attention(region, hardware);
+  const double width = scores.k + (region.has_sinks ? kSinkColumns : 0);
+  const AttentionRate& rate =
+      (is_ours ? kOurAttention : kCudnnAttention)[width > 64 ? 1 : 0][region.has_dropout ? 1 : 0];
+  // For the keys that a query sees on average. Each tile has a fixed cost, whatever the mask hides.
+  const double assumed = region.is_causal ? 0.5 : 1;
+  const auto flash_time = [&](double keys) {
+    const double per_key = 4 * scores.batch * scores.m * width / *hardware.tensor_flops * 1e9;
+    const double forward = per_key / rate.forward_limit * (keys + assumed * rate.forward_half_length);
+    const double backward = 2.5 * per_key / rate.backward_limit * (keys + assumed * rate.backward_half_length);
+    return forward + (sums.has_backward ? backward : 0);
+  };
+  const double copy_time =
+      time_to_move(region.elements * scores.width * kSdpaCopyPasses * (sums.has_backward ? 1 : 0.5), hardware)
+          .value_or(0);
+  const double for_sinks = region.has_sinks ? copy_time : 0;
+
+  const Mask* mask = region.is_causal ? region.main->mask : nullptr;
+  if (mask == nullptr && is_sdpa && !is_ours) return sums.time;
+  const bool is_triangle = mask != nullptr && std::abs(mask->visible_share - 0.5) <= 1 / scores.n;
+  if (mask == nullptr || is_triangle) return flash_time(assumed * scores.n) + for_sinks;
+  if (is_ours && mask->visible_share < 1) return flash_time(mask->visible_share * scores.n);
+
+  // SDPA computes every score under a dense mask. A window's blocks have twice as many keys as queries.
+  const double dense_time = is_sdpa ? sums.time : flash_time(scores.n) * (is_ours ? 1 : kDenseMaskCost);
+  const double block = is_ours ? 0 : window_block(region, *mask);
+  return block > 0 ? dense_time * flash_time(2 * block) / flash_time(scores.n) + copy_time : dense_time + for_sinks;
+}
+
+// The share of the rows that the loss computes.
+double kept_rows(const OpCost& head, double labelled_share) {
+  const double rows = head.batch * head.m;
+  const double kept = rounded_up(std::max(rows * labelled_share, 1.0), kGemmTile);
+  return (rows - kept) * head.k * head.n >= static_cast<double>(kLossLeastSkippedWork) ? kept / rows : 1;
 }
 
 // The head's GEMMs stay as they are, but for a vocabulary that is padded.
 double head_time(const Region& region, const Sums& sums, const Hardware& hardware) {
   const double aligned = time_to_multiply(sums.flops, hardware).value_or(0);
   const bool is_padded = region.first_gemm->is_misaligned && aligned > 0;
-  return sums.weight_cast_time + (is_padded ? aligned : sums.arithmetic_time);
+  return is_padded ? aligned : sums.arithmetic_time;
+}
+
+double delta_chunks(const Region& region) {
+  const OpCost& gemm = *region.first_gemm->gemm;
+  return region.elements / (gemm.batch * gemm.n * kDeltaChunk);
+}
+
+// Of python/mfuse/ops/delta: batched GEMMs in fp32 for all chunks at once, and a short loop for their states.
+double delta_rule_time(const Region& region, const Sums& sums, const Hardware& hardware) {
+  if (!hardware.plain_flops) return sums.time;
+  const double keys = region.first_gemm->gemm->k;
+  const double values = region.first_gemm->gemm->n;
+  // Multiply-adds for a token of a head: within its chunk, with the state, and in the scan over the states.
+  const double work =
+      kDeltaChunk * (3 * keys + 2 * values) + keys * (keys + 3 * values) + keys * keys * values / kDeltaChunk;
+  const double inverting = 10 * kDeltaChunk * kDeltaChunk;
+  const double flops = 2 * region.elements / values * (sums.has_backward ? 4 * work + 2 * inverting : work + inverting);
+  const double bytes = region.elements * sizeof(float) * kDeltaPasses * (sums.has_backward ? 1 : 0.25);
+  return flops / (*hardware.plain_flops * kDeltaGemmShare) * 1e9 + time_to_move(bytes, hardware).value_or(0);
+}
+
+double kernels_after(const Region& region, const Sums& sums) {
+  const double launches = sums.has_backward ? 3 : 1;  // For each of the forward pass.
+  switch (region.kind) {
+    case Fusion::kExperts:
+      return kExpertsKernels * launches;
+    case Fusion::kLinearAttention:
+      return (kDeltaKernels + 2 * delta_chunks(region)) * launches;
+    case Fusion::kAttention:
+    case Fusion::kLoss:
+      return 2 * launches;
+    default:
+      return launches;
+  }
 }
 
 }  // namespace
+
+bool runs_our_experts(const OpCost& gemm, const Hardware& hardware) {
+  return is_hopper(hardware) && has_dtype(gemm, kExpertsDtypes) && std::fmod(gemm.k, kGemmWidthMultiple) == 0 &&
+         std::fmod(gemm.n, kGemmWidthMultiple) == 0;
+}
 
 std::optional<double> time_to_move(double bytes, const Hardware& hardware) {
   if (!hardware.bytes_per_second) return std::nullopt;
@@ -114,7 +191,7 @@ std::optional<double> time_to_multiply(double flops, const Hardware& hardware) {
   return flops / (*hardware.tensor_flops * kSustainedShare) * 1e9;
 }
 
-Replacement replace(const Region& region, const Hardware& hardware) {
+Replacement replace(const Region& region, const Hardware& hardware, double labelled_share) {
   const Sums sums = sum_up(region);
   Replacement replacement{.time_before = sums.time, .kernels_before = sums.kernels};
   for (const Call* call : region.calls) replacement.taken.emplace_back(call->work, call->time);
@@ -125,9 +202,8 @@ Replacement replace(const Region& region, const Hardware& hardware) {
     replacement.kernels_before += gemm->kernels - (gemm->has_backward ? 3.0 : 1.0);
   }
 
-  const bool has_gemms = region.first_gemm != nullptr;
   const double passes = sums.has_backward ? 2 : 1;
-  replacement.kernels_after = std::min(sums.kernels, (has_gemms ? 2 : 1) * (2 * passes - 1));
+  replacement.kernels_after = std::min(sums.kernels, kernels_after(region, sums));
   // Our attention writes its gradients side by side, so they are only read again, for the bias's, and not copied.
   const double backward_bytes = region.backward_bytes * (runs_our_attention(region, hardware) ? 0.5 : 1);
   const std::optional<double> moving =
@@ -137,7 +213,14 @@ Replacement replace(const Region& region, const Hardware& hardware) {
   double after = replacement.is_rough ? longest : moving.value_or(0);
   if (runs_in_epilogue(region, hardware)) after *= kEpilogueShare;
   if (region.kind == Fusion::kAttention) after += attention_time(region, sums, hardware);
-  if (region.kind == Fusion::kLoss) after += head_time(region, sums, hardware);
+  if (region.kind == Fusion::kLoss) {
+    after = (after + head_time(region, sums, hardware)) * kept_rows(*region.first_gemm->gemm, labelled_share) +
+            sums.weight_cast_time;
+  }
+  if (region.kind == Fusion::kExperts)
+    after += time_to_multiply(sums.flops, hardware).value_or(0) * kSustainedShare / kExpertsShare;
+  if (region.kind == Fusion::kLinearAttention) after += delta_rule_time(region, sums, hardware);
+  if (region.kind == Fusion::kCompiled) after /= kInductorShare;
   replacement.time_after = std::min(replacement.time_before, std::max(after, passes * kShortestKernelNs));
   return replacement;
 }

@@ -8,9 +8,12 @@
 #include <vector>
 
 #include "analysis/costs/hardware.h"
-#include "analysis/opportunities/patterns.h"
+#include "analysis/opportunities/region.h"
 
 namespace mfuse::analysis {
+
+// Where they do not run, fuse leaves a layer's grouped GEMMs as they are.
+bool runs_our_experts(const OpCost& gemm, const Hardware& hardware);
 
 // Nanoseconds, as are the rest. Nothing where the GPU's rates are unknown.
 std::optional<double> time_to_move(double bytes, const Hardware& hardware);
@@ -25,6 +28,6 @@ struct Replacement {
   bool is_rough = false;  // Shapes or rates are unknown, so that the longest kernel stands in for the fused one.
 };
 
-Replacement replace(const Region& region, const Hardware& hardware);
+Replacement replace(const Region& region, const Hardware& hardware, double labelled_share);
 
 }  // namespace mfuse::analysis
