@@ -89,11 +89,17 @@ def test_ids_of_other_ranks_contribute_nothing(ops_left):
     assert not ops_left & ROUTING_OPS
 
 
-def test_in_bf16_the_error_is_within_twice_the_models(device):
-    model, fused = pair(QWEN, device, torch.bfloat16, top_k=EXPERTS)  # so that fp32 chooses the same experts
-    narrow = step(model)
+def test_in_bf16_the_error_is_within_twice_the_models(kernel_device):
+    model, fused = pair(QWEN, kernel_device, torch.bfloat16, top_k=EXPERTS)  # so fp32 chooses the same experts
 
-    assert bf16_rule_violations(step(fused).gradients, narrow.gradients, step(model.float()).gradients) == {}
+    def pooled(model):
+        """The router's bias has a few elements, whose error in one step is mostly luck."""
+        steps = [step(model, seed=seed).gradients for seed in range(8)]
+        return {name: torch.stack([each[name] for each in steps]) for name in steps[0]}
+
+    narrow = pooled(model)
+
+    assert bf16_rule_violations(pooled(fused), narrow, pooled(model.float())) == {}
     assert_wholly_fused(fused)
 
 
@@ -113,7 +119,10 @@ def test_an_auxiliary_loss_keeps_its_gradient_and_the_shared_expert_is_an_mlp():
 def test_fp32_experts_under_autocast_stay_in_fp32_and_the_cure_works(device):
     model, fused = pair(QWEN, device)
 
-    assert_steps_agree(step(fused, autocast=True), step(model, autocast=True))
+    # On a GPU, our kernels round the bf16 layers around them differently.
+    (assert_steps_agree if device == "cpu" else assert_agree_in_bf16)(
+        step(fused, autocast=True), step(model, autocast=True)
+    )
     details, reasons = records(fused)
     assert not details and len(reasons) == LAYERS
     assert all("compute in fp32" in each and "model.bfloat16()" in each for each in reasons)

@@ -37,7 +37,7 @@ def attend(
     def blocks(operand: Tensor) -> Tensor:
         """[batch, block, position, head, column]. No real query sees the padding, which comes last."""
         rows = operand.transpose(1, 2)
-        return (F.pad(rows, (0, 0, 0, 0, 0, padding)) if padding else rows).unflatten(1, (count, length))
+        return torch.unflatten(F.pad(rows, (0, 0, 0, 0, 0, padding)) if padding else rows, 1, (count, length))
 
     def with_the_one_before(own: Tensor) -> Tensor:
         return torch.cat((own.roll(1, 1), own), 2)

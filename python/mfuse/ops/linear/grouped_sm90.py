@@ -79,7 +79,7 @@ def experts_up(
     saved = [x.new_empty((rows, outputs)) for _ in weights] if for_backward else []
     transposed = is_transposed(weights[0])
     weight, up_weight = (_stored(each, transposed) for each in _gate_and_up(weights, packing))
-    bias, up_bias = map(aligned_rows, _gate_and_up([bias, up_bias], packing))
+    bias, up_bias = (aligned_rows(each) for each in _gate_and_up([bias, up_bias], packing))
     gate, up = _gate_and_up(saved, packing)
     _UP(
         hidden,
@@ -154,7 +154,7 @@ def experts_hidden_grad(
     weighted_hidden = out_grad.new_empty((rows, width)) if wanted[1] else None
     parts = -(-width // abi.EXPERTS_PARTIAL_COLUMNS)
     partials = out_grad.new_empty((parts, rows), dtype=torch.float32) if wanted[2] else None
-    gate, up = map(aligned_rows, _gate_and_up(saved, packing))
+    gate, up = (aligned_rows(each) for each in _gate_and_up(saved, packing))
     gate_grad, up_grad = _gate_and_up(grads, packing)
     transposed = not is_transposed(down_weight)
     _HIDDEN_GRAD(
