@@ -63,8 +63,10 @@ constexpr double kExpertsKernels = 5;    // Of the forward pass.
 constexpr double kDenseMaskCost = 1.4;  // Against the same scores without a mask.
 constexpr double kSdpaCopyPasses =
     12;  // Over a tensor of the queries' size, to add sinks or lay out a window's blocks.
-constexpr double kSinkColumns = 8;
 constexpr double kWindowBlockMultiple = 128;
+// Sinks widen the heads and make the length odd. cuDNN then takes 20 ms on an H100 where its rates below give 7.5.
+constexpr double kSinkColumns = 8;
+constexpr double kSinkCost = 2.5;
 
 // The gated delta rule runs on PyTorch's kernels. Its backward pass repeats the forward pass.
 constexpr double kDeltaChunk = 64;

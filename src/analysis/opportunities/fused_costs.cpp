@@ -107,7 +107,7 @@ double attention_time(const Region& region, const Sums& sums, const Hardware& ha
     const double per_key = 4 * scores.batch * scores.m * width / *hardware.tensor_flops * 1e9;
     const double forward = per_key / rate.forward_limit * (keys + assumed * rate.forward_half_length);
     const double backward = 2.5 * per_key / rate.backward_limit * (keys + assumed * rate.backward_half_length);
-    return forward + (sums.has_backward ? backward : 0);
+    return (forward + (sums.has_backward ? backward : 0)) * (region.has_sinks ? kSinkCost : 1);
   };
   const double copy_time =
       time_to_move(region.elements * scores.width * kSdpaCopyPasses * (sums.has_backward ? 1 : 0.5), hardware)
