@@ -61,8 +61,7 @@ constexpr double kExpertsKernels = 5;    // Of the forward pass.
 
 // Attention that our kernel does not take runs as SDPA, whose operands must then be copied.
 constexpr double kDenseMaskCost = 1.4;  // Against the same scores without a mask.
-constexpr double kSdpaCopyPasses =
-    12;  // Over a tensor of the queries' size, to add sinks or lay out a window's blocks.
+constexpr double kSdpaCopyPasses = 12;  // Over the queries' bytes, to add sinks or lay out a window's blocks.
 constexpr double kWindowBlockMultiple = 128;
 // Sinks widen the heads and make the length odd. cuDNN then takes 20 ms on an H100 where its rates below give 7.5.
 constexpr double kSinkColumns = 8;
