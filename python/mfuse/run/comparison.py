@@ -84,6 +84,21 @@ def _loss(roots: list[tuple[Tensor, Tensor]]) -> tuple[float, float]:
     return total, size
 
 
+@contextlib.contextmanager
+def _sums_in_fp32() -> Iterator[None]:
+    """By default cuBLAS may add a split sum's parts in 16 bits. For an odd vocabulary, that costs the gradients 2%."""
+    matmul, before = torch.backends.cuda.matmul, (_torch.blas.bf16_reduction(), _torch.blas.fp16_reduction())
+
+    def allow(bf16: Any, fp16: Any) -> None:
+        matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction = bf16, fp16
+
+    allow(*((False, splits) for _, splits in before))
+    try:
+        yield
+    finally:
+        allow(*map(tuple, before))
+
+
 class _Passes:
     def __init__(self, sample: Sample, weights: GatheredWeights) -> None:
         self._sample, self._module = sample, _torch.modules.unwrapped(sample.module)
@@ -95,6 +110,7 @@ class _Passes:
         with Sandbox() as sandbox:
             sandbox.callback(self.watcher.undo_writes)
             sandbox.enter_context(self._same_draws())
+            sandbox.enter_context(_sums_in_fp32())
             arguments = sandbox.admit(self._module, map_tensors(self._sample.arguments, lambda t: t), self._weights)
             for module in self._module.modules():
                 module.training &= not self.is_evaluating

@@ -304,12 +304,13 @@ class Sweep {
     const bool has_link = link != timeline_.backward_links.end() && link->backward <= node.op + 1;
     constexpr int kMostThreads = 64;
 
-    const auto wanted = std::tuple(node.is_nested, op.sequence_number, op.start);
+    const std::uint32_t number = op.sequence_number - (vocabulary_.host(op.name).wraps_node ? 1 : 0);
+    const auto wanted = std::tuple(node.is_nested, number, op.start);
     auto later = std::ranges::upper_bound(forwards_, wanted, {}, &Forward::key);
     std::uint32_t found = kNone;
     for (int tries = 0; tries < kMostThreads && later != forwards_.begin(); ++tries) {
       const Forward& forward = *--later;
-      if (forward.sequence_number != op.sequence_number || forward.origin.is_recomputed != node.is_nested) break;
+      if (forward.sequence_number != number || forward.origin.is_recomputed != node.is_nested) break;
       const auto index = static_cast<std::uint32_t>(later - forwards_.begin());
       if (!has_link || timeline_.ops[link->forward].thread == forward.thread) return index;
       if (found == kNone) found = index;

@@ -81,6 +81,7 @@ HostMeaning read_host_name(std::string_view name) {
   meaning.is_engine = name.starts_with("autograd::engine::evaluate_function");
   meaning.accumulates_gradient = name.ends_with("::AccumulateGrad");
   const std::string_view unnumbered = name.substr(0, name.find_last_not_of("0123456789") + 1);
+  meaning.wraps_node = name.ends_with("torch::autograd::CopySlices");
   meaning.is_backward_node = meaning.is_engine || meaning.accumulates_gradient || unnumbered.ends_with("Backward");
   meaning.is_clipping_op = is_any(name, {"aten::_foreach_norm", "aten::_foreach_mul_"});
   meaning.is_user_code = is_user_frame(name);

@@ -30,6 +30,7 @@ struct HostMeaning {
   bool is_call : 1 = false;                   // An ATen op or a compiled kernel, as opposed to a wrapper around some.
   bool is_engine : 1 = false;                 // Autograd's frame around a backward node.
   bool is_backward_node : 1 = false;
+  bool wraps_node : 1 = false;  // That of a write to a view, which is made just after the writing op's own node.
   bool accumulates_gradient : 1 = false;
   bool is_clipping_op : 1 = false;
   bool is_user_code : 1 = false;

@@ -102,6 +102,20 @@ def test_the_delta_rules_loop_is_one_opportunity(tmp_path):
     assert found["kernel_saving_us"] > 0.9 * found["time_us"]
 
 
+def test_the_backward_pass_of_a_write_to_a_view_belongs_to_its_layer(tmp_path):
+    trace = Trace()
+    with trace.step():
+        with trace.module("Net"), trace.module("scan"):
+            trace.call("copy_", HIDDEN, us=1000, backward=lambda: None)
+        ((number, _),) = trace._tape
+        caller, trace.thread = trace.thread, AUTOGRAD
+        with trace.node("torch::autograd::CopySlices", number + 1):
+            trace.call("copy_", HIDDEN, us=3000)
+        trace.thread = caller
+
+    assert by("name", trace.analyze(tmp_path)["layers"])["scan"]["time_us"] == approx(4000)
+
+
 def test_other_linear_attention_is_not_taken_for_the_delta_rule(tmp_path):
     assert kinds(train(tmp_path, lambda trace: delta_rule(trace, correction="add"))) == set()
 

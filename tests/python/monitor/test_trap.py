@@ -69,7 +69,8 @@ def test_full_utilization_hides_three_different_loads(arguments):
     assert [load["verdict"] for load in loads] == ["few-sms", "memory-bound", "healthy"]
     assert min(load["gpu_utilization"] for load in loads) > 0.9
     assert "by cuBLAS" in loads[2]["description"]
-    assert loads[2]["mfu_estimated"] == pytest.approx(loads[2]["mfu"], abs=0.05)
+    # At the power limit the clock dips between GPM's readings, so its estimate runs high: by 8 points on an H200.
+    assert -0.05 < loads[2]["mfu_estimated"] - loads[2]["mfu"] < (0.05 if "cupti" in arguments else 0.1)
 
 
 @pytest.mark.gpu

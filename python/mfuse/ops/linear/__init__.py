@@ -24,7 +24,7 @@ from mfuse import _torch
 from mfuse._runtime.context import this_thread
 from mfuse.ops.linear import cublaslt
 
-_MOST_ELEMENTS = 2**31  # of an operand. With more, cuBLAS can misread rows when it sums over them into fp32
+_MOST_ELEMENTS = 2**31  # of an operand. With more, and an odd number of rows, cuBLAS has lost one in its sum
 
 
 def gemm(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
