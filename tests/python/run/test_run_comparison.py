@@ -92,16 +92,16 @@ def test_the_kernels_stay_within_the_noise(kernel_device, dtype, scale):
     assert 0 < found.gradients.gap < found.gradients.noise < 64 * torch.finfo(dtype or torch.float32).eps
 
 
-def test_the_passes_sum_in_fp32_and_the_scripts_setting_returns():
-    matmul, seen = torch.backends.cuda.matmul, []
+def test_the_passes_sum_in_fp32_and_the_scripts_setting_returns(monkeypatch):
+    matmul, seen, loss = torch.backends.cuda.matmul, set(), comparison._loss
 
     def settings():
         return matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction
 
-    sampler = sampled(Logits(extra=lambda x: seen.append(settings()) or x))
+    monkeypatch.setattr(comparison, "_loss", lambda roots: seen.add(settings()) or loss(roots))
 
-    assert comparison.compare(sampler).problem is None
-    assert (seen[0], set(seen[1:]), settings()) == ((True, True), {(False, False)}, (True, True))
+    assert comparison.compare(sampled(Logits())).problem is None
+    assert (seen, settings()) == ({(False, False)}, (True, True))
 
 
 def test_a_cross_entropy_outside_the_model_is_known_by_its_gradient():
