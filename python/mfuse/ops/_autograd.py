@@ -30,6 +30,11 @@ def has_address(grad: Tensor) -> bool:
         return False
 
 
+def is_transformed() -> bool:
+    """Our operators have no rules for torch.func or forward mode, and PyTorch would take their tangents to be zero."""
+    return bool(_torch.modes.is_under_functorch() or _torch.autograd.in_forward_mode())
+
+
 def kernels_can_take(grads: Iterable[Tensor | None]) -> bool:
     """For use in a backward pass."""
     if torch.is_grad_enabled() or _torch.autograd.in_forward_mode():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mfuse import _torch
 from mfuse.ops import _checks
-from mfuse.ops._autograd import gradients_by_rerun, has_address
+from mfuse.ops._autograd import gradients_by_rerun, has_address, is_transformed
 from mfuse.ops._layout import without_autocast, working_dtype
 from mfuse.ops.delta.chunked import FAST, PLAIN, Parts, chunked_rule
 
@@ -81,11 +81,6 @@ def _fake_backward(_out: Tensor | None, _final: Tensor | None, wanted: list[bool
     return [each.new_empty(each.shape) for each, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
 
 
-def _is_transformed() -> bool:
-    """The operators have no rules for torch.func or forward mode, and PyTorch would take their tangents to be zero."""
-    return bool(_torch.modes.is_under_functorch() or _torch.autograd.in_forward_mode())
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*inputs[: _LEARNED + 1])
     ctx.options = inputs[_LEARNED + 1 :]
@@ -100,7 +95,7 @@ def _differentiate(ctx: Any, out_grad: Tensor | None, final_grad: Tensor | None)
         return (None,) * len(inputs)
     # The tensors with which torch.compile traces have no address either, but are of other types.
     is_batched = any(type(grad) is Tensor and grad.numel() and not has_address(grad) for grad in (out_grad, final_grad))
-    if torch.is_grad_enabled() or is_batched or _is_transformed():
+    if torch.is_grad_enabled() or is_batched or is_transformed():
         return tuple(gradients_by_rerun(_plain, inputs, wanted, (out_grad, final_grad)))
     grads = iter(_backward(out_grad, final_grad, wanted, *inputs))
     return tuple(next(grads) if is_wanted else None for is_wanted in wanted)
@@ -166,5 +161,5 @@ def gated_delta_rule(
     _checks.shaped("initial_state", initial_state, _state_shape(q, v, cu_seqlens), q)
 
     options = scale, bool(use_qk_l2norm_in_kernel), bool(output_final_state)
-    out, final = (_plain if _is_transformed() else _forward)(q, k, v, g, beta, initial_state, cu_seqlens, *options)
+    out, final = (_plain if is_transformed() else _forward)(q, k, v, g, beta, initial_state, cu_seqlens, *options)
     return out, final if output_final_state else None

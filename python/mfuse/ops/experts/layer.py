@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mfuse import _torch
 from mfuse._runtime import backend, limits
 from mfuse._runtime.launch import launcher
-from mfuse.ops._autograd import fast_apply, gradients_by_rerun, keep_none_grads, with_pytorch_backward
+from mfuse.ops._autograd import fast_apply, gradients_by_rerun, is_transformed, keep_none_grads, with_pytorch_backward
 from mfuse.ops._split_backward import splittable
 from mfuse.ops.experts import sm90, unfused
 from mfuse.ops.experts.activation import Activation
@@ -24,10 +23,8 @@ def _is_aligned(width: int) -> bool:
     return width > 0 and width % limits.GEMM_WIDTH_MULTIPLE == 0
 
 
-def _is_transformed() -> bool:
-    return not torch.compiler.is_compiling() and (
-        _torch.modes.is_under_functorch() or _torch.autograd.in_forward_mode()
-    )
+def _must_run_in_pytorch() -> bool:
+    return not torch.compiler.is_compiling() and is_transformed()
 
 
 def has_own_gemms(device: torch.device, dtype: torch.dtype, experts: int, widths: Sequence[int]) -> bool:
@@ -44,7 +41,7 @@ def spec_for(dtype: torch.dtype, activation: Activation, given: Operands, rows: 
     experts, out_width, hidden_width = given.down_weight.shape
     widths = given.x.shape[1], out_width
     routes = (
-        not _is_transformed()
+        not _must_run_in_pytorch()
         and backend.choose(*given).backend == "cuda"
         and can_route(rows, experts)
         and all(map(_is_aligned, widths))
@@ -119,7 +116,7 @@ torch.library.register_autograd("mfuse::first_order_only", _refuse_create_graph)
 
 
 def run(spec: Spec, routing: Routing, given: Operands) -> Tensor:
-    if _is_transformed():
+    if _must_run_in_pytorch():
         return unfused.differentiable(spec, routing, given)
     for_backward = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in given)
     out: Tensor = _apply(spec, for_backward, *routing, *given)

@@ -210,7 +210,7 @@ def _needs_pytorch(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling():
         return False
     is_subclass = any(type(each) not in (Tensor, torch.nn.Parameter, type(None)) for each in tensors)
-    return is_subclass or _torch.autograd.in_forward_mode() or _torch.modes.is_under_functorch()
+    return is_subclass or _autograd.is_transformed()
 
 
 def linear_log_probs(
