@@ -113,10 +113,12 @@ mfuse_status mfuse_softmax_backward(const mfuse_softmax_args* args, void* stream
 
 /* Hopper. out = dropout(softmax(z)) @ value, where z = scale * query @ key^T, or cap * tanh(z / cap) if `cap` is not 0.
  *
- * `shape` is the query's: batch, heads, queries and a head size of 64 or 128. Keys and values are batch x key_heads x
- * keys x head size, and each of their heads serves a run of adjacent query heads. All tensors have one 16-bit type, and
- * any strides that are positive multiples of 16 bytes, so they can be parts of one joint projection. `scale` is
- * positive.
+ * `shape` is the query's: batch, heads, queries and head size. Keys are batch x key_heads x keys x head size, and each
+ * of their heads serves a run of adjacent query heads. Values and `out` have `value_size` columns, or the head size if
+ * that is 0. Both sizes are multiples of 8, up to 512. These tensors have one 16-bit type, and any strides that are
+ * positive multiples of 16 bytes, so they can be parts of one joint projection. `scale` is positive.
+ *
+ * `sinks`, in fp32, has one more z for each query, which takes part in the softmax and has a value of zero.
  *
  * Query i sees key j unless one of these hides it: `causal`, if j > i; `window`, if |i - j| >= window; `spans`, unless
  * first <= j < end. A query that sees no key gives zeros. The chance of a drop is `p` rounded to a multiple of 2^-14.
@@ -135,14 +137,17 @@ typedef struct {
   int64_t spans_stride; /* in spans, from one row of the batch to the next: `queries`, or 0 to broadcast */
   int64_t deterministic;
   double scale, cap;
+  int64_t value_size;
+  mfuse_tensor sinks;
+  float* sinks_grad; /* batch x heads x queries */
 } mfuse_attention_args;
-/* Bytes of `workspace` for either call. Only the sizes are read. Negative on failure. */
+/* Bytes of `workspace` for either call on the current device. Only the sizes are read. Negative on failure. */
 int64_t mfuse_attention_workspace_bytes(const mfuse_attention_args* args, int64_t backward);
 mfuse_status mfuse_attention_forward(const mfuse_attention_args* args, void* stream)
-    MFUSE_READS(query, key, value, spans, dropout) MFUSE_WRITES(out, log_sum, workspace);
+    MFUSE_READS(query, key, value, spans, dropout, sinks) MFUSE_WRITES(out, log_sum, workspace);
 mfuse_status mfuse_attention_backward(const mfuse_attention_args* args, void* stream)
-    MFUSE_READS(query, key, value, out, out_grad, log_sum, spans, dropout)
-        MFUSE_WRITES(query_grad, key_grad, value_grad, workspace);
+    MFUSE_READS(query, key, value, out, out_grad, log_sum, spans, dropout, sinks)
+        MFUSE_WRITES(query_grad, key_grad, value_grad, workspace, sinks_grad);
 
 /* What an attention call has assumed of a mask: that each query sees the keys of the band that `causal` and `window`
  * give; or one interval within that band, the same in all heads; or any keys; or any keys, with any bias. */
@@ -159,6 +164,7 @@ enum { MFUSE_MASK_FINDINGS = 1024 };
  * that are lowered by 9000 or more can have no weight: they are lowered by 1e30, or with `bounds_scores`, by more than
  * the norms of the queries and keys can make up for. With `blind_is_zero`, a query whose every key is hidden by
  * -infinity is allowed, and gives zeros. With `zeroes_hidden`, hidden keys get a weight of 0 after the softmax.
+ * With `sinks`, a query may see no key if its sink lies as far above the hidden ones.
  *
  * The repair calls follow the attention's own. They return at once if the form holds. Otherwise they set `*alarm`,
  * which may be pinned host memory, and overwrite `out`, or the three gradients, many times more slowly. */
@@ -174,14 +180,16 @@ typedef struct {
   int64_t key_heads, value_heads, keys, value_size, mask_batch, mask_heads, mask_shows;
   int64_t form, causal, window, bounds_scores, blind_is_zero, zeroes_hidden;
   double scale, cap, fill;
+  mfuse_tensor sinks; /* these two as in mfuse_attention_args */
+  float* sinks_grad;
 } mfuse_mask_guard_args;
-mfuse_status mfuse_mask_check(const mfuse_mask_guard_args* args, void* stream) MFUSE_READS(query, key, mask, bias)
-    MFUSE_WRITES(findings, spans);
+mfuse_status mfuse_mask_check(const mfuse_mask_guard_args* args, void* stream)
+    MFUSE_READS(query, key, mask, bias, sinks) MFUSE_WRITES(findings, spans);
 mfuse_status mfuse_attention_repair_forward(const mfuse_mask_guard_args* args, void* stream)
-    MFUSE_READS(query, key, value, mask, bias, out, findings, dropout) MFUSE_WRITES(out, alarm);
+    MFUSE_READS(query, key, value, mask, bias, out, findings, dropout, sinks) MFUSE_WRITES(out, alarm);
 mfuse_status mfuse_attention_repair_backward(const mfuse_mask_guard_args* args, void* stream)
-    MFUSE_READS(query, key, value, mask, bias, out_grad, query_grad, key_grad, value_grad, findings, dropout)
-        MFUSE_WRITES(query_grad, key_grad, value_grad, workspace, alarm);
+    MFUSE_READS(query, key, value, mask, bias, out_grad, query_grad, key_grad, value_grad, findings, dropout, sinks,
+                sinks_grad) MFUSE_WRITES(query_grad, key_grad, value_grad, workspace, alarm, sinks_grad);
 
 enum { MFUSE_GELU = 0, MFUSE_GELU_TANH, MFUSE_QUICK_GELU, MFUSE_SILU, MFUSE_RELU, MFUSE_RELU_SQUARED };
 

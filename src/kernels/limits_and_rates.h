@@ -15,7 +15,8 @@ constexpr int64_t kRowLimit = 2147483648;
 constexpr int64_t kColumnLimit = 1073741824;
 
 constexpr int kAttentionDtypes[] = {MFUSE_BFLOAT16, MFUSE_FLOAT16};
-constexpr int kAttentionHeadSizes[] = {64, 128};
+constexpr int kAttentionHeadMultiple = 8;
+constexpr int kAttentionMaxHeadSize = 512;
 
 constexpr int kQkNormDtypes[] = {MFUSE_BFLOAT16, MFUSE_FLOAT16};
 constexpr int kQkNormHeadSizes[] = {64, 128, 256};
@@ -32,6 +33,9 @@ constexpr int kMlpEpilogueMinElements = 1 << 22;  // Of the hidden values. Fewer
 constexpr int kMlpEpilogueSavedDepth = 600;       // They save about as much as so many columns of K cost.
 
 constexpr int kExpertsDtypes[] = {MFUSE_BFLOAT16, MFUSE_FLOAT16};
+
+// Of the delta rule's state, forward: a token reads it with its key, writes it, and reads it with its query.
+constexpr int kDeltaFlopsPerElement = 6;
 
 // The loss takes the tokens in at least two even chunks, each a multiple of kLossChunkMultiple.
 constexpr int kLossChunkTokens = 4096;  // At most.

@@ -1,6 +1,6 @@
 # The kernels, compiled as plain C++ and run by emulator.cpp, behind the same C API.
 get_target_property(kernel_sources mfuse_kernels SOURCES)
-list(APPEND kernel_sources sm90/attention/c_api.cu sm90/attention/problem.cu)
+list(APPEND kernel_sources sm90/attention/c_api.cu sm90/attention/problem.cu sm90/delta/c_api.cpp)
 list(TRANSFORM kernel_sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/)
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 

@@ -14,10 +14,10 @@ namespace {
 using Row = std::vector<float>;
 using Matrix = std::vector<Row>;
 
-Matrix read(const Problem& problem, const HeadTensor& tensor, int batch, int head, int rows) {
-  Matrix matrix(rows, Row(problem.head_dim));
+Matrix read(const Problem& problem, const HeadTensor& tensor, int batch, int head, int rows, int columns) {
+  Matrix matrix(rows, Row(columns));
   for (int row = 0; row < rows; ++row) {
-    for (int column = 0; column < problem.head_dim; ++column) {
+    for (int column = 0; column < columns; ++column) {
       matrix[row][column] = load_any<1>(problem.dtype, tensor.row(batch, head, row), column)[0];
     }
   }
@@ -25,7 +25,7 @@ Matrix read(const Problem& problem, const HeadTensor& tensor, int batch, int hea
 }
 
 void write(const Problem& problem, char* target, const Row& row, float factor) {
-  for (int column = 0; column < problem.head_dim; ++column) {
+  for (int column = 0; column < std::ssize(row); ++column) {
     with_dtype(problem.dtype, [&](auto type) { store<type()>(target, column, Floats<1>{row[column] * factor}); });
   }
 }
@@ -59,45 +59,50 @@ float after_dropout(const Problem& problem, int batch, int head, int query, int 
 }
 
 void forward_head(const Problem& problem, int batch, int head) {
-  const Matrix queries = read(problem, problem.query, batch, head, problem.queries);
-  const Matrix keys = read(problem, problem.key, batch, head / problem.group_size, problem.keys);
-  const Matrix values = read(problem, problem.value, batch, head / problem.group_size, problem.keys);
+  const Matrix queries = read(problem, problem.query, batch, head, problem.queries, problem.head_dim);
+  const Matrix keys = read(problem, problem.key, batch, head / problem.group_size, problem.keys, problem.head_dim);
+  const Matrix values = read(problem, problem.value, batch, head / problem.group_size, problem.keys, problem.value_dim);
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
   Row exponents(problem.keys);
   for (int query = 0; query < problem.queries; ++query) {
     const Span span = problem.span(batch, query);
-    float row_max = -kInfinity;
+    const float sink = problem.sink_log2(batch, head, query);
+    float row_max = sink;
     for (int key = span.first; key < span.end; ++key) {
       exponents[key] = problem.scale_log2 * score(problem, queries[query], keys[key]);
       row_max = std::max(row_max, exponents[key]);
     }
-    float row_sum = 0;
-    Row out(problem.head_dim);
+    float row_sum = sink == -kInfinity ? 0 : std::exp2(sink - row_max);
+    Row out(problem.value_dim);
     for (int key = span.first; key < span.end; ++key) {
       const float p = std::exp2(exponents[key] - row_max);
       row_sum += p;
       add(out, rounded(problem, after_dropout(problem, batch, head, query, key, p)), values[key]);
     }
     write(problem, problem.out.row(batch, head, query), out, span.empty() ? 0 : problem.dropout.scale / row_sum);
-    problem.lse[problem.row_index(batch, head, query)] = span.empty() ? kInfinity : row_max + std::log2(row_sum);
+    problem.lse[problem.row_index(batch, head, query)] = row_sum == 0 ? kInfinity : row_max + std::log2(row_sum);
   }
 }
 
 void backward_key_head(const Problem& problem, int batch, int kv_head) {
-  const Matrix keys = read(problem, problem.key, batch, kv_head, problem.keys);
-  const Matrix values = read(problem, problem.value, batch, kv_head, problem.keys);
+  const Matrix keys = read(problem, problem.key, batch, kv_head, problem.keys, problem.head_dim);
+  const Matrix values = read(problem, problem.value, batch, kv_head, problem.keys, problem.value_dim);
   Matrix dk(problem.keys, Row(problem.head_dim));
-  Matrix dv = dk;
+  Matrix dv(problem.keys, Row(problem.value_dim));
   const float kept = problem.dropout.scale == 0 ? 0 : 1 / problem.dropout.scale;
   const float factor = problem.scale * problem.dropout.scale;
   for (int head = kv_head * problem.group_size; head < (kv_head + 1) * problem.group_size; ++head) {
-    const Matrix queries = read(problem, problem.query, batch, head, problem.queries);
-    const Matrix outs = read(problem, problem.out, batch, head, problem.queries);
-    const Matrix dout = read(problem, problem.dout, batch, head, problem.queries);
+    const Matrix queries = read(problem, problem.query, batch, head, problem.queries, problem.head_dim);
+    const Matrix outs = read(problem, problem.out, batch, head, problem.queries, problem.value_dim);
+    const Matrix dout = read(problem, problem.dout, batch, head, problem.queries, problem.value_dim);
     for (int query = 0; query < problem.queries; ++query) {
       const Span span = problem.span(batch, query);
       const float lse = problem.lse[problem.row_index(batch, head, query)];
       const float delta = dot(outs[query], dout[query]) * kept;
+      if (problem.sinks_grad != nullptr) {
+        problem.sinks_grad[problem.row_index(batch, head, query)] =
+            -std::exp2(problem.sink_log2(batch, head, query) - lse) * dot(outs[query], dout[query]);
+      }
       Row dq(problem.head_dim);
       for (int key = span.first; key < span.end; ++key) {
         const float x = score(problem, queries[query], keys[key]);

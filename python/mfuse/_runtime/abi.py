@@ -27,6 +27,7 @@ RELU = 4
 RELU_SQUARED = 5
 MOST_CASTS = 12
 NORM_CHUNK = 16384
+DELTA_MOST_KEY_COLUMNS = 128
 MOST_EXPERTS = 8191
 MOST_EXPERT_ROWS = 2147482624
 EXPERTS_WORKSPACE = 16
@@ -81,7 +82,8 @@ class AttentionArgs(Structure):
         ("out", Tensor), ("out_grad", Tensor), ("query_grad", Tensor), ("key_grad", Tensor), ("value_grad", Tensor),
         ("log_sum", c_void_p), ("spans", c_void_p), ("workspace", c_void_p), ("dropout", Dropout),
         ("key_heads", c_int64), ("keys", c_int64), ("causal", c_int64), ("window", c_int64), ("spans_stride", c_int64),
-        ("deterministic", c_int64), ("scale", c_double), ("cap", c_double),
+        ("deterministic", c_int64), ("scale", c_double), ("cap", c_double), ("value_size", c_int64), ("sinks", Tensor),
+        ("sinks_grad", c_void_p),
     )
 
 
@@ -94,7 +96,7 @@ class MaskGuardArgs(Structure):
         ("value_heads", c_int64), ("keys", c_int64), ("value_size", c_int64), ("mask_batch", c_int64),
         ("mask_heads", c_int64), ("mask_shows", c_int64), ("form", c_int64), ("causal", c_int64), ("window", c_int64),
         ("bounds_scores", c_int64), ("blind_is_zero", c_int64), ("zeroes_hidden", c_int64), ("scale", c_double),
-        ("cap", c_double), ("fill", c_double),
+        ("cap", c_double), ("fill", c_double), ("sinks", Tensor), ("sinks_grad", c_void_p),
     )
 
 
@@ -168,6 +170,17 @@ class AdamwArgs(Structure):
         ("norm", c_void_p), ("device_lr", c_void_p), ("parameter_count", c_int64), ("maximize", c_int64),
         ("lr", c_double), ("beta1", c_double), ("beta2", c_double), ("eps", c_double), ("weight_decay", c_double),
         ("max_norm", c_double),
+    )
+
+
+class DeltaRuleArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("q", Tensor), ("k", Tensor), ("v", Tensor), ("g", Tensor),
+        ("beta", Tensor), ("out", Tensor), ("out_grad", Tensor), ("q_grad", Tensor), ("k_grad", Tensor),
+        ("v_grad", Tensor), ("g_grad", Tensor), ("beta_grad", Tensor), ("initial_state", c_void_p),
+        ("final_state_grad", c_void_p), ("final_state", c_void_p), ("initial_state_grad", c_void_p),
+        ("boundaries", c_void_p), ("chunks", c_void_p), ("workspace", c_void_p), ("key_heads", c_int64),
+        ("key_size", c_int64), ("documents", c_int64), ("scale", c_double),
     )
 
 
@@ -330,6 +343,9 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mfuse_cast": (c_int, c_void_p, c_void_p),
     "mfuse_gradient_norm": (c_int, c_void_p, c_void_p),
     "mfuse_adamw": (c_int, c_void_p, c_void_p),
+    "mfuse_delta_rule_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_delta_rule_backward": (c_int, c_void_p, c_void_p),
+    "mfuse_delta_rule_workspace_bytes": (c_int64, c_int64, c_int64, c_int64, c_int64, c_int64, c_int64),
     "mfuse_route": (c_int, c_void_p, c_void_p),
     "mfuse_route_workspace_bytes": (c_int64, c_int64, c_int64),
     "mfuse_combine": (c_int, c_void_p, c_void_p),

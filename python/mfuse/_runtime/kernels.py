@@ -93,36 +93,37 @@ class SoftmaxBackward(Kernel):
 
 class AttentionForward(Kernel):
     name, layout = "attention_forward", Layout(abi.AttentionArgs)
-    reads = ("query", "key", "value", "spans", "dropout")
+    reads = ("query", "key", "value", "spans", "dropout", "sinks")
     writes = ("out", "log_sum", "workspace")
 
     def __call__(
         self, like: Tensor, *, query: Tensor | None, key: Tensor | None, value: Tensor | None, out: Tensor | None,
         log_sum: Pointer, spans: Pointer, workspace: Pointer, dropout_seed: Pointer, dropout_p: float, key_heads: int,
         keys: int, causal: int, window: int, spans_stride: int, deterministic: int, scale: float, cap: float,
-        moved_bytes: int | None = None, flops: Flops | None = None,
+        value_size: int, sinks: Tensor | None, moved_bytes: int | None = None, flops: Flops | None = None,
     ) -> None:
         if (encode := encoder_for(like)) is not None:
             words = [
                 self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(query), *encode.tensor(key),
                 *encode.tensor(value), *encode.tensor(out), *ABSENT, *ABSENT, *ABSENT, *ABSENT, encode.pointer(log_sum),
                 encode.pointer(spans), encode.pointer(workspace), encode.pointer(dropout_seed), dropout_p, key_heads,
-                keys, causal, window, spans_stride, deterministic, scale, cap,
+                keys, causal, window, spans_stride, deterministic, scale, cap, value_size, *encode.tensor(sinks), 0,
             ]
             self.launch(like, words, encode, moved_bytes, flops)
 
 
 class AttentionBackward(Kernel):
     name, layout = "attention_backward", Layout(abi.AttentionArgs)
-    reads = ("query", "key", "value", "out", "out_grad", "log_sum", "spans", "dropout")
-    writes = ("query_grad", "key_grad", "value_grad", "workspace")
+    reads = ("query", "key", "value", "out", "out_grad", "log_sum", "spans", "dropout", "sinks")
+    writes = ("query_grad", "key_grad", "value_grad", "workspace", "sinks_grad")
 
     def __call__(
         self, like: Tensor, *, query: Tensor | None, key: Tensor | None, value: Tensor | None, out: Tensor | None,
         out_grad: Tensor | None, query_grad: Tensor | None, key_grad: Tensor | None, value_grad: Tensor | None,
         log_sum: Pointer, spans: Pointer, workspace: Pointer, dropout_seed: Pointer, dropout_p: float, key_heads: int,
         keys: int, causal: int, window: int, spans_stride: int, deterministic: int, scale: float, cap: float,
-        moved_bytes: int | None = None, flops: Flops | None = None,
+        value_size: int, sinks: Tensor | None, sinks_grad: Pointer, moved_bytes: int | None = None,
+        flops: Flops | None = None,
     ) -> None:
         if (encode := encoder_for(like)) is not None:
             words = [
@@ -130,22 +131,22 @@ class AttentionBackward(Kernel):
                 *encode.tensor(value), *encode.tensor(out), *encode.tensor(out_grad), *encode.tensor(query_grad),
                 *encode.tensor(key_grad), *encode.tensor(value_grad), encode.pointer(log_sum), encode.pointer(spans),
                 encode.pointer(workspace), encode.pointer(dropout_seed), dropout_p, key_heads, keys, causal, window,
-                spans_stride, deterministic, scale, cap,
+                spans_stride, deterministic, scale, cap, value_size, *encode.tensor(sinks), encode.pointer(sinks_grad),
             ]
             self.launch(like, words, encode, moved_bytes, flops)
 
 
 class MaskCheck(Kernel):
     name, layout = "mask_check", Layout(abi.MaskGuardArgs)
-    reads = ("query", "key", "mask", "bias")
+    reads = ("query", "key", "mask", "bias", "sinks")
     writes = ("findings", "spans")
 
     def __call__(
         self, like: Tensor, *, query: Tensor | None, key: Tensor | None, mask: Tensor | None, bias: Tensor | None,
         findings: Pointer, spans: Pointer, key_heads: int, value_heads: int, keys: int, value_size: int,
         mask_batch: int, mask_heads: int, mask_shows: int, form: int, causal: int, window: int, bounds_scores: int,
-        blind_is_zero: int, zeroes_hidden: int, scale: float, cap: float, fill: float, moved_bytes: int | None = None,
-        flops: Flops | None = None,
+        blind_is_zero: int, zeroes_hidden: int, scale: float, cap: float, fill: float, sinks: Tensor | None,
+        moved_bytes: int | None = None, flops: Flops | None = None,
     ) -> None:
         if (encode := encoder_for(like)) is not None:
             words = [
@@ -153,14 +154,14 @@ class MaskCheck(Kernel):
                 *encode.tensor(mask), *encode.tensor(bias), *ABSENT, *ABSENT, *ABSENT, *ABSENT, *ABSENT,
                 encode.pointer(findings), encode.pointer(spans), 0, 0, 0, 0, key_heads, value_heads, keys, value_size,
                 mask_batch, mask_heads, mask_shows, form, causal, window, bounds_scores, blind_is_zero, zeroes_hidden,
-                scale, cap, fill,
+                scale, cap, fill, *encode.tensor(sinks), 0,
             ]
             self.launch(like, words, encode, moved_bytes, flops)
 
 
 class AttentionRepairForward(Kernel):
     name, layout = "attention_repair_forward", Layout(abi.MaskGuardArgs)
-    reads = ("query", "key", "value", "mask", "bias", "out", "findings", "dropout")
+    reads = ("query", "key", "value", "mask", "bias", "out", "findings", "dropout", "sinks")
     writes = ("out", "alarm")
 
     def __call__(
@@ -168,7 +169,7 @@ class AttentionRepairForward(Kernel):
         bias: Tensor | None, out: Tensor | None, findings: Pointer, alarm: Pointer, dropout_seed: Pointer,
         dropout_p: float, key_heads: int, value_heads: int, keys: int, value_size: int, mask_batch: int,
         mask_heads: int, mask_shows: int, form: int, causal: int, window: int, bounds_scores: int, blind_is_zero: int,
-        zeroes_hidden: int, scale: float, cap: float, fill: float, moved_bytes: int | None = None,
+        zeroes_hidden: int, scale: float, cap: float, fill: float, sinks: Tensor | None, moved_bytes: int | None = None,
         flops: Flops | None = None,
     ) -> None:
         if (encode := encoder_for(like)) is not None:
@@ -178,7 +179,7 @@ class AttentionRepairForward(Kernel):
                 *ABSENT, *ABSENT, *ABSENT, encode.pointer(findings), 0, 0, encode.pointer(alarm),
                 encode.pointer(dropout_seed), dropout_p, key_heads, value_heads, keys, value_size, mask_batch,
                 mask_heads, mask_shows, form, causal, window, bounds_scores, blind_is_zero, zeroes_hidden, scale, cap,
-                fill,
+                fill, *encode.tensor(sinks), 0,
             ]
             self.launch(like, words, encode, moved_bytes, flops)
 
@@ -187,9 +188,9 @@ class AttentionRepairBackward(Kernel):
     name, layout = "attention_repair_backward", Layout(abi.MaskGuardArgs)
     reads = (
         "query", "key", "value", "mask", "bias", "out_grad", "query_grad", "key_grad", "value_grad", "findings",
-        "dropout",
+        "dropout", "sinks", "sinks_grad",
     )
-    writes = ("query_grad", "key_grad", "value_grad", "workspace", "alarm")
+    writes = ("query_grad", "key_grad", "value_grad", "workspace", "alarm", "sinks_grad")
 
     def __call__(
         self, like: Tensor, *, query: Tensor | None, key: Tensor | None, value: Tensor | None, mask: Tensor | None,
@@ -197,8 +198,8 @@ class AttentionRepairBackward(Kernel):
         value_grad: Tensor | None, findings: Pointer, workspace: Pointer, alarm: Pointer, dropout_seed: Pointer,
         dropout_p: float, key_heads: int, value_heads: int, keys: int, value_size: int, mask_batch: int,
         mask_heads: int, mask_shows: int, form: int, causal: int, window: int, bounds_scores: int, blind_is_zero: int,
-        zeroes_hidden: int, scale: float, cap: float, fill: float, moved_bytes: int | None = None,
-        flops: Flops | None = None,
+        zeroes_hidden: int, scale: float, cap: float, fill: float, sinks: Tensor | None, sinks_grad: Pointer,
+        moved_bytes: int | None = None, flops: Flops | None = None,
     ) -> None:
         if (encode := encoder_for(like)) is not None:
             words = [
@@ -208,7 +209,7 @@ class AttentionRepairBackward(Kernel):
                 encode.pointer(findings), 0, encode.pointer(workspace), encode.pointer(alarm),
                 encode.pointer(dropout_seed), dropout_p, key_heads, value_heads, keys, value_size, mask_batch,
                 mask_heads, mask_shows, form, causal, window, bounds_scores, blind_is_zero, zeroes_hidden, scale, cap,
-                fill,
+                fill, *encode.tensor(sinks), encode.pointer(sinks_grad),
             ]
             self.launch(like, words, encode, moved_bytes, flops)
 
@@ -407,6 +408,52 @@ class Adamw(Kernel):
                 self.layout.size, encode.pointer(parameters), encode.pointer(grad_scale), encode.pointer(found_inf),
                 encode.pointer(norm), encode.pointer(device_lr), parameter_count, maximize, lr, beta1, beta2, eps,
                 weight_decay, max_norm,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class DeltaRuleForward(Kernel):
+    name, layout = "delta_rule_forward", Layout(abi.DeltaRuleArgs)
+    reads = ("q", "k", "v", "g", "beta", "initial_state", "boundaries")
+    writes = ("out", "final_state", "chunks")
+
+    def __call__(
+        self, like: Tensor, *, q: Tensor | None, k: Tensor | None, v: Tensor | None, g: Tensor | None,
+        beta: Tensor | None, out: Tensor | None, initial_state: Pointer, final_state: Pointer, boundaries: Pointer,
+        chunks: Pointer, key_heads: int, key_size: int, documents: int, scale: float, moved_bytes: int | None = None,
+        flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(q), *encode.tensor(k), *encode.tensor(v),
+                *encode.tensor(g), *encode.tensor(beta), *encode.tensor(out), *ABSENT, *ABSENT, *ABSENT, *ABSENT,
+                *ABSENT, *ABSENT, encode.pointer(initial_state), 0, encode.pointer(final_state), 0,
+                encode.pointer(boundaries), encode.pointer(chunks), 0, key_heads, key_size, documents, scale,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class DeltaRuleBackward(Kernel):
+    name, layout = "delta_rule_backward", Layout(abi.DeltaRuleArgs)
+    reads = ("q", "k", "v", "g", "beta", "out_grad", "initial_state", "final_state_grad", "boundaries", "chunks")
+    writes = ("q_grad", "k_grad", "v_grad", "g_grad", "beta_grad", "initial_state_grad", "workspace")
+
+    def __call__(
+        self, like: Tensor, *, q: Tensor | None, k: Tensor | None, v: Tensor | None, g: Tensor | None,
+        beta: Tensor | None, out_grad: Tensor | None, q_grad: Tensor | None, k_grad: Tensor | None,
+        v_grad: Tensor | None, g_grad: Tensor | None, beta_grad: Tensor | None, initial_state: Pointer,
+        final_state_grad: Pointer, initial_state_grad: Pointer, boundaries: Pointer, chunks: Pointer,
+        workspace: Pointer, key_heads: int, key_size: int, documents: int, scale: float, moved_bytes: int | None = None,
+        flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(q), *encode.tensor(k), *encode.tensor(v),
+                *encode.tensor(g), *encode.tensor(beta), *ABSENT, *encode.tensor(out_grad), *encode.tensor(q_grad),
+                *encode.tensor(k_grad), *encode.tensor(v_grad), *encode.tensor(g_grad), *encode.tensor(beta_grad),
+                encode.pointer(initial_state), encode.pointer(final_state_grad), 0, encode.pointer(initial_state_grad),
+                encode.pointer(boundaries), encode.pointer(chunks), encode.pointer(workspace), key_heads, key_size,
+                documents, scale,
             ]
             self.launch(like, words, encode, moved_bytes, flops)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-FLOPS_PER_ELEMENT = 6  # of the state, forward: a token reads it with its key, writes it, and reads it with its query
+from mfuse._runtime.limits import DELTA_FLOPS_PER_ELEMENT
 
 
 class Rule(NamedTuple):
@@ -37,4 +37,4 @@ class RuleFinder:
                 (system, values), (_, keys) = solves
                 elements = self._unpadded.get(values.numel(), values.numel()) * keys.shape[-1]
                 sizes = frozenset((*values.shape[-2:], keys.shape[-1]))
-                yield Rule(FLOPS_PER_ELEMENT * elements, (system, values, keys), sizes)
+                yield Rule(DELTA_FLOPS_PER_ELEMENT * elements, (system, values, keys), sizes)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from mfuse import _torch
-from mfuse.meter.delta_rule import FLOPS_PER_ELEMENT, RuleFinder
+from mfuse._runtime.limits import DELTA_FLOPS_PER_ELEMENT
+from mfuse.meter.delta_rule import RuleFinder
 from mfuse.meter.values import Values, tensors_in
 
 # Where the left operand is among the arguments. The right one follows it.
@@ -85,7 +86,7 @@ class MatmulRecorder(_torch.modes.DispatchModeBase):
         elif name == "convolution" and not _is_short_convolution(args[1], groups=args[-1]):
             origin |= self._matmul(args[0], args[1], result, args[1].numel() // args[1].shape[0])
         elif name == "gated_delta_rule" and op.namespace == "mfuse":
-            self._delta_rule(FLOPS_PER_ELEMENT * args[2].numel() * args[1].shape[-1], args[0].dtype, origin)
+            self._delta_rule(DELTA_FLOPS_PER_ELEMENT * args[2].numel() * args[1].shape[-1], args[0].dtype, origin)
         elif name == "constant_pad_nd":
             self._finder.padded(args[0], result)
         elif name == "linalg_solve_triangular" and kwargs.get("unitriangular") and _Origin.MATMUL in origin:

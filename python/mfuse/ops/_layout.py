@@ -70,10 +70,24 @@ def empty_vector(like: Tensor, dtype: torch.dtype | None) -> Tensor | None:
     return None if dtype is None else like.new_empty(like.shape[-1], dtype=dtype)
 
 
-def empty_heads(like: Tensor) -> Tensor:
+def empty_heads(like: Tensor, width: int | None = None) -> Tensor:
     """In memory [batch, position, head, column], which is how a projection reads and writes it."""
-    _, heads, positions, width = like.shape
-    return like.new_empty_strided(like.shape, (positions * heads * width, width, heads * width, 1))
+    batch, heads, positions, own_width = like.shape
+    width = own_width if width is None else width
+    return like.new_empty_strided(
+        (batch, heads, positions, width), (positions * heads * width, width, heads * width, 1)
+    )
+
+
+def is_tma_addressable(heads: Tensor) -> bool:
+    """For four axes of 16-bit elements."""
+    first, second, third, column = heads.stride()
+    is_packed = not (first | second | third) % 8 and not heads.data_ptr() % 16
+    return is_packed and column == 1 and min(first, second, third) > 0
+
+
+def tma_heads(heads: Tensor) -> Tensor:
+    return heads if is_tma_addressable(heads) else empty_heads(heads).copy_(heads)
 
 
 def grad_dtypes(needed: tuple[bool, ...], dtypes: tuple[torch.dtype | None, ...]) -> list[torch.dtype | None]:

@@ -27,9 +27,10 @@ const OpCost& scores_of(const Region& attention) {
 }
 
 bool runs_our_attention(const Region& region, const Hardware& hardware) {
-  if (region.kind != Fusion::kAttention || region.has_sinks || !is_hopper(hardware)) return false;
+  if (region.kind != Fusion::kAttention || !is_hopper(hardware)) return false;
   const OpCost& scores = scores_of(region);
-  return has_dtype(scores, kAttentionDtypes) && is_among(scores.k, kAttentionHeadSizes);
+  return has_dtype(scores, kAttentionDtypes) && scores.k <= kAttentionMaxHeadSize &&
+         std::fmod(scores.k, kAttentionHeadMultiple) == 0;
 }
 
 // This and the next are the rules of python/mfuse/ops/linear, as far as a trace's shapes and dtypes show them.
@@ -98,7 +99,8 @@ double attention_time(const Region& region, const Sums& sums, const Hardware& ha
   // Flash attention in fp32 is no faster than the GEMMs that it replaces.
   if (scores.width != 2 || !hardware.tensor_flops) return is_sdpa ? sums.time : sums.arithmetic_time;
   const bool is_ours = runs_our_attention(region, hardware);
-  const double width = scores.k + (region.has_sinks ? kSinkColumns : 0);
+  const bool is_widened = region.has_sinks && !is_ours;
+  const double width = scores.k + (is_widened ? kSinkColumns : 0);
   const AttentionRate& rate =
       (is_ours ? kOurAttention : kCudnnAttention)[width > 64 ? 1 : 0][region.has_dropout ? 1 : 0];
   // For the keys that a query sees on average. Each tile has a fixed cost, whatever the mask hides.
@@ -107,12 +109,12 @@ double attention_time(const Region& region, const Sums& sums, const Hardware& ha
     const double per_key = 4 * scores.batch * scores.m * width / *hardware.tensor_flops * 1e9;
     const double forward = per_key / rate.forward_limit * (keys + assumed * rate.forward_half_length);
     const double backward = 2.5 * per_key / rate.backward_limit * (keys + assumed * rate.backward_half_length);
-    return (forward + (sums.has_backward ? backward : 0)) * (region.has_sinks ? kSinkCost : 1);
+    return (forward + (sums.has_backward ? backward : 0)) * (is_widened ? kSinkCost : 1);
   };
   const double copy_time =
       time_to_move(region.elements * scores.width * kSdpaCopyPasses * (sums.has_backward ? 1 : 0.5), hardware)
           .value_or(0);
-  const double for_sinks = region.has_sinks ? copy_time : 0;
+  const double for_sinks = is_widened ? copy_time : 0;
 
   const Mask* mask = region.is_causal ? region.main->mask : nullptr;
   if (mask == nullptr && is_sdpa && !is_ours) return sums.time;

@@ -137,7 +137,22 @@ __device__ __forceinline__ bool has_form(const Params& p, const MaskRow& row, in
   return p.form == MFUSE_MASK_SPANS ? row.first >= first && row.end <= end : row.first == first && row.end == end;
 }
 
-__device__ __forceinline__ float gap_of(const Params& p, const MaskRow& row) {
+// Of the queries that this row of the mask is for.
+__device__ __noinline__ float lowest_sink(const Params& p, Tensor4::RowIndex at) {
+  const int batches = p.query.rows / p.query.positions / p.query.heads;
+  const bool is_shared = p.mask.rows == p.mask.heads * p.mask.positions;
+  float lowest = kInfinity;
+  for (int index = threadIdx.x; index < (is_shared ? batches : 1) * p.query.heads; index += kWarp) {
+    lowest = fminf(lowest, p.sink({at.batch + (index / p.query.heads), index % p.query.heads, at.position}));
+  }
+  return -Team<>().max(-lowest);
+}
+
+__device__ __forceinline__ float gap_of(const Params& p, const MaskRow& row, Tensor4::RowIndex at) {
+  if (row.count == 0 && p.sinks) {  // the sink takes all the weight, if it lies high enough
+    const float lowest = lowest_sink(p, at);
+    return lowest > row.top_hidden ? lowest - row.top_hidden : -kInfinity;
+  }
   if (row.count == 0) return p.blind_is_zero && row.top_hidden == -kInfinity ? kInfinity : -kInfinity;
   // A bias that hides is handed on as it is.
   return p.form == MFUSE_MASK_BIAS && !p.mask ? kInfinity : row.top_visible - row.top_hidden;
@@ -163,9 +178,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) mask_check(const __grid_cons
        index += gridDim.x * kWarps) {
     int2 span{};
     for (int head = 0; head < p.mask.heads; ++head) {
-      const MaskRow row = stats_of(p, {index / queries, head, index % queries}, warp);
+      const Tensor4::RowIndex at{index / queries, head, index % queries};
+      const MaskRow row = stats_of(p, at, warp);
       if (head == 0) span = {row.first, row.end};
-      found.gap = fminf(found.gap, has_form(p, row, index % queries, span) ? gap_of(p, row) : -kInfinity);
+      found.gap = fminf(found.gap, has_form(p, row, at.position, span) ? gap_of(p, row, at) : -kInfinity);
     }
     if (p.spans != nullptr && threadIdx.x == 0) p.spans[index] = span;
   }

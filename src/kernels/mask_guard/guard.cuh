@@ -77,6 +77,7 @@ struct Problem {
         key(a.key, {a.shape[0], a.key_heads, a.keys, a.shape[3]}, "key"),
         mask(a.mask, {a.mask_batch, a.mask_heads, a.shape[2], a.keys}, "mask", true),
         bias(a.bias, {a.mask_batch, a.mask_heads, a.shape[2], a.keys}, "bias"),
+        sinks(a.sinks, {a.shape[0], a.shape[1], a.shape[2], 1}, "sinks"),
         findings(reinterpret_cast<Finding*>(a.findings)),
         finding_count(std::min({kMaxFindings, 2 * sm_count(), ceil_div(query.rows, kWarp)})),
         scale(static_cast<float>(a.scale)),
@@ -100,7 +101,11 @@ struct Problem {
     return mask && (mask.row(at)[column] != 0) != mask_shows;
   }
 
-  Tensor4 query, key, mask, bias;
+  [[nodiscard]] __device__ float sink(Tensor4::RowIndex at) const {
+    return sinks ? sinks.at(sinks.row(at), 0) : -kInfinity;
+  }
+
+  Tensor4 query, key, mask, bias, sinks;
   Finding* findings;
   int finding_count;
   float scale, cap, fill;

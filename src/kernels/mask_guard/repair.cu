@@ -26,6 +26,7 @@ struct Params : Problem {
         key_grad(a.key_grad, {a.shape[0], a.key_heads, a.keys, a.shape[3]}, "key_grad"),
         value_grad(a.value_grad, {a.shape[0], a.value_heads, a.keys, a.value_size}, "value_grad"),
         row_stats(reinterpret_cast<SoftmaxStats*>(a.workspace)),
+        sinks_grad(a.sinks_grad),
         alarm(a.alarm),
         dropout(a.dropout),
         zeroes_hidden(a.zeroes_hidden != 0) {
@@ -36,6 +37,7 @@ struct Params : Problem {
 
   Tensor4 value, out, query_grad, key_grad, value_grad;  // in the backward call, `out` is its gradient
   SoftmaxStats* row_stats;
+  float* sinks_grad;
   std::int32_t* alarm;
   attention::Dropout dropout;
   bool zeroes_hidden;
@@ -76,8 +78,8 @@ __device__ __noinline__ Logit logit_of(const Params& p, RowIndex query, int key)
 }
 
 __device__ SoftmaxStats stats_of(const Params& p, RowIndex query) {
-  float row_max = -kInfinity;
-  float sum = 0;
+  float row_max = p.sink(query);
+  float sum = row_max == -kInfinity ? 0 : 1;
   for (int key = 0; key < p.key.positions; ++key) {
     const float logit = logit_of(p, query, key).value;
     if (logit == -kInfinity) continue;
@@ -170,6 +172,7 @@ __global__ void __launch_bounds__(kThreads) attention_repair_queries(const __gri
       if (weight != 0) row.delta += weight * weight_grad(p, query, key);
     }
     p.row_stats[index] = row;
+    if (p.sinks_grad != nullptr) p.sinks_grad[index] = -probability(row, {p.sink(query), 1, false}) * row.delta;
     if (!p.query_grad) return;
     write_sum(p.query_grad, query, p.key, p.key.positions,
               [&](int key) { return Term{score_grad(p, row, query, key), shared_by(p, p.key, query, key)}; });

@@ -13,8 +13,10 @@ BATCH = 2
 
 
 def inputs_of(target, dtype, *, heads=4, key_heads=None, queries=45, keys=None, width=64, batch=BATCH):
-    key_shape = (batch, key_heads or heads, keys or queries, width)
-    shapes = {"query": (batch, heads, queries, width), "key": key_shape, "value": key_shape}
+    """`width` may be a pair: the query's and the value's."""
+    width, value_width = width if isinstance(width, tuple) else (width, width)
+    key_rows = (batch, key_heads or heads, keys or queries)
+    shapes = {"query": (batch, heads, queries, width), "key": (*key_rows, width), "value": (*key_rows, value_width)}
     return {name: target.leaf(shape, dtype) for name, shape in shapes.items()}
 
 
@@ -34,8 +36,8 @@ def visible(query, key, causal=False, window=None, key_lengths=None, padding="ri
     return seen[:, None]
 
 
-def plain(query, key, value, scale=None, softcap=None, keep=None, p=0.0, deterministic=False, **masks):
-    return plain_ops.attention(query, key, value, visible(query, key, **masks), scale, softcap, keep, p)
+def plain(query, key, value, sinks=None, scale=None, softcap=None, keep=None, p=0.0, deterministic=False, **masks):
+    return plain_ops.attention(query, key, value, visible(query, key, **masks), scale, softcap, keep, p, sinks)
 
 
 def check(target, inputs, grad_layout=lambda grad: grad, **options):

@@ -63,12 +63,16 @@ def softmax(scores, scale=1.0, mask=None, fill=-math.inf, bias=None, keep=None, 
     return _dropped(_plus(logits, bias).softmax(-1), keep, p)
 
 
-def attention(query, key, value, visible=None, scale=None, softcap=None, keep=None, p=0.0):
+def attention(query, key, value, visible=None, scale=None, softcap=None, keep=None, p=0.0, sinks=None):
     """`visible` broadcasts to the scores. A query that sees no key gives zeros."""
     key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()
+    if sinks is not None:
+        column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:-1], 1)
+        scores = scores if visible is None else scores.masked_fill(~visible, -math.inf)
+        return _dropped(torch.cat((scores, column), -1).softmax(-1)[..., :-1], keep, p) @ value
     if visible is None:
         return _dropped(scores.softmax(-1), keep, p) @ value
     sees_any = visible.any(-1, keepdim=True)

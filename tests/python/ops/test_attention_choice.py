@@ -37,8 +37,8 @@ def choices(monkeypatch):
     """What each call of attention says that it ran."""
     found, attend = [], flash.attend
 
-    def spy(*arguments):
-        out, choice = attend(*arguments)
+    def spy(*arguments, **options):
+        out, choice = attend(*arguments, **options)
         found.append(choice)
         return out, choice
 
@@ -97,7 +97,7 @@ def test_deterministic_mode_overrides_an_earlier_timing(kernels, timer):
 
 
 def test_other_types_and_head_sizes_keep_sdpa(flash):
-    assert [runs_ours(flash), runs_ours(flash, FP32), runs_ours(flash, width=32)] == [True, False, False]
+    assert [runs_ours(flash), runs_ours(flash, FP32), runs_ours(flash, width=36)] == [True, False, False]
 
 
 def test_the_variable_overrides_the_choice(kernels, timer, monkeypatch):

@@ -50,7 +50,7 @@ def test_a_soft_cap_runs_as_the_reference():
     check(cpu, inputs_of(cpu, BF16), softcap=1.5, **MASKS["left padding"](cpu, 45))
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(32, BF16), (64, FP32)])
+@pytest.mark.parametrize(("width", "dtype"), [(36, BF16), (64, FP32)])
 def test_a_soft_cap_that_our_kernel_cannot_take_is_a_recorded_fallback(kernels, width, dtype):
     inputs = inputs_of(kernels, dtype, width=width)
 

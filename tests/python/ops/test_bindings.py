@@ -87,7 +87,7 @@ def test_the_limits_are_the_compilers():
         else:
             claims.append(f"{constant} == {value}")
 
-    assert "mfuse::limits::kAttentionHeadSizes[1] == 128" in claims
+    assert "mfuse::limits::kQkNormHeadSizes[1] == 128" in claims
     assert_compiler_agrees(claims)
 
 
@@ -215,13 +215,13 @@ def watched(monkeypatch):
 
 
 def attention_with_a_wrong_guess(query, key, value):
-    def attend(q, k, v, spans, seed):
+    def attend(q, k, v, sinks, spans, seed):
         return flash.attend(q, k, v, KeyRanges(True), 0.25, 0.125, seed=seed)
 
     hidden, alarm = ~torch.eye(8, dtype=torch.bool, device=query.device), mask_guard.new_alarm(query.device)
     guess = mask_guard.Assumption(mask_guard.Form.BAND, True, ctypes.addressof(alarm))
     masking, how = mask_guard.Masking(-torch.inf), Settings(0.25, True, 0, 0.125, 0.0, False)
-    return mask_guard.guarded(attend, (query, key, value), hidden, None, guess, masking, how)[0]
+    return mask_guard.guarded(attend, (query, key, value, None), hidden, None, guess, masking, how)[0]
 
 
 @pytest.mark.usefixtures("our_attention", "epilogues_at_any_size")

@@ -27,6 +27,7 @@ from op_target import (
     every_dtype,
 )
 from tensor_layouts import unaligned
+from test_delta_rule_op import boundaries, draw
 
 import mfuse
 from mfuse import ops
@@ -183,6 +184,16 @@ def test_attention(hopper, dtype, width, dropout_p, softcap, mask):
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize(("width", "value_width"), [(72, 72), (88, 96), (192, 128), (248, 256), (512, 504)])
+@pytest.mark.parametrize("options", [{"causal": True}, {"dropout_p": 0.1}, {"softcap": 5.0, "window": 130}], ids=str)
+def test_attention_with_other_heads_and_sinks(hopper, dtype, width, value_width, options):
+    heads = {"query": (2, width), "key": (1, width), "value": (1, value_width)}
+    inputs = {name: hopper.leaf((1, count, 387, columns), dtype) for name, (count, columns) in heads.items()}
+
+    run(hopper, ATTENTION, partial(ops.attention, **options), inputs | {"sinks": hopper.leaf((2,), FP32)})
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
 @pytest.mark.parametrize("width", [64, 128, 256])
 def test_normed_rope(gpu, dtype, width):
     inputs = {"x": gpu.leaf((2, 5, 19, width), dtype), "weight": gpu.leaf((width,), FP32)}
@@ -226,3 +237,12 @@ def test_adamw_over_two_launches(gpu):
         mfuse.AdamW(parameters, max_grad_norm=1.0).step()
 
     assert torch.stack(parameters).isfinite().all()
+
+
+@pytest.mark.parametrize(("lengths", "sizes"), [([300], (128, 128)), ([3, 0, 270, 64], (72, 136))], ids=str)
+def test_delta_rule(gpu, lengths, sizes):
+    inputs = draw(gpu, sum(lengths), BF16, batch=1, states=len(lengths), sizes=sizes)
+    packing = {"cu_seqlens": boundaries(lengths, gpu.device)} if len(lengths) > 1 else {}
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+
+    run(gpu, ["delta_rule_backward"], partial(ops.gated_delta_rule, **options, **packing), inputs)

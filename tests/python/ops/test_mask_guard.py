@@ -32,28 +32,29 @@ def operands(device, width=16, value_width=16, key_heads=2, dtype=torch.float32,
     return [torch.randn(2, heads, length, size).to(device, dtype).requires_grad_() for heads, size in shapes]
 
 
-def written_out(q, k, v, hidden, bias, masking, how, keeps=None):
+def written_out(q, k, v, hidden, bias, masking, how, keeps=None, sinks=None):
     q, k, v = (flash.repeat_heads(each.double(), 2) for each in (q, k, v))
     scores = q @ k.mT * how.scale
     scores = (scores / how.cap).tanh() * how.cap if how.cap else scores
     scores = scores if hidden is None else scores.masked_fill(hidden, masking.fill)
-    weights = (scores if bias is None else scores + bias).softmax(-1)
+    scores = scores if bias is None else scores + bias
+    weights = scores.softmax(-1) if sinks is None else torch.cat((scores, sinks), -1).softmax(-1)[..., :-1]
     weights = weights.masked_fill(hidden, 0) if masking.zeroes_hidden else weights
     return (weights if keeps is None else weights * keeps / (1 - how.dropout_p)) @ v
 
 
-def run(inputs, hidden, bias, form, masking, how=None, bounds_scores=False):
+def run(inputs, hidden, bias, form, masking, how=None, bounds_scores=False, sinks=None):
     """The result, the spans that the attention was given, and whether the alarm was set."""
     how, alarm, given = how or Settings(0.0, True, 0, 0.25, 0.0, False), mask_guard.new_alarm(inputs[0].device), []
 
-    def attend(q, k, v, spans, seed):
+    def attend(q, k, v, sinks, spans, seed):
         given.append(spans)
         return flash.attend(
-            q, k, v, KeyRanges(how.causal, how.window, spans), how.dropout_p, how.scale, how.cap, seed=seed
+            q, k, v, KeyRanges(how.causal, how.window, spans), how.dropout_p, how.scale, how.cap, seed=seed, sinks=sinks
         )
 
     assumption = Assumption(form, bounds_scores, ctypes.addressof(alarm))
-    out, _ = mask_guard.guarded(attend, inputs, hidden, bias, assumption, masking, how)
+    out, _ = mask_guard.guarded(attend, (*inputs, sinks), hidden, bias, assumption, masking, how)
     out.sum().item()
     return out, given[0], bool(alarm.value)
 
@@ -78,6 +79,22 @@ def test_the_result_is_right_whether_the_form_holds_or_not(form, holding, name, 
 
     assert alarm == (name not in holding)
     assert_same(out, written_out(*inputs, hidden, bias, masking, Settings(0, True, 0, 0.25, 0, False)), inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "lowest", "holds"),
+    [("packed", 0.0, True), ("a gap", 0.0, False), ("an empty row", 0.0, True), ("an empty row", -math.inf, False)],
+)
+def test_sinks(name, lowest, holds, kernel_device):
+    inputs, hidden, masking = operands(kernel_device), ~VISIBLE[name].to(kernel_device), Masking(-2e30)
+    sinks = torch.randn(2, 2, LENGTH, 1, device=kernel_device)
+    sinks[1, 1, 7] = lowest
+
+    out, _, alarm = run(inputs, hidden, None, Form.SPANS, masking, sinks=sinks.requires_grad_())
+
+    assert alarm != holds
+    how = Settings(0, True, 0, 0.25, 0, False)
+    assert_same(out, written_out(*inputs, hidden, None, masking, how, sinks=sinks.double()), [*inputs, sinks])
 
 
 @pytest.mark.parametrize("start", [0, 3])

@@ -23,6 +23,7 @@ from mfuse.fusion.patterns import masks, scores, sinks
 from mfuse.fusion.patterns.attention_axes import arrange, as_heads
 from mfuse.fusion.patterns.masks import MaskRecipe
 from mfuse.fusion.patterns.scores import ScoreOp
+from mfuse.ops._layout import working_dtype
 from mfuse.ops.attention import flash
 
 _SEVERAL_FORMS = "it returns its probabilities in more than one form"
@@ -105,12 +106,12 @@ class AttentionCall:
         v = as_heads(arrange(v.to(self.dtype), *self.value_axes), value_lead, leading)
 
         build: masks.Build = functools.partial(self._mask, q.device, leading, mask_leads)
-        if sink is not None:
+        logits = None if sink is None else sink.to(working_dtype(q.dtype)).reshape(*q.shape[:-1], 1)
+        is_widened = logits is not None and not self._takes_sinks(sources, build, q, k, v)
+        if logits is not None and is_widened:
             build = functools.partial(_with_sink, build, q.shape[-2], k.shape[-2])
-            logits = sink.to(torch.promote_types(sink.dtype, torch.float32)).reshape(*q.shape[:-1], 1)
-            q, k, v = sinks.extend(q, k, v, logits / self._scale)
-        how = self.dropout_p, self._scale, self.cap
-        planned = masked_attention.plan(self.recipe, sources, build, (q, k, v), how, zeroes_hidden=self.zeroes_hidden)
+            (q, k, v), logits = sinks.extend(q, k, v, logits / self._scale), None
+        planned = self._plan(sources, build, q, k, v)
         if obstacle := self._obstacle(planned.info, q, k, v):
             self.flash_site.skip(obstacle)
             return tuple(self.as_written(*given, *factors, *sources, *([] if sink is None else [sink]), *others))
@@ -120,12 +121,20 @@ class AttentionCall:
             if self.returned:
                 out, *returned, choice = self._with_probabilities(planned, q, k, v, mask, sources, *shapes)
             else:
-                out, choice = planned.run(q, k, v, mask)
+                out, choice = planned.run(q, k, v, mask, sinks=logits)
         self.flash_site.ran(choice)
-        out = out if sink is None else sinks.trim(out)
+        out = sinks.trim(out) if is_widened else out
         out = out if self.dtype == self.result_dtype else out.to(self.result_dtype)
         out = out if len(value_lead) == 2 else out.reshape(*value_lead, *out.shape[2:])
         return arrange(out, *self.result_axes), *returned
+
+    def _plan(self, sources: Sequence[Any], build: masks.Build, *operands: Tensor) -> MaskedAttention:
+        how = self.dropout_p, self._scale, self.cap
+        return masked_attention.plan(self.recipe, sources, build, operands, how, zeroes_hidden=self.zeroes_hidden)
+
+    def _takes_sinks(self, sources: Sequence[Any], build: masks.Build, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        """Whether our kernel will run. SDPA's have no sinks."""
+        return not flash.kernel_obstacle(q, k, v) and self._plan(sources, build, q, k, v).is_sparse
 
     def _obstacle(self, info: MaskInfo, q: Tensor, k: Tensor, v: Tensor) -> str | None:
         """It must not depend on whether gradients are on, or two passes from one seed would draw different masks."""

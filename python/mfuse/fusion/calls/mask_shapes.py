@@ -111,13 +111,17 @@ def may_be_outweighed(mask: Mask, query: Tensor, key: Tensor, scale: float, cap:
 
 
 @torch.no_grad()
-def read(mask: Mask, queries: int, keys: int, *, learned: bool, empty_row_is_zero: bool) -> MaskInfo:
+def read(
+    mask: Mask, queries: int, keys: int, *, learned: bool, empty_row_is_zero: bool, has_sinks: bool = False
+) -> MaskInfo:
     """Waits for the GPU once."""
     visible, added = _visible(mask, queries, keys)
     first, end = _hull(visible)
     no = visible.new_zeros(())
     # A query that sees no key gets zeros from flash attention, and the mean of the values, or NaN, from a softmax.
-    if not empty_row_is_zero:
+    if has_sinks:  # they take such a row's weight, which the guard confirms
+        empty_row = no
+    elif not empty_row_is_zero:
         empty_row = ~visible.any(-1).all()
     elif added is None:
         empty_row = no if mask.fill == -math.inf else ~visible.any(-1).all()

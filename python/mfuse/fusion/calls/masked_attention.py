@@ -45,30 +45,42 @@ class MaskedAttention(NamedTuple):
         return Masking(fill, mask_shows, self.recipe is not None and self.recipe.empty_row_is_zero, self.zeroes_hidden)
 
     def _attend(
-        self, mask: Mask, q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None, seed: Tensor | None
+        self,
+        mask: Mask,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        spans: Tensor | None,
+        seed: Tensor | None,
     ) -> tuple[Tensor, Choice]:
         if self.is_sparse:
             key_ranges = KeyRanges(self.info.causal, self.info.window, spans)
-            return flash.attend(q, k, v, key_ranges, self.dropout_p, self.scale, self.cap, seed=seed)
+            return flash.attend(q, k, v, key_ranges, self.dropout_p, self.scale, self.cap, seed=seed, sinks=sinks)
         if self.info.kind is MaskKind.BIAS:
             dense = mask.on_zeros().to(q.dtype)
         else:
             dense = ~mask.hidden if mask.hidden is not None and mask.bias is None else mask.on_zeros() == 0
         return flash.through_sdpa(q, k, v, dense, self.dropout_p, False, self.scale)
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, visible: Tensor | None = None) -> tuple[Tensor, Choice]:
-        """`mask` is `NO_MASK` unless one is needed. A guarded, sparse call can take SDPA's `visible` in its place."""
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, visible: Tensor | None = None, sinks: Tensor | None = None
+    ) -> tuple[Tensor, Choice]:
+        """`mask` is `NO_MASK` unless one is needed. A guarded, sparse call can take SDPA's `visible` in its place.
+
+        Only a sparse call takes `sinks`.
+        """
         info = self.info
         has_spans = self.is_sparse and info.kind is MaskKind.SPANS
         if not self.is_guarded:
             spans = mask_shapes.spans_of(mask, q.shape[2], k.shape[2]) if has_spans else None
-            return self._attend(mask, q, k, v, spans, None)
+            return self._attend(mask, q, k, v, sinks, spans, None)
         assert self.recipe is not None
         dense_form = Form.BIAS if info.kind is MaskKind.BIAS else Form.BOOLEAN
         form = Form.SPANS if has_spans else Form.BAND if self.is_sparse else dense_form
         return mask_guard.guarded(
             lambda *operands: self._attend(mask, *operands),
-            (q, k, v),
+            (q, k, v, sinks),
             mask.hidden if visible is None else _unversioned(visible),
             None if mask.bias is None else _unversioned(mask.bias),
             Assumption(form, info.is_finite, self.recipe.backoff.alarm_for(info)),

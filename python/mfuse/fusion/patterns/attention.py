@@ -8,7 +8,6 @@ import torch
 from torch.fx import Node
 
 from mfuse import _torch
-from mfuse._runtime import limits
 from mfuse.fusion.calls.attention_call import AttentionCall, Axes
 from mfuse.fusion.calls.probabilities import Returned
 from mfuse.fusion.graph import evaluate, nodes
@@ -21,6 +20,7 @@ from mfuse.fusion.patterns.scores import ScoreOp
 from mfuse.fusion.patterns.softmax import read_softmax
 from mfuse.fusion.patterns.unfused import calls
 from mfuse.ops._fallback import lacks_kernels
+from mfuse.ops.attention import sm90
 
 
 class _Matmuls(NamedTuple):
@@ -77,8 +77,7 @@ def _bias_would_round(masking: list[ScoreOp], chain: list[Node], dtype: torch.dt
 def _can_cap(matmuls: _Matmuls, dtype: torch.dtype) -> bool:
     """Only our kernel has a soft cap. Where it cannot run, the softmax pattern does as much as this one could."""
     widths = [shape(operand.node)[operand.axes.index(axes[-1])] for operand, axes in (matmuls.query, matmuls.values)]
-    fits = any(all(nodes.equal(width, size) for width in widths) for size in limits.ATTENTION_HEAD_SIZES)
-    return fits and dtype in limits.ATTENTION_DTYPES
+    return all(isinstance(width, int) for width in widths) and sm90.takes(dtype, *widths)
 
 
 def _moves_scales(operand: Operand, matmul: Node) -> bool:
@@ -207,7 +206,7 @@ def _why_not_flash(context: Context, softmax: Node, read: scores.Scores, after: 
     elif len(read.source.users) > 1:
         reason = "its scores are used elsewhere"
     elif op(read.source).name == "tanh":
-        reason = "its scores pass through tanh; flash attention has only a soft cap, for 16-bit heads 64 or 128 wide"
+        reason = f"its scores pass through tanh; flash attention has only a soft cap, for {sm90.TAKES}"
     elif op(read.source).name not in BATCHED_MATMULS:
         reason = (
             f"its scores pass through {calls.title_of(read.source) or 'an op'}, which flash attention does not compute"
@@ -224,7 +223,7 @@ def _fuse_with_sink(context: Context, sink: sinks.Sink, recipes: masks.Recipes) 
 
 
 def fuse_attention(context: Context) -> None:
-    recipes, sink_recipes = masks.Recipes(), masks.Recipes()  # a sink changes the verdict on a mask
+    recipes, sink_recipes = masks.Recipes(), masks.Recipes(has_sinks=True)
     sinks.respell_gates(context)
     for softmax in context.each("softmax"):
         if nodes.rank(softmax) >= 2 and nodes.is_last_axis(op(softmax).dim, softmax):

@@ -98,7 +98,7 @@ class MaskRecipe:
     checkpoint would keep its results, and hand them to the model's own ops in a recomputation that makes none.
     """
 
-    def __init__(self, operands: Sequence[Node], empty_row_is_zero: bool) -> None:
+    def __init__(self, operands: Sequence[Node], empty_row_is_zero: bool, has_sinks: bool = False) -> None:
         """`empty_row_is_zero`: a query whose every key is hidden by -inf gets zeros, as from SDPA."""
 
         def is_inside(node: Node) -> bool:
@@ -109,6 +109,7 @@ class MaskRecipe:
         self.sources = [node for node in members if not is_inside(node)]
         self.operands = as_function(self.sources, filter(is_inside, members), operands)
         self.empty_row_is_zero = empty_row_is_zero
+        self._has_sinks = has_sinks
         self.is_constant = not any(map(nodes.is_tensor, self.sources))
         self.backoff = MaskBackoff()
         self._learned = any(map(nodes.may_learn, operands))
@@ -167,19 +168,20 @@ class MaskRecipe:
                 scores.keys,
                 learned=self._learned,
                 empty_row_is_zero=self.empty_row_is_zero,
+                has_sinks=self._has_sinks and scores.is_guarded,
             )
 
 
 class Recipes:
     """Layers of one graph that apply the same mask share what is known of it."""
 
-    def __init__(self, empty_row_is_zero: bool = False) -> None:
-        self._empty_row_is_zero = empty_row_is_zero
+    def __init__(self, empty_row_is_zero: bool = False, has_sinks: bool = False) -> None:
+        self._empty_row_is_zero, self._has_sinks = empty_row_is_zero, has_sinks
         self._recipes: dict[tuple[Any, ...], MaskRecipe] = {}
 
     def of(self, steps: list[ScoreOp]) -> MaskRecipe | None:
         operands = [step.operand for step in steps if step.operand is not None]
         key = tuple(step[:3] for step in steps)
         if operands and key not in self._recipes:
-            self._recipes[key] = MaskRecipe(operands, self._empty_row_is_zero)
+            self._recipes[key] = MaskRecipe(operands, self._empty_row_is_zero, self._has_sinks)
         return self._recipes.get(key)

@@ -1,7 +1,7 @@
 """Attention sinks: one more logit in each row's softmax, whose probability is thrown away.
 
-Flash attention has no argument for it, but computes it as one more key, whose value is zero. The logit travels in extra
-columns of the query, which only that key reads. One more query, dropped afterwards, keeps a causal mask causal.
+Our kernel takes the logit as an argument. SDPA computes it as one more key, whose value is zero. The logit then travels
+in extra columns of the query, which only that key reads. One more query, dropped afterwards, keeps causality.
 """
 
 from typing import Any, NamedTuple

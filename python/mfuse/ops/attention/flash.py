@@ -15,7 +15,7 @@ from mfuse._runtime.backend import Choice
 from mfuse.ops import _checks
 from mfuse.ops._autograd import start_at
 from mfuse.ops._fallback import lacks_kernels
-from mfuse.ops._layout import gemm_dtype, without_autocast
+from mfuse.ops._layout import gemm_dtype, without_autocast, working_dtype
 from mfuse.ops.attention import kernel_choice, masks, sm90, unfused, window_blocks
 from mfuse.ops.attention.masks import KeyRanges
 from mfuse.ops.attention.sm90 import Settings
@@ -38,12 +38,12 @@ def kernel_obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
 
 
 def reference(
-    query: Tensor, key: Tensor, value: Tensor, key_ranges: KeyRanges, p: float, scale: float, cap: float
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, key_ranges: KeyRanges, how: Settings
 ) -> Tensor:
-    scores = unfused.scores(query, key, scale, cap, query.dtype if lacks_kernels(query) else None)
+    scores = unfused.scores(query, key, how.scale, how.cap, query.dtype if lacks_kernels(query) else None)
     with without_autocast(query):
-        weights = unfused.softmax(scores, key_ranges.visible(query.shape[2], key.shape[2], query.device))
-    return unfused.mixed(F.dropout(weights, p), value)
+        weights = unfused.softmax(scores, key_ranges.visible(query.shape[2], key.shape[2], query.device), sinks)
+    return unfused.mixed(F.dropout(weights, how.dropout_p), value)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Any, grouped: bool) -> Tensor:
@@ -106,15 +106,17 @@ def _through_sdpa(
 
 
 def _without_kernel(
-    query: Tensor, key: Tensor, value: Tensor, key_ranges: KeyRanges, how: Settings, why: str
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, key_ranges: KeyRanges, how: Settings, why: str
 ) -> tuple[Tensor, Choice]:
     on_gpu = backend.device_choice(query.device) != backend.CPU_REFERENCE
-    if how.cap or (how.deterministic and query.is_cuda and not torch.are_deterministic_algorithms_enabled()):
-        lacks = "soft cap" if how.cap else "deterministic mode other than torch.use_deterministic_algorithms"
+    lacks = "soft cap" if how.cap else "sinks" if sinks is not None else None
+    if how.deterministic and query.is_cuda and not torch.are_deterministic_algorithms_enabled():
+        lacks = lacks or "deterministic mode other than torch.use_deterministic_algorithms"
+    if lacks:
         choice = backend.counted(
             "attention", Choice("reference", f"{why}, and SDPA has no {lacks}" if on_gpu else None)
         )
-        return reference(query, key, value, key_ranges, how.dropout_p, how.scale, how.cap), choice
+        return reference(query, key, value, sinks, key_ranges, how), choice
     if not key_ranges.window and key_ranges.spans is None:
         return through_sdpa(query, key, value, None, how.dropout_p, key_ranges.causal, how.scale)
     if key_ranges.spans is None and window_blocks.applies(query, key, value, key_ranges.causal, key_ranges.window):
@@ -137,17 +139,28 @@ def attend(
     cap: float = 0.0,
     deterministic: bool = False,
     seed: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Choice]:
-    """`attention` from checked arguments of one dtype. Our kernel draws a dropout seed unless it is given one."""
+    """`attention` from checked arguments of one dtype. Our kernel draws a dropout seed unless it is given one.
+
+    `sinks` are [heads], or [batch, heads, queries, 1].
+    """
+    if sinks is not None and sinks.dim() == 1:
+        sinks = sinks.to(working_dtype(query.dtype))[:, None, None].expand(*query.shape[:3], 1)
     scale = max(query.shape[3], 1) ** -0.5 if scale is None else scale
     if scale <= 0:  # the kernels look for the largest score before they scale it
         query, scale = query * scale, 1.0
     how = Settings(dropout_p, key_ranges.causal, key_ranges.window, scale, cap, deterministic)
     why = kernel_obstacle(query, key, value)
-    choice = None if why else kernel_choice.choose(query, key, value, key_ranges.spans is not None, how)
+    if why:
+        choice = None
+    elif sinks is not None:
+        choice = kernel_choice.OURS
+    else:
+        choice = kernel_choice.choose(query, key, value, key_ranges.spans is not None, how)
     if choice is not None and choice.backend == "cuda":
-        return sm90.attend(query, key, value, key_ranges.spans, seed, how), choice
-    out, ran = _without_kernel(query, key, value, key_ranges, how, why or "")
+        return sm90.attend(query, key, value, sinks, key_ranges.spans, seed, how), choice
+    out, ran = _without_kernel(query, key, value, sinks, key_ranges, how, why or "")
     return out, choice if choice is not None and choice.backend == ran.backend else ran  # `choice` has the times
 
 
@@ -198,6 +211,7 @@ def attention(
     training: bool = True,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     key_lengths: Tensor | None = None,
     padding: str = "right",
     documents: Tensor | None = None,
@@ -207,7 +221,8 @@ def attention(
     """`dropout(softmax(scale * query @ key.mT)) @ value` on `[batch, heads, positions, head_dim]`.
 
     Keys and values may have fewer heads, each shared by a group of adjacent query heads. `scale` defaults to
-    `head_dim ** -0.5`. With `softcap`, a scaled score `z` becomes `softcap * tanh(z / softcap)`.
+    `head_dim ** -0.5`. With `softcap`, a scaled score `z` becomes `softcap * tanh(z / softcap)`. `sinks`,
+    `[heads]`, are one more score in each softmax, with a value of zero.
 
     Query `i` sees the keys `j` that all of these allow, and gives zeros if there is none:
 
@@ -228,10 +243,15 @@ def attention(
         _checks.number("softcap", softcap)
         if not 0 < softcap < math.inf:
             raise ValueError(f"softcap must be positive and finite, not {softcap}")
+    if sinks is not None:
+        _checks.floats("sinks", sinks, query)
+        if sinks.shape != query.shape[1:2]:
+            raise ValueError(
+                f"sinks must have an entry for each of {query.shape[1]} heads, not shape {tuple(sinks.shape)}"
+            )
     spans = _spans(query, key.shape[2], key_lengths, padding, documents, spans)
     key_ranges = KeyRanges(bool(causal), min(window or 0, 2**30), spans)
     dtype, p = gemm_dtype(query), _checks.dropout("dropout_p", dropout_p, training)
     operands = query.to(dtype), key.to(dtype), value.to(dtype)
-    return attend(
-        *operands, key_ranges, p, scale if scale is None else float(scale), softcap or 0.0, bool(deterministic)
-    )[0]
+    scale = scale if scale is None else float(scale)
+    return attend(*operands, key_ranges, p, scale, softcap or 0.0, bool(deterministic), sinks=sinks)[0]

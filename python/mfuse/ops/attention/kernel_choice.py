@@ -50,8 +50,8 @@ def is_turned_off() -> bool:
 
 
 def _our_passes(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> None:
-    out, log_sum = sm90.attention_forward(query, key, value, None, None, *how)
-    sm90.attention_backward(out, query, key, value, out, log_sum, None, None, *how)
+    out, log_sum = sm90.attention_forward(query, key, value, None, None, None, *how)
+    sm90.attention_backward(out, out, log_sum, query, key, value, None, None, None, *how)
 
 
 def _cudnn_passes(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> None:
@@ -127,7 +127,7 @@ def _timed_choice(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> C
 def _wastes_memory(query: Tensor) -> bool:
     """Very many very short sequences, as in attention along a video's frames, leave most of each tile empty."""
     batch, heads, queries, width = query.shape
-    return batch * heads > _MAX_SPARSE_TILES and 4 * queries * width <= _TILE_ELEMENTS
+    return batch * heads > _MAX_SPARSE_TILES and 4 * queries * (64 if width <= 64 else 128) <= _TILE_ELEMENTS
 
 
 def choose(query: Tensor, key: Tensor, value: Tensor, has_spans: bool, how: Settings) -> Choice | None:
@@ -147,7 +147,7 @@ def choose(query: Tensor, key: Tensor, value: Tensor, has_spans: bool, how: Sett
         return None
     if not _torch.cuda.is_cudnn_sdpa_enabled():
         return OURS
-    known = _choices[query.device, query.dtype, heads, key.shape[1], width, how.causal]
+    known = _choices[query.device, query.dtype, heads, key.shape[1], width, value.shape[3], how.causal]
     sizes = batch, queries, key.shape[2]
     if sizes not in known and len(known) < _MAX_TIMED_SHAPES:
         known[sizes] = _timed_choice(query, key, value, how)

@@ -26,8 +26,12 @@ def scores(query: Tensor, key: Tensor, scale: float, cap: float, dtype: torch.dt
     return (logits / cap).tanh() * cap if cap else logits
 
 
-def softmax(logits: Tensor, mask: Tensor | None) -> Tensor:
+def softmax(logits: Tensor, mask: Tensor | None, sinks: Tensor | None = None) -> Tensor:
     """`mask` is SDPA's: additive, or true where a key is visible. A query that sees no key gets zeros."""
+    if sinks is not None:
+        if mask is not None:
+            mask = F.pad(mask.expand(*mask.shape[:-1], logits.shape[-1]), (0, 1), value=mask.dtype == torch.bool)
+        return softmax(torch.cat((logits, sinks.to(logits.dtype)), -1), mask)[..., :-1]
     if mask is None:
         return logits.softmax(-1)
     hidden = mask == -math.inf if mask.is_floating_point() else ~mask
@@ -48,11 +52,11 @@ def mixed(weights: Tensor, value: Tensor) -> Tensor:
 def gradients(
     operands: Sequence[Any], wanted: Sequence[bool], out_grad: Tensor, keeps: Tensor | None, how: Sequence[float]
 ) -> list[Tensor | None]:
-    """Of the query, key, value and SDPA's mask. `how` is the dropout's probability, the scale and the cap."""
+    """Of the query, key, value, sinks and SDPA's mask. `how` is the dropout's probability, the scale and the cap."""
     p, scale, cap = how
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Tensor]:
-        return [mixed(dropped(softmax(scores(query, key, scale, cap), mask), p, keeps), value)]
+    def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: Tensor | None) -> list[Tensor]:
+        return [mixed(dropped(softmax(scores(query, key, scale, cap), mask, sinks), p, keeps), value)]
 
     return gradients_by_rerun(attend, operands, wanted, [out_grad])
 
@@ -77,8 +81,9 @@ def _past_sdpa(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         out_edge, _, _, value_edge = (GradientEdge(*edge) for edge in ctx.next_functions[:4])
         keeps = keeps_from_gradients(out_edge, value_edge, query, value)
     scale = query.shape[3] ** -0.5 if scale is None else scale
-    found = gradients((query, key, value, mask), ctx.needs_input_grad[1:5], out_grad, keeps, (p, scale, 0))
-    return _nothing_for_sdpa(ctx), *found, None
+    wanted = *ctx.needs_input_grad[1:4], False, ctx.needs_input_grad[4]
+    *found, _, mask_grad = gradients((query, key, value, None, mask), wanted, out_grad, keeps, (p, scale, 0))
+    return _nothing_for_sdpa(ctx), *found, mask_grad, None
 
 
 @with_pytorch_backward(_past_sdpa)

@@ -1,10 +1,12 @@
-"""The gated delta rule as one operator for each pass, so that no graph holds the loop over chunks.
+"""The gated delta rule: our kernels on Hopper, and elsewhere PyTorch's ops.
 
-The forward pass keeps only its inputs. The backward pass runs it again, under autograd.
+Those are one operator for each pass, so that no graph holds the loop over chunks. The forward pass keeps only its
+inputs. The backward pass runs it again, under autograd.
 """
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +16,10 @@ from mfuse import _torch
 from mfuse.ops import _checks
 from mfuse.ops._autograd import gradients_by_rerun, has_address, is_transformed
 from mfuse.ops._layout import without_autocast, working_dtype
+from mfuse.ops.delta import sm90
 from mfuse.ops.delta.chunked import FAST, PLAIN, Parts, chunked_rule
+from mfuse.ops.delta.l2_norm import L2_EPSILON
+from mfuse.ops.norm import rms_norm
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial, Tensor? cu_seqlens, float? scale, "
@@ -26,19 +31,20 @@ _LEARNED = 6  # the leading inputs, which can have gradients
 def _run(parts: Parts, *inputs: Any) -> tuple[Tensor, Tensor]:
     q, cu_seqlens = inputs[0], inputs[_LEARNED]
     if cu_seqlens is not None:
-        _check_boundaries(cu_seqlens, q.shape[1])
-        inputs = *inputs[:_LEARNED], cu_seqlens.to(q.device, non_blocking=q.is_cuda), *inputs[_LEARNED + 1 :]
+        inputs = *inputs[:_LEARNED], _checked_boundaries(cu_seqlens, q), *inputs[_LEARNED + 1 :]
     with without_autocast(q):
         return chunked_rule(parts, *inputs)
 
 
-def _check_boundaries(cu_seqlens: Tensor, length: int) -> None:
+def _checked_boundaries(cu_seqlens: Tensor, q: Tensor) -> Tensor:
+    length = q.shape[1]
     is_valid = (cu_seqlens[0] == 0) & (cu_seqlens[-1] == length) & (cu_seqlens.diff() >= 0).all()
     message = f"cu_seqlens must run from 0 to {length}, the length of q, and never decrease"
     if not cu_seqlens.is_cpu:
         _torch.aten.assert_async(is_valid, message)
     elif not is_valid:
         raise ValueError(message)
+    return cu_seqlens.to(q.device, non_blocking=q.is_cuda)
 
 
 _plain = functools.partial(_run, PLAIN)
@@ -108,6 +114,32 @@ def _state_shape(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, 
     return q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1, v.shape[2], q.shape[3], v.shape[3]
 
 
+def kernel_obstacle(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None) -> str | None:
+    """Why our kernels will not run on these, if they will not."""
+    if torch.compiler.is_compiling() or is_transformed():
+        return "our delta rule's kernels do not run under torch.compile or torch.func"
+    return sm90.obstacle(q, k, v, g, beta, initial)
+
+
+def _in_kernels(
+    operands: Sequence[Any], cu_seqlens: Tensor | None, scale: float | None, normalize: bool, wants_final: bool
+) -> tuple[Tensor, Tensor | None]:
+    q, k, *others = operands
+    width = q.shape[3]
+    if normalize:  # an L2 norm is an RMS norm with a constant weight
+        weight = q.new_full((width,), width**-0.5, dtype=torch.float32)
+        q, k = (rms_norm(each, weight, eps=L2_EPSILON / width) for each in (q, k))
+    boundaries = None if cu_seqlens is None else _checked_boundaries(cu_seqlens, q).int().contiguous()
+
+    def plain(*given: Any) -> tuple[Tensor, Tensor]:
+        return _plain(*given, boundaries, scale, False, wants_final)
+
+    results: tuple[Tensor, Tensor | None] = sm90.delta_rule(
+        plain, width**-0.5 if scale is None else float(scale), wants_final, q, k, *others, boundaries
+    )
+    return results
+
+
 def gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -134,8 +166,8 @@ def gated_delta_rule(
     initial_state   [batch or documents, value heads, K, V]; by default zeros
     cu_seqlens      [documents + 1], the boundaries in a batch of one row, from 0 to its length
 
-    Returns the output, in the shape of `v` and the dtype of `q`, and the final state or None. The state and the
-    arithmetic are fp32, or fp64 if `q` is, also under autocast. Each document has a state of its own, but a NaN or an
+    Returns the output, in the shape of `v` and the dtype of `q`, and the final state or None. The state is fp32, or
+    fp64 if `q` is, also under autocast. So is the arithmetic, but on Hopper bf16 inputs get GEMMs in bf16. Each document has a state of its own, but a NaN or an
     infinite value can spread to the others. Wrong boundaries on a GPU end in a device-side assertion.
     """
     for name, value in (("q", q), ("v", v)):
@@ -161,5 +193,7 @@ def gated_delta_rule(
     _checks.shaped("initial_state", initial_state, _state_shape(q, v, cu_seqlens), q)
 
     options = scale, bool(use_qk_l2norm_in_kernel), bool(output_final_state)
+    if not kernel_obstacle(q, k, v, g, beta, initial_state):
+        return _in_kernels((q, k, v, g, beta, initial_state), cu_seqlens, *options)
     out, final = (_plain if is_transformed() else _forward)(q, k, v, g, beta, initial_state, cu_seqlens, *options)
     return out, final if output_final_state else None

@@ -60,6 +60,10 @@ struct alignas(8 * kSwizzleBytes) SmemTile {
   char rows[kPanels][kRows][kSwizzleBytes];
 };
 
+// Room for this many columns, in whole panels.
+template <int kRows, int kColumns>
+using PaddedTile = SmemTile<kRows, ceil_div(kColumns, kPanelColumns) * kPanelColumns>;
+
 // A thread's registers of a 64 x kN fp32 accumulator.
 // Element 4 * g + 2 * r + c lies in row 16 * warp + lane / 4 + 8 * r and column 8 * g + 2 * (lane % 4) + c.
 template <int kN>
@@ -99,19 +103,19 @@ __device__ __forceinline__ Fragment<kN> to_fragment(const Accumulator<kN>& acc, 
 template <Dtype kType, int kN, Major kMajorA, Major kMajorB>
 struct WgmmaAtoms;
 
-#define MFUSE_WGMMA(TYPE, NAME, N)                                                       \
+#define MFUSE_WGMMA_OF(TYPE, NAME, N)                                                    \
   template <Major kMajorA, Major kMajorB>                                                \
   struct WgmmaAtoms<Dtype::TYPE, N, kMajorA, kMajorB> {                                  \
     using SS = cute::SM90::GMMA::MMA_64x##N##x16_F32##NAME##NAME##_SS<kMajorA, kMajorB>; \
     using RS = cute::SM90::GMMA::MMA_64x##N##x16_F32##NAME##NAME##_RS<kMajorA, kMajorB>; \
   };
-MFUSE_WGMMA(kFloat16, F16, 64)
-MFUSE_WGMMA(kFloat16, F16, 128)
-MFUSE_WGMMA(kFloat16, F16, 256)
-MFUSE_WGMMA(kBfloat16, BF16, 64)
-MFUSE_WGMMA(kBfloat16, BF16, 128)
-MFUSE_WGMMA(kBfloat16, BF16, 256)
-#undef MFUSE_WGMMA
+#define MFUSE_WGMMA(N) MFUSE_WGMMA_OF(kFloat16, F16, N) MFUSE_WGMMA_OF(kBfloat16, BF16, N)
+MFUSE_WGMMA(32)
+MFUSE_WGMMA(64)
+MFUSE_WGMMA(96)
+MFUSE_WGMMA(128)
+MFUSE_WGMMA(192)
+MFUSE_WGMMA(256)
 
 // Keeps the compiler from moving a use of these registers across this point.
 template <int kN>

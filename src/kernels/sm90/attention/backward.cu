@@ -1,9 +1,9 @@
-// Attention's backward pass on Hopper. forward.cu describes the masks.
+// Attention's backward pass on Hopper, for heads of up to 128 columns. forward.cu describes the masks.
 //
 // Tiles. The kernel is persistent. A block claims a tile of 128 keys of one KV head, and keeps its dK and dV in
 // registers. A "step" pairs it with one tile of queries (128 at head_dim 64, else 64) that sees any of those keys.
-// Steps cover every query head of the GQA group, so dK and dV need no reduction across blocks. Each step runs five
-// GEMMs:
+// Steps cover every query head of the GQA group, so dK and dV need no reduction across blocks, unless that leaves too
+// few tiles (backward_plan.cu). Each step runs five GEMMs:
 //
 //     S^T  = K @ Q^T                     SS
 //     dP^T = V @ dO^T                    SS
@@ -24,8 +24,8 @@
 // Overlap. The consumers ping-pong around the softmax's gradient, so that one of them always has GEMMs in flight. But
 // dQ sums over the keys of both, whose dS meet in shared memory, and each consumer computes half of dQ. Consumer 1 goes
 // second, so it has both parts of dS at once. Consumer 0 does not wait for them: it computes its half one step late.
+#include "kernels/sm90/arch/wgmma_80.cuh"
 #include "kernels/sm90/attention/dq_reducer.cuh"
-#include "kernels/sm90/attention/passes.h"
 #include "kernels/sm90/attention/softmax_backward.cuh"
 
 namespace mfuse::kernels::attention {
@@ -33,29 +33,34 @@ namespace {
 
 constexpr int kWarps = kBackwardConsumers * kWarpsPerWarpgroup;
 constexpr int kThreads = (kBackwardConsumers + 1) * kWarpgroup;
+constexpr int kBlockN = kBackwardConsumers * kWgmmaM;  // keys in a tile
 constexpr int kStages = 2;
 constexpr int kStepStages = 8;
 
 struct Params {
   CUtensorMap query, key, value, dout;
   Problem problem;
-  TileOrder order;
+  TileOrder order, local_order;
   BackwardWorkspace workspace;
+  int hints;
   Divisor query_tiles{static_cast<std::uint32_t>(workspace.query_tiles)};
   Divisor heads{static_cast<std::uint32_t>(problem.heads)};
 };
 
 // A tile of keys.
 struct WorkTile {
-  int batch, kv_head, first_key;
-  int steps;  // 0 when no work is left
+  int batch, kv_head, kv_part, first_key;  // `kv_part` counts through the KV heads
+  int steps;                               // 0 when no work is left
 };
 
 template <int kHeadDim>
 struct SharedStorage {
-  static constexpr int kBlockM = backward_block_m(kHeadDim);
-  SmemTile<kBlockN, kHeadDim> k[2], v;
-  SmemTile<kBlockM, kHeadDim> q[kStages], dout[kStages];
+  static constexpr int kBlockM = variant_for(kHeadDim).backward_queries;
+  static_assert(kBlockM * ceil_div(kHeadDim, kPanelColumns) == kBackwardConsumers * kWgmmaM,
+                "each consumer holds 64 x 64 of dQ");
+  static_assert(variant_for(kHeadDim).backward_keys == kBlockN);
+  PaddedTile<kBlockN, kHeadDim> k[2], v;
+  PaddedTile<kBlockM, kHeadDim> q[kStages], dout[kStages];
   SmemTile<kBlockN, kBlockM> ds[2];
   DqAccum dq_accum[kBackwardConsumers];
   RowStats<kBlockM> row_stats[kStages];
@@ -76,25 +81,20 @@ class Producer {
 
   __device__ __forceinline__ void run() {
     if (lane() == 0) publish(0, BackwardStep{});
+    const TileOrder& order = is_local() ? params_.local_order : params_.order;
     for (std::uint32_t work_index = 0;; ++work_index) {
       // Claim a KV tile. Tiles start in the order of their ids, which the dQ reduction needs to be free of deadlock.
       const int tile_id = warp_uniform(lane() == 0 ? atomicAdd(params_.workspace.tile_counter, 1) : 0);
       if (tile_id >= params_.order.count()) return finish(work_index);
-      const TileOrder::TileIndex kv_tile = params_.order[tile_id];
-
-      // Count the query tiles that see it, 32 at a time.
-      int query_tiles = 0;
-      for (int top = params_.workspace.query_tiles - 1; top >= 0; top -= kWarp) {
-        query_tiles += __popc(__ballot_sync(kFullMask, step_for(kv_tile, top - lane()).contributions > 0));
-      }
+      const QuerySteps<kBlockN> steps{params_.workspace, order[tile_id]};
 
       // Load K and V, and then the operands of each step.
-      if (lane() == 0) load_kv(work_index, kv_tile, max(1, query_tiles * params_.problem.group_size));
-      if (query_tiles > 0) {
-        load_steps(kv_tile);
-      } else {  // one fully masked step gives these keys their gradients of zero
-        load_q_and_dout(kv_tile, 0, 0, BackwardStep{0, 0, 0, 1});
-      }
+      const auto begin = [&](int count) {
+        if (lane() == 0) load_kv(work_index, steps.keys, count);
+      };
+      steps.run(begin, [&](int head, int tile, const BackwardStep& step) {
+        load_q_and_dout(steps.keys.batch, head, tile, step);
+      });
     }
   }
 
@@ -102,56 +102,41 @@ class Producer {
   using TileIndex = TileOrder::TileIndex;
   static constexpr int kBlockM = SharedStorage<kHeadDim>::kBlockM;
 
-  __device__ __forceinline__ BackwardStep step_for(const TileIndex& keys, int query_tile) const {
-    if (query_tile < 0) return {};
-    const KeyRange range = params_.workspace.key_ranges[(keys.batch * params_.workspace.query_tiles) + query_tile];
-    if (keys.tile < range.first_tile || keys.tile > range.last_tile) return {};
-    const bool needs_mask = range.common.first > keys.tile * kBlockN || range.common.end < (keys.tile + 1) * kBlockN;
-    return {0, keys.tile - range.first_tile, range.last_tile - range.first_tile + 1, needs_mask};
-  }
-
-  // From the last query tile down. Under a causal mask, the blocks of a head then work on the same query tile at the
-  // same time, and each ends with the tiles whose dQ it completes.
-  __device__ __forceinline__ void load_steps(const TileIndex& keys) {
-    for (int top = params_.workspace.query_tiles - 1; top >= 0; top -= kWarp) {
-      const BackwardStep mine = step_for(keys, top - lane());
-      for (unsigned remaining = __ballot_sync(kFullMask, mine.contributions > 0); remaining != 0;
-           remaining &= remaining - 1) {
-        const int source = __ffs(remaining) - 1;
-        const auto from_source = [source](int value) { return __shfl_sync(kFullMask, value, source); };
-        const BackwardStep step{0, from_source(mine.rank), from_source(mine.contributions),
-                                from_source(mine.needs_mask)};
-#pragma unroll 1
-        for (int member = 0; member < params_.problem.group_size; ++member)
-          load_q_and_dout(keys, member, top - source, step);
-      }
-    }
+  // Whether queries see few of the keys, as in packed documents. Neighbouring KV tiles that start together then spend
+  // their short lives waiting for each other's dQ, so it pays to interleave more heads. Every block finds the same.
+  __device__ __forceinline__ bool is_local() const {
+    const Problem& problem = params_.problem;
+    if (problem.spans == nullptr) return false;
+    const std::int64_t ranges = std::int64_t{problem.batch} * params_.workspace.query_tiles;
+    const KeyRange range = params_.workspace.key_ranges[ranges * ((2 * lane()) + 1) / (2 * kWarp)];
+    const int seen = __reduce_add_sync(kFullMask, range.last_tile - range.first_tile + 1);
+    return seen < kWarp * (problem.keys / kBlockN) / 4;
   }
 
   __device__ __forceinline__ void load_kv(std::uint32_t index, const TileIndex& keys, int steps) {
     const int first_key = keys.tile * kBlockN;
+    const int kv_head = keys.head / params_.workspace.kv_parts;
     shared_.k_pipeline.producer_acquire(index);
-    shared_.works[index % 2] = {keys.batch, keys.head, first_key, steps};
+    shared_.works[index % 2] = {keys.batch, kv_head, keys.head, first_key, steps};
     shared_.k_pipeline.full_barrier(index).arrive_and_expect_tx(sizeof(shared_.v));
-    tma_load(shared_.k[index % 2], shared_.k_pipeline.full_barrier(index), params_.key, 0, first_key, keys.head,
+    tma_load(shared_.k[index % 2], shared_.k_pipeline.full_barrier(index), params_.key, 0, first_key, kv_head,
              keys.batch);
     shared_.v_pipeline.producer_acquire(index);
     shared_.v_pipeline.full_barrier(index).arrive_and_expect_tx(sizeof(shared_.v));
-    tma_load(shared_.v, shared_.v_pipeline.full_barrier(index), params_.value, 0, first_key, keys.head, keys.batch);
+    tma_load(shared_.v, shared_.v_pipeline.full_barrier(index), params_.value, 0, first_key, kv_head, keys.batch);
   }
 
-  __device__ __forceinline__ void load_q_and_dout(const TileIndex& keys, int member, int tile, BackwardStep step) {
+  __device__ __forceinline__ void load_q_and_dout(int batch, int head, int tile, BackwardStep step) {
     const std::uint32_t index = index_++;
     if (lane() == 0) {
-      const int head = (keys.head * params_.problem.group_size) + member;
-      step.index = (((keys.batch * params_.problem.heads) + head) * params_.workspace.query_tiles) + tile;
+      step.index = (((batch * params_.problem.heads) + head) * params_.workspace.query_tiles) + tile;
       publish(index + 1, step);
       const std::uint32_t stage = index % kStages;
       Barrier& full = shared_.q_pipeline.full_barrier(index);
       shared_.q_pipeline.producer_acquire(index);
       full.arrive_and_expect_tx((2 * sizeof(shared_.q[0])) + sizeof(shared_.row_stats[0]));
-      tma_load(shared_.q[stage], full, params_.query, 0, tile * kBlockM, head, keys.batch);
-      tma_load(shared_.dout[stage], full, params_.dout, 0, tile * kBlockM, head, keys.batch);
+      tma_load(shared_.q[stage], full, params_.query, 0, tile * kBlockM, head, batch);
+      tma_load(shared_.dout[stage], full, params_.dout, 0, tile * kBlockM, head, batch);
       tma_load(shared_.row_stats[stage], full,
                static_cast<const RowStats<kBlockM>*>(params_.workspace.row_stats) + step.index);
     }
@@ -182,7 +167,7 @@ class Producer {
 template <int kHeadDim>
 __device__ __forceinline__ void reduce_dq(const Params& params, SharedStorage<kHeadDim>& shared, int warpgroup) {
   DqReducer reducer(params.workspace, params.problem.deterministic, warpgroup, shared.dq_accum[warpgroup],
-                    shared.dq_buffers[warpgroup]);
+                    shared.dq_buffers[warpgroup], params.hints);
   for (std::uint32_t entry = 0;; ++entry) {
     shared.step_pipeline.consumer_wait(entry);
     const BackwardStep step = shared.steps[entry % kStepStages];
@@ -211,9 +196,7 @@ class Consumer {
       const int steps = warp_uniform(work.steps);
       if (steps == 0) break;
       if (kExtras != Extras::kNone && problem_.dropout.seed != nullptr) {
-        const uint2 words =
-            Dropout::key_words(*problem_.dropout.seed, (work.batch * problem_.kv_heads) + work.kv_head, key() & ~1);
-        key_word_ = key() % 2 == 0 ? words.x : words.y;
+        key_word_ = Dropout::key_word(*problem_.dropout.seed, (work.batch * problem_.kv_heads) + work.kv_head, key());
       }
 
       // Run its steps. The last one stores dK and dV.
@@ -264,8 +247,8 @@ class Consumer {
     // In ping-pong order: compute P and dS, issue dV += P^T @ dO and dK += dS^T @ Q, and share dS.
     PAndDs<kBlockM> fragments;
     ping_pong_.wait();
-    softmax_backward<kType, kExtras>(fragments, problem_, acc_s, acc_dp, shared_.row_stats[index_ % kStages],
-                                     key_word_);
+    softmax_backward<kType, kExtras>(fragments, problem_, acc_s, acc_dp,
+                                     QueryColumns<kBlockM>{shared_.row_stats[index_ % kStages], key_word_});
     wgmma_async<kType>(acc_dv_, fragments.p, dout.template operand<Major::MN>());
     wgmma_async<kType>(acc_dk_, fragments.ds, q.template operand<Major::MN>());
 #pragma unroll
@@ -294,7 +277,7 @@ class Consumer {
     });
   }
 
-  // Each consumer computes 64 x 64 of dQ: half of the queries at head_dim 64, and half of the columns at 128.
+  // Each consumer computes 64 x 64 of dQ: half of the queries at head_dim 64, and else one panel of the columns.
   __device__ __forceinline__ int query_panel() const { return kHeadDim == kPanelColumns ? warpgroup_ : 0; }
   __device__ __forceinline__ int head_panel() const { return kHeadDim == kPanelColumns ? 0 : warpgroup_; }
 
@@ -352,18 +335,18 @@ class Consumer {
     const int query = (tile * kBlockM) + (query_panel() * kPanelColumns) + (warp_ % kWarpsPerWarpgroup * kWarpRows);
     char* target = problem_.dq.row(rest, head, query) + (head_panel() * kSwizzleBytes);
     store_rows(to_fragment<kType>(dq, problem_.scale * problem_.dropout.scale), scratch(), target,
-               problem_.dq.row_stride, problem_.queries - query);
+               problem_.dq.row_stride, problem_.queries - query, problem_.head_dim - (head_panel() * kPanelColumns));
   }
 
   __device__ __forceinline__ void store_dk_and_dv() {
     const WorkTile work = shared_.works[work_index_ % 2];
     const int key = work.first_key + (warp_ * kWarpRows);
-    const auto store = [&](const Accumulator<kHeadDim>& grad, float factor, const HeadTensor& target) {
-      store_rows(to_fragment<kType>(grad, factor), scratch(), target.row(work.batch, work.kv_head, key),
-                 target.row_stride, problem_.keys - key);
+    const auto store = [&](const Accumulator<kHeadDim>& grad, float factor, const HeadTensor& target, int columns) {
+      store_rows(to_fragment<kType>(grad, factor), scratch(), target.row(work.batch, work.kv_part, key),
+                 target.row_stride, problem_.keys - key, columns);
     };
-    store(acc_dv_, problem_.dropout.scale, problem_.dv);
-    store(acc_dk_, problem_.scale * problem_.dropout.scale, problem_.dk);
+    store(acc_dv_, problem_.dropout.scale, problem_.dv, problem_.value_dim);
+    store(acc_dk_, problem_.scale * problem_.dropout.scale, problem_.dk, problem_.head_dim);
   }
 
   const Params& params_;
@@ -404,23 +387,27 @@ __global__ void __launch_bounds__(kThreads, 1) attention_backward(const __grid_c
 
 }  // namespace
 
-std::int64_t backward_workspace_bytes(const Sizes& sizes) { return BackwardWorkspace(sizes, nullptr).bytes; }
-
-void backward(const Problem& problem, void* workspace, void* stream) {
-  const int block_m = backward_block_m(problem.head_dim);
-  const Params params{map_of(problem, problem.query, problem.heads, problem.queries, block_m),
-                      map_of(problem, problem.key, problem.kv_heads, problem.keys, kBlockN),
-                      map_of(problem, problem.value, problem.kv_heads, problem.keys, kBlockN),
-                      map_of(problem, problem.dout, problem.heads, problem.queries, block_m),
+void launch_backward(const Problem& problem, const BackwardWorkspace& workspace, void* stream) {
+  const int block_m = problem.variant().backward_queries;
+  const auto order_with = [&](int rounds) {
+    return TileOrder(problem.batch, problem.kv_heads * workspace.kv_parts, ceil_div(problem.keys, kBlockN), rounds);
+  };
+  const Params params{query_map(problem, problem.query, problem.head_dim, block_m),
+                      key_map(problem, problem.key, problem.head_dim, kBlockN),
+                      key_map(problem, problem.value, problem.value_dim, kBlockN),
+                      query_map(problem, problem.dout, problem.value_dim, block_m),
                       problem,
-                      TileOrder(problem.batch, problem.kv_heads, ceil_div(problem.keys, kBlockN), 1),
-                      BackwardWorkspace(problem, workspace)};
-  preprocess_backward(problem, params.workspace, stream);
+                      order_with(1),
+                      order_with(4),
+                      workspace,
+                      knob("X", 0)};
   with_variant(problem, [&](auto type, auto head_dim) {
-    auto* kernel = attention_backward<type(), head_dim(), Extras::kNone>;
-    if (problem.dropout.seed != nullptr) kernel = attention_backward<type(), head_dim(), Extras::kDropout>;
-    if (problem.softcap_scale != 0) kernel = attention_backward<type(), head_dim(), Extras::kSoftcapAndDropout>;
-    launch_persistent<SharedStorage<head_dim()>>(kernel, params.order.blocks(), kThreads, stream, params);
+    if constexpr (!variant_for(head_dim()).is_wide()) {
+      auto* kernel = attention_backward<type(), head_dim(), Extras::kNone>;
+      if (problem.dropout.seed != nullptr) kernel = attention_backward<type(), head_dim(), Extras::kDropout>;
+      if (problem.softcap_scale != 0) kernel = attention_backward<type(), head_dim(), Extras::kSoftcapAndDropout>;
+      launch_persistent<SharedStorage<head_dim()>>(kernel, params.order.blocks(), kThreads, stream, params);
+    }
   });
 }
 

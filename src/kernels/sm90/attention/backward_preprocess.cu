@@ -12,7 +12,7 @@ struct Params {
 };
 
 // Called by one warp.
-template <int kBlockM>
+template <int kBlockM, int kBlockN>
 __device__ KeyRange key_range_of(const Problem& problem, int batch, int first_query) {
   Span any{problem.keys, 0};
   Span all{0, problem.keys};
@@ -29,9 +29,12 @@ __device__ KeyRange key_range_of(const Problem& problem, int batch, int first_qu
 
 template <Dtype kType, int kHeadDim>
 __global__ void __launch_bounds__(kThreads) attention_backward_preprocess(const __grid_constant__ Params params) {
-  constexpr int kBlockM = backward_block_m(kHeadDim);
+  constexpr Variant kVariant = variant_for(kHeadDim);
+  constexpr int kBlockM = kVariant.backward_queries;
   constexpr int kPack = kFullPack<kType>;
-  constexpr int kThreadsInRow = kHeadDim / kPack;
+  constexpr int kPacksInRow = std::bit_ceil(unsigned{kVariant.value_dim / kPack});
+  constexpr int kThreadsInRow = kPacksInRow < kWarp ? kPacksInRow : kWarp;
+  constexpr int kPacks = kPacksInRow / kThreadsInRow;  // of a thread, in each row
   constexpr int kRowsAtOnce = kThreads / kThreadsInRow;
   constexpr int kRounds = kBlockM / kRowsAtOnce;
   const auto& [problem, workspace] = params;
@@ -47,13 +50,17 @@ __global__ void __launch_bounds__(kThreads) attention_backward_preprocess(const 
   // Start loading O and dO.
   const int first_row = threadIdx.x / kThreadsInRow;
   const int column = threadIdx.x % kThreadsInRow * kPack;
-  Stored<kType, kPack> outs[kRounds]{}, grads[kRounds]{};
+  Stored<kType, kPack> outs[kRounds][kPacks]{}, grads[kRounds][kPacks]{};
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int query = first_query + first_row + (round * kRowsAtOnce);
-    if (query >= problem.queries) continue;
-    outs[round] = load<kType, kPack>(problem.out.row(batch, head, query), column);
-    grads[round] = load<kType, kPack>(problem.dout.row(batch, head, query), column);
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const int at = column + (pack * kThreadsInRow * kPack);
+      if (query >= problem.queries || at >= problem.value_dim) continue;
+      outs[round][pack] = load<kType, kPack>(problem.out.row(batch, head, query), at);
+      grads[round][pack] = load<kType, kPack>(problem.dout.row(batch, head, query), at);
+    }
   }
 
   // Meanwhile, a thread for each query writes its RowStats, and the last warp the KeyRange and the counters.
@@ -67,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) attention_backward_preprocess(const 
         problem.dropout.seed == nullptr ? 0 : Dropout::query_word(*problem.dropout.seed, flat_head, query);
   } else if (threadIdx.x >= kThreads - kWarp) {
     if (head == 0) {
-      const KeyRange range = key_range_of<kBlockM>(problem, batch, first_query);
+      const KeyRange range = key_range_of<kBlockM, kVariant.backward_keys>(problem, batch, first_query);
       if (lane() == 0) workspace.key_ranges[(batch * workspace.query_tiles) + tile] = range;
     }
     if (lane() < kBackwardConsumers) workspace.semaphores[(index * kBackwardConsumers) + lane()] = 0;
@@ -78,15 +85,26 @@ __global__ void __launch_bounds__(kThreads) attention_backward_preprocess(const 
   const float kept = problem.dropout.scale == 0 ? 0 : 1 / problem.dropout.scale;
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    const Floats<kPack> out = decode(outs[round]);
-    const Floats<kPack> grad = decode(grads[round]);
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) sum += out[i] * grad[i];
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const Floats<kPack> out = decode(outs[round][pack]);
+      const Floats<kPack> grad = decode(grads[round][pack]);
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) sum += out[i] * grad[i];
+    }
 #pragma unroll
     for (int distance = kThreadsInRow / 2; distance > 0; distance /= 2)
       sum += __shfl_xor_sync(kFullMask, sum, distance);
     if (column == 0) row_stats.delta.of(first_row + (round * kRowsAtOnce)) = sum * kept;
+  }
+
+  // A sink's dP is 0, so its dS is -P * delta.
+  if (problem.sinks_grad == nullptr) return;
+  __syncthreads();
+  if (const int row = threadIdx.x, query = first_query + row; row < kBlockM && query < problem.queries) {
+    const float p = exp2f(problem.sink_log2(batch, head, query) - row_stats.lse.of(row));
+    problem.sinks_grad[problem.row_index(batch, head, query)] = -p * row_stats.delta.of(row) * problem.dropout.scale;
   }
 }
 

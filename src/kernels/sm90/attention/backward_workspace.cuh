@@ -5,9 +5,7 @@
 
 namespace mfuse::kernels::attention {
 
-// Each consumer warpgroup holds 64 x 64 of a query tile's dQ, which fixes the tile's height.
 constexpr int kBackwardConsumers = 2;
-constexpr int backward_block_m(int head_dim) { return kBackwardConsumers * kWgmmaM * kPanelColumns / head_dim; }
 
 // A value for each query, laid out so that a thread reads its four of 16 queries with one load.
 template <class T, int kBlockM>
@@ -19,6 +17,7 @@ struct PerQuery {
   __device__ __forceinline__ T& of(int query) {
     return vectors[query / 16][query % 8 / 2].values[(query % 16 / 8 * 2) + (query % 2)];
   }
+  __device__ __forceinline__ T of(int query) const { return const_cast<PerQuery*>(this)->of(query); }
   __device__ __forceinline__ Vector mine(int chunk) const { return vectors[chunk][lane() % 4]; }
 
   Vector vectors[kBlockM / 16][4];
@@ -46,32 +45,26 @@ struct alignas(16) DqAccum {
 };
 
 struct BackwardWorkspace {
-  BackwardWorkspace(const Sizes& sizes, void* workspace)
-      : query_tiles(ceil_div(sizes.queries, backward_block_m(sizes.head_dim))) {
-    const std::int64_t tiles = std::int64_t{sizes.batch} * sizes.heads * query_tiles;
-    const auto take = [&](auto*& part, std::int64_t part_bytes) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): the workspace is null when only its size is wanted
-      part = reinterpret_cast<std::remove_reference_t<decltype(part)>>(reinterpret_cast<std::uintptr_t>(workspace) +
-                                                                       bytes);
-      bytes += ceil_div<std::int64_t>(part_bytes, 128) * 128;
-    };
-    take(tile_counter, sizeof(int));
-    take(key_ranges, sizeof(KeyRange) * sizes.batch * query_tiles);
-    take(semaphores, sizeof(int) * kBackwardConsumers * tiles);
-    take(row_stats, sizeof(RowStats<16>) * (backward_block_m(sizes.head_dim) / 16) * tiles);
-    take(dq_accum, sizeof(DqAccum) * kBackwardConsumers * tiles);
-  }
+  // `workspace` is null if only the size is wanted.
+  BackwardWorkspace(const Sizes& sizes, void* workspace);
 
   int query_tiles;  // of one head
+  // A block sums dK and dV over `part_heads` query heads. A KV head's group may be several such parts.
+  int kv_parts, part_heads;
   int* tile_counter;
-  KeyRange* key_ranges;  // batch x query_tiles; the rest are batch x heads x query_tiles
+  KeyRange* key_ranges;  // batch x query_tiles; the next three are batch x heads x query_tiles
   int* semaphores;       // how many contributions each DqAccum holds
   void* row_stats;
-  DqAccum* dq_accum;
+  DqAccum* dq_accum;              // wide heads need none
+  HeadTensor dk_parts, dv_parts;  // with more than one part
   std::int64_t bytes = 0;
 };
 
-// Fills in everything but `dq_accum`, which the first contribution overwrites.
+// The kernels of the backward pass, in their order. The first fills in all of the workspace that comes before
+// `dq_accum`. Then either of the next two writes the gradients.
 void preprocess_backward(const Problem& problem, const BackwardWorkspace& workspace, void* stream);
+void launch_backward(const Problem& problem, const BackwardWorkspace& workspace, void* stream);
+void launch_wide_backward(const Problem& problem, const BackwardWorkspace& workspace, void* stream);
+void sum_kv_parts(const Problem& problem, const BackwardWorkspace& workspace, void* stream);
 
 }  // namespace mfuse::kernels::attention

@@ -6,21 +6,9 @@
 // before it, so there is no deadlock. In deterministic mode the middle tiles also wait for each other, in order.
 #pragma once
 
-#include "kernels/sm90/attention/backward_workspace.cuh"
+#include "kernels/sm90/attention/query_steps.cuh"
 
 namespace mfuse::kernels::attention {
-
-// One KV tile with one tile of queries.
-struct alignas(16) BackwardStep {
-  static constexpr int kNoMore = -1;
-  [[nodiscard]] __device__ bool is_last_contribution() const { return rank == contributions - 1; }
-  [[nodiscard]] __device__ bool has_later_contribution() const { return rank < contributions - 1; }
-
-  int index;          // of the query tile in the workspace
-  int rank;           // this KV tile's position among the contributions
-  int contributions;  // to this query tile's dQ; 0 if this step makes none
-  int needs_mask;
-};
 
 // The barriers of a DqAccum in shared memory, which a consumer warpgroup fills in each step and its DqReducer drains.
 struct DqBuffer {
@@ -36,8 +24,13 @@ struct DqBuffer {
 class DqReducer {
  public:
   __device__ DqReducer(const BackwardWorkspace& workspace, bool deterministic, int warpgroup, DqAccum& staged,
-                       DqBuffer& buffer)
-      : workspace_(workspace), deterministic_(deterministic), warpgroup_(warpgroup), staged_(staged), buffer_(buffer) {}
+                       DqBuffer& buffer, int hints)
+      : workspace_(workspace),
+        deterministic_(deterministic),
+        warpgroup_(warpgroup),
+        staged_(staged),
+        buffer_(buffer),
+        hints_(hints) {}
 
   __device__ __forceinline__ void reduce(const BackwardStep& step, std::uint32_t index) {
     const std::int64_t half = (std::int64_t{step.index} * kBackwardConsumers) + warpgroup_;
@@ -49,7 +42,15 @@ class DqReducer {
     // The last one needs the sum in shared memory.
     if (step.rank > 0 && step.is_last_contribution()) {
       buffer_.fetched.arrive_and_expect_tx(sizeof(DqAccum));
-      tma_load(staged_, buffer_.fetched, sum);
+      if (hints_ & 1)
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
+            "%4;" ::"r"(cute::cast_smem_ptr_to_uint(&staged_)),
+            "l"(sum), "n"(sizeof(DqAccum)), "r"(cute::cast_smem_ptr_to_uint(&buffer_.fetched)),
+            "l"(static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST))
+            : "memory");
+      else
+        tma_load(staged_, buffer_.fetched, sum);
     }
 
     // Wait for the consumer. If it has written dQ itself, nothing is left to do.
@@ -61,7 +62,17 @@ class DqReducer {
 
     // Store or add the contribution, free the buffer, and count the contribution once it is visible.
     const std::uint32_t source = cute::cast_smem_ptr_to_uint(&staged_);
-    if (step.rank == 0) {
+    const auto last = static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_LAST);
+    if ((hints_ & 2) && step.rank == 0) {
+      asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(sum),
+                   "r"(source), "n"(sizeof(DqAccum)), "l"(last)
+                   : "memory");
+    } else if (hints_ & 2) {
+      asm volatile(
+          "cp.reduce.async.bulk.global.shared::cta.bulk_group.L2::cache_hint.add.f32 [%0], [%1], %2, %3;" ::"l"(sum),
+          "r"(source), "n"(sizeof(DqAccum)), "l"(last)
+          : "memory");
+    } else if (step.rank == 0) {
       cute::SM90_BULK_COPY_S2G::copy(&staged_, sum, sizeof(DqAccum));
     } else {
       asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(sum), "r"(source),
@@ -98,6 +109,7 @@ class DqReducer {
   const int warpgroup_;
   DqAccum& staged_;
   DqBuffer& buffer_;
+  int hints_;
 };
 
 }  // namespace mfuse::kernels::attention

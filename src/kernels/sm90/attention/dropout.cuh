@@ -26,6 +26,11 @@ class Dropout {
     return {bits.x | 1U, bits.y | 1U};
   }
 
+  static __device__ __forceinline__ std::uint32_t key_word(std::uint64_t seed, std::uint32_t kv_head, int key) {
+    const uint2 words = key_words(seed, kv_head, key & ~1);
+    return key % 2 == 0 ? words.x : words.y;
+  }
+
   // `low` and `high` are the probabilities of keys j and j + 8. Zeroes those that are dropped.
   __device__ __forceinline__ void apply(std::uint32_t query_word, std::uint32_t key_word, float& low,
                                         float& high) const {

@@ -3,8 +3,8 @@
 // Masks. Every mask is one interval of keys for each query (Problem::span). So causality, sliding windows, padding and
 // packed sequences share one code path. It skips the KV tiles outside the intervals, and masks only those at an edge.
 //
-// Tiles. The kernel is persistent. A block claims a tile of 128 or 192 queries of one head from the TileScheduler, and
-// loops over the tiles of 128 keys that they see, from the last to the first:
+// Tiles. The kernel is persistent. A block claims a tile of one head's queries from the TileScheduler, and loops over
+// the tiles of keys that they see, from the last to the first. variants.h has the tiles' sizes.
 //
 //     S = Q @ K^T           SS wgmma
 //     P = exp2(S - max)     online softmax in registers (softmax.cuh)
@@ -23,8 +23,9 @@
 //          consumer 1           | QK PV | softmax | QK PV | softmax |
 //
 //   3. Between query tiles the loop does not drain: the last P @ V of one is issued with the first Q @ K^T of the next,
-//      whose Q has its own buffer. So short sequences lose little to prologues and epilogues.
+//      whose Q has its own buffer if there is room. So short sequences lose little to prologues and epilogues.
 #include "kernels/sm90/arch/tile_scheduler.cuh"
+#include "kernels/sm90/arch/wgmma_80.cuh"
 #include "kernels/sm90/attention/passes.h"
 #include "kernels/sm90/attention/softmax.cuh"
 
@@ -49,23 +50,29 @@ struct Config {
   static constexpr Dtype kType = kTypeOf;
   static constexpr int kHeadDim = kHeadDimOf;
   static constexpr bool kDropout = kDropoutOf;
+  static constexpr int kValueDim = variant_for(kHeadDim).value_dim;
+  static constexpr int kSlices = variant_for(kHeadDim).slices;
+  static constexpr int kSliceDim = kValueDim / kSlices;
   // At head_dim 64 the softmax takes longer than the GEMMs, and a third warpgroup fills the gap. Dropout needs more
   // registers than three can have.
   static constexpr int kConsumers = kHeadDim == 64 && !kDropout ? 3 : 2;
-  static constexpr int kBlockM = kConsumers * kWgmmaM;
+  static constexpr int kBlockM = kConsumers / kSlices * kWgmmaM;
+  static constexpr int kBlockN = variant_for(kHeadDim).forward_keys;
   static constexpr int kWarps = kConsumers * kWarpsPerWarpgroup;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
-  static constexpr int kStages = kHeadDim == 64 ? 4 : 2;
+  static constexpr int kQStages = variant_for(kHeadDim).forward_q_stages;
+  static constexpr int kStages = variant_for(kHeadDim).forward_kv_stages;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : 232;
 
   struct SharedStorage {
-    SmemTile<kBlockM, kHeadDim> q[2];
-    SmemTile<kBlockN, kHeadDim> k[kStages], v[kStages];
+    PaddedTile<kBlockM, kHeadDim> q[kQStages];
+    PaddedTile<kBlockN, kHeadDim> k[kStages];
+    PaddedTile<kBlockN, kValueDim> v[kStages];
     WarpScratch scratch[kWarps];
-    KeyWords key_words[2 * kStages];  // read after their K is released, hence twice as many
+    KeyWords<kBlockN> key_words[2 * kStages];  // read after their K is released, hence twice as many
     WorkTile works[2];
-    Pipeline<2> q_pipeline;
+    Pipeline<kQStages> q_pipeline;
     Pipeline<kStages> k_pipeline, v_pipeline;
   };
 };
@@ -83,12 +90,18 @@ class Producer {
     for (; tile_id < params_.order.count(); ++work_index) {
       // Load Q, and then every K and V that it sees.
       const WorkTile work = work_tile_of(tile_id);
-      publish(work_index, work);
+      if constexpr (C::kQStages > 1) {
+        publish(work_index, work);
+      } else if (lane() == 0) {
+        tma_prefetch<C::kHeadDim>(params_.query, work.first_query, work.head, work.batch);
+      }
       const int kv_head = work.head / problem.group_size;
       for (int tile = 0; tile < work.key_tiles; ++tile) {
         // Claim late, so that a tile goes to a block that is about to be free.
         if (tile == work.key_tiles - 1 && lane() == 0 && work_index > 0) tile_id = scheduler.next_tile();
-        load_k({work.batch, kv_head, work.last_key - (tile * kBlockN)});
+        load_k({work.batch, kv_head, work.last_key - (tile * C::kBlockN)});
+        // A single Q buffer comes free after the stages of the first K and of the pending V.
+        if (C::kQStages == 1 && tile == 0) publish(work_index, work);
       }
       // The first claim needs the scheduler set up, and that must not delay the first loads.
       if (lane() == 0 && work_index == 0) {
@@ -113,17 +126,8 @@ class Producer {
     const auto [batch, head, tile] = params_.order[tile_id];
     // Counted from the end, so that a causal mask makes the part-filled tile the cheapest.
     const int first_query = (ceil_div(problem.queries, kWgmmaM) * kWgmmaM) - ((tile + 1) * C::kBlockM);
-    // The union of the queries' spans gives the KV tiles.
-    Span all{problem.keys, 0};
-#pragma unroll 2
-    for (int row = 0; row < C::kBlockM; row += kWarp) {
-      const Span span = problem.span(batch, first_query + row + lane());
-      if (!span.empty()) all = {min(all.first, span.first), max(all.end, span.end)};
-    }
-    const int end = __reduce_max_sync(kFullMask, all.end);
-    const int first = end == 0 ? 0 : __reduce_min_sync(kFullMask, all.first) & ~15;  // dropout pairs keys within 16
-    const int key_tiles = max(1, ceil_div(end - first, kBlockN));
-    return {batch, head, first_query, first + ((key_tiles - 1) * kBlockN), key_tiles};
+    const KeyTiles keys = key_tiles_of<C::kBlockM, C::kBlockN>(problem, batch, first_query);
+    return {batch, head, first_query, keys.last_key, keys.count};
   }
 
   // Hands the consumers a WorkTile, and loads its Q.
@@ -137,7 +141,7 @@ class Producer {
       return;
     }
     full.arrive_and_expect_tx(sizeof(shared_.q[0]));
-    tma_load(shared_.q[index % 2], full, params_.query, 0, work.first_query, work.head, work.batch);
+    tma_load(shared_.q[index % C::kQStages], full, params_.query, 0, work.first_query, work.head, work.batch);
   }
 
   // V is loaded one tile behind K, which is the order in which their stages come free.
@@ -161,8 +165,8 @@ class Producer {
     load(shared_.v[index % C::kStages], shared_.v_pipeline.full_barrier(index), params_.value, pending_);
   }
 
-  static __device__ __forceinline__ void load(SmemTile<kBlockN, C::kHeadDim>& tile, Barrier& full,
-                                              const CUtensorMap& map, const KvTile& keys) {
+  template <class Tile>
+  static __device__ __forceinline__ void load(Tile& tile, Barrier& full, const CUtensorMap& map, const KvTile& keys) {
     if (lane() == 0) {
       full.arrive_and_expect_tx(sizeof(tile));
       tma_load(tile, full, map, 0, keys.first, keys.head, keys.batch);
@@ -211,7 +215,8 @@ class Consumer {
 
       // Release Q, and take the next tile of queries.
       const WorkTile finished = shared_.works[work_index_ % 2];
-      shared_.q_pipeline.consumer_release(work_index_++);
+      if constexpr (C::kQStages > 1) shared_.q_pipeline.consumer_release(work_index_);
+      ++work_index_;
       wait_for_work();
       if (key_tiles_left_ == 0) return finish_last(finished);
 
@@ -228,7 +233,11 @@ class Consumer {
 
  private:
   __device__ __forceinline__ int first_row(const WorkTile& work) const {
-    return work.first_query + (warp_ * kWarpRows);
+    return work.first_query + (row_warp() * kWarpRows);
+  }
+  __device__ __forceinline__ int row_warp() const { return C::kSlices == 1 ? warp_ : warp_ % kWarpsPerWarpgroup; }
+  __device__ __forceinline__ int first_column() const {
+    return C::kSlices == 1 ? 0 : warp_ / kWarpsPerWarpgroup * C::kSliceDim;
   }
 
   __device__ __forceinline__ void wait_for_work() {
@@ -240,7 +249,7 @@ class Consumer {
 
   __device__ __forceinline__ void start_rows() {
     const WorkTile& work = shared_.works[work_index_ % 2];
-    softmax_.start<C::kDropout>(problem_, work.batch, work.head, first_row(work) + (lane() / 4));
+    softmax_.template start<C::kDropout>(problem_, work.batch, work.head, first_row(work) + (lane() / 4));
   }
 
   __device__ __forceinline__ RowScales finish_rows(const WorkTile& work) const {
@@ -250,7 +259,8 @@ class Consumer {
   // S = Q @ K^T
   __device__ __forceinline__ void issue_qk() {
     shared_.k_pipeline.consumer_wait(index_);
-    const auto queries = shared_.q[work_index_ % 2].template operand<Major::K>(warp_ / kWarpsPerWarpgroup * kWgmmaM);
+    const auto queries =
+        shared_.q[work_index_ % C::kQStages].template operand<Major::K>(row_warp() / kWarpsPerWarpgroup * kWgmmaM);
     wgmma_async<C::kType, C::kHeadDim>(acc_s_, queries, shared_.k[index_ % C::kStages].template operand<Major::K>(),
                                        false);
   }
@@ -259,7 +269,8 @@ class Consumer {
   __device__ __forceinline__ void issue_pv() {
     v_index_ = index_ - 1;
     shared_.v_pipeline.consumer_wait(v_index_);
-    wgmma_async<C::kType>(acc_o_, p_, shared_.v[v_index_ % C::kStages].template operand<Major::MN>());
+    wgmma_async<C::kType>(
+        acc_o_, p_, shared_.v[v_index_ % C::kStages].template operand<Major::MN>(0, first_column() / kPanelColumns));
   }
 
   __device__ __forceinline__ void issue_qk_and_pv() {
@@ -272,9 +283,10 @@ class Consumer {
   // Releases K, turns S into P, and moves on to the next KV tile.
   __device__ __forceinline__ RowScales softmax_step() {
     shared_.k_pipeline.consumer_release(index_);
-    const KeyWords& words = shared_.key_words[index_ % (2 * C::kStages)];
-    const RowScales scales = softmax_.step<C::kDropout>(problem_, acc_s_, first_key_, words);
-    first_key_ -= kBlockN;
+    if (C::kQStages == 1 && key_tiles_left_ == 1) shared_.q_pipeline.consumer_release(work_index_);
+    const auto& words = shared_.key_words[index_ % (2 * C::kStages)];
+    const RowScales scales = softmax_.template step<C::kDropout>(problem_, acc_s_, first_key_, words);
+    first_key_ -= C::kBlockN;
     --key_tiles_left_;
     ++index_;
     return scales;
@@ -290,8 +302,9 @@ class Consumer {
   __device__ __forceinline__ void store(const WorkTile& work, const RowScales& final_scales) {
     rescale(acc_o_, final_scales);
     const int row = first_row(work);
-    store_rows(to_fragment<C::kType>(acc_o_), shared_.scratch[warp_], problem_.out.row(work.batch, work.head, row),
-               problem_.out.row_stride, row < 0 ? 0 : problem_.queries - row);
+    store_rows(to_fragment<C::kType>(acc_o_), shared_.scratch[warp_],
+               problem_.out.row(work.batch, work.head, row) + (2 * first_column()), problem_.out.row_stride,
+               row < 0 ? 0 : problem_.queries - row, problem_.value_dim - first_column());
     acc_o_ = {};
   }
 
@@ -310,10 +323,10 @@ class Consumer {
   const PingPong<C::kConsumers> ping_pong_;
   std::uint32_t work_index_ = 0, index_ = 0, v_index_ = 0;
   int key_tiles_left_ = 0, first_key_ = 0;
-  OnlineSoftmax softmax_;
-  Scores acc_s_;
-  Fragment<kBlockN> p_;
-  Accumulator<C::kHeadDim> acc_o_{};
+  OnlineSoftmax<C::kBlockN> softmax_;
+  Accumulator<C::kBlockN> acc_s_;
+  Fragment<C::kBlockN> p_;
+  Accumulator<C::kSliceDim> acc_o_{};
 };
 
 template <class C>
@@ -339,9 +352,9 @@ __global__ void __launch_bounds__(C::kThreads, 1) attention_forward(const __grid
 
 template <class C>
 void launch_variant(const Problem& problem, void* workspace, void* stream) {
-  const Params params{map_of(problem, problem.query, problem.heads, problem.queries, C::kBlockM),
-                      map_of(problem, problem.key, problem.kv_heads, problem.keys, kBlockN),
-                      map_of(problem, problem.value, problem.kv_heads, problem.keys, kBlockN),
+  const Params params{query_map(problem, problem.query, problem.head_dim, C::kBlockM),
+                      key_map(problem, problem.key, problem.head_dim, C::kBlockN),
+                      key_map(problem, problem.value, problem.value_dim, C::kBlockN),
                       problem,
                       TileOrder(problem.batch, problem.heads, ceil_div(problem.queries, C::kBlockM), 3),
                       workspace};

@@ -2,6 +2,7 @@
 #include <numbers>
 #include <string>
 
+#include "kernels/limits_and_rates.h"
 #include "kernels/sm90/attention/problem.h"
 
 namespace mfuse::kernels::attention {
@@ -13,6 +14,18 @@ constexpr std::int64_t kMaxPositions = (std::int64_t{1} << 30) - 1024;
 int counted(std::int64_t count, const char* message) {
   require(count > 0 && count <= kMaxPositions, message);
   return static_cast<int>(count);
+}
+
+int width_of(std::int64_t columns, const char* name) {
+  static_assert(kVariants.back().head_dim == limits::kAttentionMaxHeadSize);
+  if (columns <= 0 || columns > limits::kAttentionMaxHeadSize || columns % limits::kAttentionHeadMultiple != 0)
+    throw std::invalid_argument(std::string(name) + " must be a multiple of 8, from 8 to 512");
+  return static_cast<int>(columns);
+}
+
+HeadTensor sinks_of(const mfuse_tensor& tensor) {
+  require(tensor.data == nullptr || tensor.dtype == MFUSE_FLOAT32, "sinks must be fp32");
+  return {static_cast<char*>(tensor.data), 4 * tensor.stride[0], 4 * tensor.stride[1], 4 * tensor.stride[2]};
 }
 
 bool is_aligned(const void* address, std::uintptr_t bytes) {
@@ -40,18 +53,21 @@ Sizes::Sizes(const mfuse_attention_args& args)
       kv_heads(counted(args.key_heads, "key_heads must be at least 1, and under 2^30")),
       queries(counted(args.shape[2], "there must be at least 1 query, and under 2^30")),
       keys(counted(args.keys, "keys must be at least 1, and under 2^30")),
-      head_dim(static_cast<int>(args.shape[3])),
-      group_size(heads / kv_heads) {
-  require(args.shape[3] == 64 || args.shape[3] == 128, "the head size must be 64 or 128");
+      head_dim(width_of(args.shape[3], "the head size")),
+      value_dim(args.value_size == 0 ? head_dim : width_of(args.value_size, "value_size")),
+      group_size(heads / kv_heads),
+      has_short_window(args.window > 0 && args.window <= keys / 4) {
   require(heads % kv_heads == 0, "key_heads must divide the number of heads");
-  const double tiles = static_cast<double>(batch) * heads * ceil_div(std::max(queries, keys), 64);
-  require(tiles < kMaxPositions, "batch x heads x positions must be under 2^36");
+  const double tiles = static_cast<double>(batch) * heads * ceil_div(std::max(queries, keys), 32);
+  require(tiles < kMaxPositions, "batch x heads x positions must be under 2^35");
 }
 
 Problem::Problem(const mfuse_attention_args& args, Pass pass)
     : Sizes(args),
       dtype(float_dtype(args.query.dtype, "query")),
+      sinks(sinks_of(args.sinks)),
       lse(args.log_sum),
+      sinks_grad(args.sinks_grad),
       spans(reinterpret_cast<const Span*>(args.spans)),
       spans_stride(args.spans_stride),
       window_left(static_cast<int>(args.window > 0 ? std::min(args.window - 1, kMaxPositions) : kMaxPositions)),

@@ -3,8 +3,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
+#include <numbers>
 
 #include "kernels/sm90/attention/dropout.cuh"
+#include "kernels/sm90/attention/variants.h"
 #include "kernels/support/operand.h"
 
 namespace mfuse::kernels::attention {
@@ -27,8 +30,11 @@ struct alignas(8) Span {
 
 struct Sizes {
   explicit Sizes(const mfuse_attention_args& args);
-  int batch, heads, kv_heads, queries, keys, head_dim;
+  [[nodiscard]] Variant variant() const { return variant_for(head_dim, value_dim); }
+
+  int batch, heads, kv_heads, queries, keys, head_dim, value_dim;
   int group_size;  // query heads per KV head
+  bool has_short_window;
 };
 
 enum class Pass : std::uint8_t { kForward, kBackward };
@@ -52,9 +58,16 @@ struct Problem : Sizes {
     return (((std::int64_t{batch_row} * heads) + head) * queries) + query;
   }
 
+  // In base 2, as the LSE is. -infinity without sinks.
+  [[nodiscard]] constexpr float sink_log2(int batch_row, int head, int query) const {
+    if (sinks.data == nullptr) return -std::numeric_limits<float>::infinity();
+    return *reinterpret_cast<const float*>(sinks.row(batch_row, head, query)) * std::numbers::log2e_v<float>;
+  }
+
   Dtype dtype;
   HeadTensor query, key, value, out, dout, dq, dk, dv;
-  float* lse;
+  HeadTensor sinks;  // one fp32 column
+  float *lse, *sinks_grad;
   const Span* spans;
   std::int64_t spans_stride;
   int window_left, window_right;  // how many keys a query sees on either side of itself

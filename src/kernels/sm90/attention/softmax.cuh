@@ -1,24 +1,10 @@
-// The forward pass's online softmax. A thread holds a quarter of each of two rows of S; its quad holds the rest.
+// The forward pass's online softmax.
 #pragma once
 
-#include "kernels/sm90/attention/tiling.cuh"
+#include "kernels/sm90/attention/row_spans.cuh"
 #include "kernels/support/math.cuh"
 
 namespace mfuse::kernels::attention {
-
-using Scores = Accumulator<kBlockN>;
-
-// Dropout's words for a tile of keys, laid out so that each thread of a quad reads its own without bank conflicts.
-struct KeyWords {
-  // Called by a whole warp.
-  __device__ __forceinline__ void fill(std::uint64_t seed, std::uint32_t kv_head, int first_key) {
-    const int chunk = (lane() / 8 * 2) + (lane() % 2);
-    reinterpret_cast<uint2*>(words)[lane()] =
-        Dropout::key_words(seed, kv_head, first_key + (16 * chunk) + (lane() & 6));
-  }
-
-  uint4 words[kBlockN / 32][4];
-};
 
 // What each of the thread's two rows of O must be multiplied by.
 struct RowScales {
@@ -26,14 +12,17 @@ struct RowScales {
   float factors[2];
 };
 
+template <int kBlockN>
 class OnlineSoftmax {
  public:
+  using Scores = Accumulator<kBlockN>;
+
   // The thread's rows are `query` and 8 more.
   template <bool kDropout>
   __device__ __forceinline__ void start(const Problem& problem, int batch, int head, int query) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      spans_[row] = problem.span(batch, query + (8 * row));
+      spans_.rows[row] = problem.span(batch, query + (8 * row));
       row_max_[row] = kNoMax;
       row_sum_[row] = 0;
       if constexpr (kDropout) {
@@ -45,12 +34,9 @@ class OnlineSoftmax {
   // Turns a tile of S into unnormalised P, in place. Returns the correction that O needs for the new row maxima.
   template <bool kDropout>
   __device__ __forceinline__ RowScales step(const Problem& problem, Scores& scores, int first_key,
-                                            const KeyWords& keys) {
+                                            const KeyWords<kBlockN>& keys) {
     if (problem.softcap_scale != 0) apply_softcap(scores, problem.softcap_scale);
-    // Only a tile at the edge of some row's span needs masking.
-    const bool needs_mask =
-        max(spans_[0].first, spans_[1].first) > first_key || min(spans_[0].end, spans_[1].end) < first_key + kBlockN;
-    if (__any_sync(kFullMask, needs_mask)) apply_mask(scores, first_key);
+    spans_.mask(scores, first_key);
     const RowScales scales = update_max(scores, problem.scale_log2);
 
     // Exponentiate. The row sums are taken before dropout.
@@ -83,9 +69,20 @@ class OnlineSoftmax {
       float row_sum = row_sum_[row];
       row_sum += __shfl_xor_sync(kFullMask, row_sum, 1);
       row_sum += __shfl_xor_sync(kFullMask, row_sum, 2);
-      final_scales.factors[row] = row_sum == 0 ? 0 : problem.dropout.scale * fast_reciprocal(row_sum);
-      if (lane() % 4 == 0 && query >= 0 && query < problem.queries) {
-        problem.lse[problem.row_index(batch, head, query)] = row_sum == 0 ? INFINITY : row_max_[row] + __log2f(row_sum);
+      const bool exists = query >= 0 && query < problem.queries;
+      float row_max = row_max_[row];
+      float factor = problem.dropout.scale;
+      // A sink is one more score, whose value is zero.
+      if (problem.sinks.data != nullptr && exists) {
+        const float sink = problem.sink_log2(batch, head, query);
+        const float correction = fast_exp2(fminf(row_max - sink, 0));
+        row_max = fmaxf(row_max, sink);
+        row_sum = (row_sum * correction) + fast_exp2(sink - row_max);
+        factor *= correction;
+      }
+      final_scales.factors[row] = row_sum == 0 ? 0 : factor * fast_reciprocal(row_sum);
+      if (lane() % 4 == 0 && exists) {
+        problem.lse[problem.row_index(batch, head, query)] = row_sum == 0 ? INFINITY : row_max + __log2f(row_sum);
       }
     }
     return final_scales;
@@ -96,25 +93,6 @@ class OnlineSoftmax {
   // A row's maximum is updated only when P would exceed 2^8, which both 16-bit types hold. So most tiles skip the
   // rescaling of O.
   static constexpr float kRescaleThreshold = 8;
-
-  // A bit for each of the thread's 32 columns that lies before this one.
-  static __device__ __forceinline__ std::uint32_t columns_before(int column) {
-    column = min(max(column, 0), kBlockN);
-    const int count = (column / 8 * 2) + min(max((column % 8) - (2 * (lane() % 4)), 0), 2);
-    return __funnelshift_lc(~0U, 0, count);
-  }
-
-  __device__ __forceinline__ void apply_mask(Scores& scores, int first_key) const {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const std::uint32_t seen =
-          columns_before(spans_[row].end - first_key) & ~columns_before(spans_[row].first - first_key);
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        if ((seen & (1U << i)) == 0) scores[(i / 2 * 4) + (2 * row) + (i % 2)] = -INFINITY;
-      }
-    }
-  }
 
   __device__ __forceinline__ RowScales update_max(const Scores& scores, float scale_log2) {
     float largest[4] = {scores[0], scores[1], scores[2], scores[3]};
@@ -136,7 +114,7 @@ class OnlineSoftmax {
     return scales;
   }
 
-  Span spans_[2];
+  RowSpans spans_;
   float row_max_[2], row_sum_[2];  // the maxima are in log2 units; the sums cover this thread's columns
   std::uint32_t words_[2];
 };

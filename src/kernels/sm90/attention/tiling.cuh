@@ -9,15 +9,27 @@ namespace mfuse::kernels::attention {
 
 using namespace sm90;
 
-constexpr int kBlockN = 128;  // keys in a tile
+inline int knob(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text == nullptr ? otherwise : std::atoi(text);
+}
 
-// Its coordinates are column, position, head and batch.
-inline CUtensorMap map_of(const Problem& problem, const HeadTensor& tensor, int heads, int positions, int tile_rows) {
+// Their coordinates are column, position, head and batch.
+inline CUtensorMap map_of(const Problem& problem, const HeadTensor& tensor, int heads, int positions, int columns,
+                          int tile_rows) {
   return tensor_map(tensor.data, problem.dtype,
-                    {{problem.head_dim, 0, kPanelColumns},
+                    {{columns, 0, kPanelColumns},
                      {positions, tensor.row_stride, tile_rows},
                      {heads, tensor.head_stride, 1},
                      {problem.batch, tensor.batch_stride, 1}});
+}
+
+inline CUtensorMap query_map(const Problem& problem, const HeadTensor& tensor, int columns, int tile_rows) {
+  return map_of(problem, tensor, problem.heads, problem.queries, columns, tile_rows);
+}
+
+inline CUtensorMap key_map(const Problem& problem, const HeadTensor& tensor, int columns, int tile_rows) {
+  return map_of(problem, tensor, problem.kv_heads, problem.keys, columns, tile_rows);
 }
 
 // Maps the scheduler's tile ids to tiles. Heads are taken a section at a time, so that their data stays in L2. Within a
@@ -61,12 +73,16 @@ __device__ __forceinline__ void apply_softcap(Accumulator<kColumns>& scores, flo
   for (int i = 0; i < Accumulator<kColumns>::kCount; ++i) scores[i] = fast_tanh(scores[i] * softcap_scale);
 }
 
-// Calls body(DtypeTag, head_dim) with both as constants.
+// Calls body(DtypeTag, head_dim) with both as constants. The head size is the variant's, and identifies it.
 template <class Body>
 void with_variant(const Problem& problem, Body body) {
   const auto with_head_dim = [&](auto type) {
-    if (problem.head_dim == 64) return body(type, std::integral_constant<int, 64>{});
-    return body(type, std::integral_constant<int, 128>{});
+    const auto try_one = [&](auto head_dim) {
+      if (problem.variant().head_dim == head_dim()) body(type, head_dim);
+    };
+    [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+      (try_one(std::integral_constant<int, kVariants[kIndex].head_dim>{}), ...);
+    }(std::make_index_sequence<kVariants.size()>());
   };
   if (problem.dtype == Dtype::kFloat16) return with_head_dim(DtypeTag<Dtype::kFloat16>{});
   return with_head_dim(DtypeTag<Dtype::kBfloat16>{});
