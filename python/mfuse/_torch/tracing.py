@@ -56,6 +56,7 @@ READS: Reads = {
 __getattr__ = on_first_use(globals(), NAMES)
 _found = functools.cache(find)
 
+_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")
 _THROUGH_CHILDREN = re.compile(r"L\['\w+'\](\._modules\['[^']+'\])+")
 UNKNOWN: Any = type("Unknown", (), {})()  # such as a tensor that the trace has computed
 Compile = Callable[[], Any]
@@ -74,6 +75,14 @@ class Frame(NamedTuple):
     managers: list[object]  # of the `with` blocks that are open, if they are written in Python
 
 
+class Load(NamedTuple):
+    """Of a variable or an attribute."""
+
+    name: str
+    is_from_outside: bool  # a global, or a closure's variable
+    kind: Callable[[], type | None]  # of its value; None for what the trace has made itself
+
+
 class Observer(Protocol):
     def starts(self) -> None:
         """Dynamo may start over several times."""
@@ -84,8 +93,7 @@ class Observer(Protocol):
     def has_read(self, code: types.CodeType, package: str, owner: Any, name: str, value: Any) -> None:
         """An attribute."""
 
-    def has_loaded(self, code: types.CodeType, package: str, name: str, kind: Callable[[], type | None]) -> None:
-        """A global, a closure's variable or an attribute, with a way to ask for the type of its value."""
+    def has_loaded(self, code: types.CodeType, package: str, load: Load) -> None: ...
 
     def has_read_global(self, space: Mapping[str, Any], name: str) -> None:
         """If Dynamo has met its object before, among the locals, it guards only that other way there."""
@@ -206,13 +214,21 @@ def object_of(variable: Any) -> Any:
 
 
 def _type_of(variable: Any, value: Any) -> type | None:
-    """None for what the trace has made itself, which nothing else can change."""
     if getattr(variable, "source", None) is None:
         return None
     try:
         return variable.python_type() if value is UNKNOWN else type(value)
     except NotImplementedError:
         return None
+
+
+def _loads(translator: Any) -> Iterator[Load]:
+    """Of the instruction that has just run. Some load two locals."""
+    opname, names = translator.current_instruction.opname, translator.current_instruction.argval
+    names = names if isinstance(names, tuple) else (names,)
+    for name, variable in zip(names, translator.stack[-len(names) :], strict=False):
+        is_from_outside = opname == "LOAD_GLOBAL" or (opname == "LOAD_DEREF" and name in translator.f_code.co_freevars)
+        yield Load(name, is_from_outside, functools.partial(_type_of, variable, object_of(variable)))
 
 
 def _package(translator: Any) -> str:
@@ -373,10 +389,10 @@ def observed(code: types.CodeType, observer: Observer) -> Iterator[None]:
             changes.callback(_found(_PATCHER)(skip_no_tensor_aliasing_guards_on_parameters=False)())  # as for tied ones
         elif instruction.opname == "LOAD_GLOBAL":
             observer.has_read_global(translator.f_globals, instruction.argval)
-        if instruction.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF"):
+        if instruction.opname.startswith(_LOADS) and translator.stack:
             with _as_graph_break():
-                kind = functools.partial(_type_of, translator.stack[-1], top[-1])
-                observer.has_loaded(translator.f_code, _package(translator), instruction.argval, kind)
+                for load in _loads(translator):
+                    observer.has_loaded(translator.f_code, _package(translator), load)
         observer.has_run(translator.f_code, _package(translator), top)
         return goes_on
 

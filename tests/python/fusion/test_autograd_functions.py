@@ -1,6 +1,8 @@
 """A model's own `autograd.Function` gives the same derivatives fused, of the first order and of the second."""
 
 import copy
+import math
+import sys
 import types
 
 import pytest
@@ -10,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 import mfuse
+from mfuse.fusion.graph.linearity import is_linear
 
 WIDTH = 16
 
@@ -78,7 +81,7 @@ def times_its_gram(ctx, x):
 
 def times_its_gram_grad(ctx, grad):
     (x,) = ctx.saved_tensors
-    return (grad @ x.mT @ x + x @ grad.mT @ x + x @ x.mT @ grad) / WIDTH**2
+    return (grad @ x.mT @ x + x @ grad.mT @ x + x @ x.mT @ grad) / x.shape[-1] ** 2
 
 
 def tanh_in_place(ctx, x):
@@ -138,6 +141,8 @@ WHOLE = {
     "GEMMs, which no region takes": function_of(times_its_gram, times_its_gram_grad),
     "an unused result": lambda x: both_powers(x)[0],
     "an auxiliary loss": lambda x: AuxiliaryLoss.apply(x, x.softmax(-1).square().mean()).sin(),
+    "a normalised gradient": function_of(cube, lambda ctx, grad: cube_grad(ctx, grad / grad.norm())),
+    "a gradient with an offset": function_of(cube, lambda ctx, grad: cube_grad(ctx, grad + 1e-3)),
     "called twice": lambda x: cast_cube(x) + cast_cube(x / 2),
     "checkpointed": lambda x: checkpoint(lambda y: cast_cube(y), x, use_reentrant=False),
 }
@@ -193,6 +198,34 @@ def test_both_orders_agree(kernel_device, name):
     assert bool(mfuse.explain(fused).to_dict()["graph_breaks"]) == (name in BROKEN)
 
 
+@pytest.mark.parametrize(
+    ("backward", "expected"),
+    [
+        (lambda g, x: (g.float() * x.cos() - g.sum(-1, keepdim=True) / 4).type_as(g), True),
+        (lambda g, x: torch.where(x > 0, g, torch.zeros_like(g)) + g.masked_fill(x > 1, 0), True),
+        (lambda g, x: torch.cat([-g[:, 2:], g.chunk(2, -1)[0]], dim=-1) @ x.mT, True),
+        (lambda g, x: g * g, False),
+        (lambda g, x: x / g, False),
+        (lambda g, x: g + x, False),
+        (lambda g, x: g * (g > 0), False),
+        (lambda g, x: g.where(x > 0, 1.0), False),
+        (lambda g, x: torch.cat([g, x]), False),
+        (lambda g, x: g.div(2, rounding_mode="floor"), False),
+        (lambda g, x: g.to(torch.float8_e4m3fn).float(), False),
+        (lambda g, x: torch.ones_like(g), False),
+    ],
+)
+def test_only_a_linear_backward_pass_may_be_run_on_parts_of_its_gradient(backward, expected):
+    module = torch.fx.symbolic_trace(backward)
+    run = torch.fx.Interpreter(module, garbage_collect_values=False)
+    run.run(torch.ones(4, 4), torch.ones(4, 4))
+    for node, value in run.env.items():
+        node.meta["example_value"] = value
+    graph = module.graph
+
+    assert is_linear(graph, graph.find_nodes(op="placeholder")[:1], graph.output_node().args) == expected
+
+
 def test_once_differentiable_raises_as_it_does_unfused(kernel_device):
     models = models_of(function_of(cube_in_fp32, once_differentiable(cube_grad)), kernel_device)
     assert_same_gradients(*models, with_penalty=False)
@@ -213,12 +246,21 @@ def test_our_own_op_keeps_both_gradients_of_a_tensor_that_it_is_given_twice(kern
     assert_same_gradients(*models_of(lambda x: mfuse.ops.dropout_add(x, x), kernel_device), with_penalty=False)
 
 
-factor, OPTIONS, SETTINGS, CONSTANT = 1.0, {"factor": 1.0}, types.SimpleNamespace(factor=1.0), 0.5
+FACTOR, OPTIONS, SETTINGS = 1.0, {"factor": 1.0}, types.SimpleNamespace(factor=1.0)
+VECTOR, this_module = None, sys.modules[__name__]
+
+
+def enclosing(factor):
+    return lambda _: factor
+
+
+ENCLOSED = enclosing(1.0)
 
 
 def set_factor(model, value):
-    global factor
-    factor = OPTIONS["factor"] = SETTINGS.factor = value
+    this_module.FACTOR = OPTIONS["factor"] = SETTINGS.factor = value
+    this_module.VECTOR = torch.full_like(model[0].count, value)
+    ENCLOSED.__closure__[0].cell_contents = value
     for block in model:
         block.count.fill_(value)
 
@@ -257,8 +299,13 @@ def by_mode(x):
 
 # Each with whether the block stays one graph.
 WITH_STATE = {
-    "a constant": (scaled_by(lambda _: CONSTANT), True),
-    "a global": (scaled_by(lambda _: factor), False),
+    "a library's constant": (scaled_by(lambda _: math.sqrt(2 / math.pi)), True),
+    "a global": (scaled_by(lambda _: FACTOR), False),
+    "a global tensor": (scaled_by(lambda _: VECTOR), False),
+    "a module's global": (scaled_by(lambda _: this_module.FACTOR), False),
+    "a global by its name": (scaled_by(lambda _, name="FACTOR": getattr(this_module, name)), False),
+    "a closure's variable": (scaled_by(ENCLOSED), False),
+    "a default argument": (scaled_by(lambda _, options=OPTIONS: options["factor"]), False),
     "an item": (scaled_by(lambda _: OPTIONS["factor"]), False),
     "an attribute": (scaled_by(lambda _: SETTINGS.factor), False),
     "a buffer": (scaled_by(lambda ctx: ctx.count), True),

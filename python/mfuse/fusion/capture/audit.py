@@ -20,22 +20,19 @@ asks whether gradients are on                        is noted: its passes may th
 """
 
 import functools
-import inspect
-import linecache
 import os
 import random
-import re
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from mfuse import _torch
-from mfuse._torch.tracing import UNKNOWN, Frame, TracedCall, Untraceable
-from mfuse.fusion.capture import exception_handlers
+from mfuse._torch.tracing import UNKNOWN, Frame, Load, TracedCall, Untraceable
+from mfuse.fusion.capture import backward_state, exception_handlers
 from mfuse.fusion.capture.assumptions import TraceAssumptions, is_literal
 from mfuse.fusion.delta_rule.recognition import DeltaRules
 from mfuse.fusion.explain.source_lines import is_installed
@@ -56,19 +53,6 @@ _GRAD_MODE_IN_BACKWARD = "an autograd function's backward asks or sets whether g
 
 def _package_of(function: Any) -> str:
     return str(getattr(function, "__module__", None)).partition(".")[0]
-
-
-def _is_a_setting(owner: Any, name: str, value: Any) -> bool:
-    holders = torch.autograd.function.FunctionCtx, torch.Tensor, types.ModuleType
-    if owner is UNKNOWN or issubclass(type(owner), holders) or is_literal(owner) or callable(value):
-        return False
-    return not callable(inspect.getattr_static(owner, name, None))
-
-
-def _is_reassigned(code: types.CodeType, name: str) -> bool:
-    """By a function of the same file. Most globals are constants, which are no reason to break a graph."""
-    statement = re.compile(rf"\b(global|nonlocal)\s[\w\s,]*\b{re.escape(name)}\b")
-    return any(map(statement.search, linecache.getlines(code.co_filename)))
 
 
 def _self_of(function: Any) -> Any:
@@ -113,14 +97,12 @@ class Audit:
         if package in _TRACEABLE_PACKAGES:
             return
         self.asks_about_gradients |= name in _ABOUT_GRADIENTS
-        if self._is_in_backward and _is_a_setting(owner, name, value):
+        if self._is_in_backward and backward_state.is_a_setting(owner, name, value, _TRACEABLE_PACKAGES):
             raise Untraceable(_STATE_IN_BACKWARD.format(name))
 
-    def has_loaded(self, code: types.CodeType, package: str, name: str, kind: Callable[[], type | None]) -> None:
-        if not self._is_in_backward or package in _TRACEABLE_PACKAGES or (found := kind()) is None:
-            return
-        if issubclass(found, dict | list | set) or _is_reassigned(code, name):
-            raise Untraceable(_STATE_IN_BACKWARD.format(name))
+    def has_loaded(self, code: types.CodeType, package: str, load: Load) -> None:
+        if self._is_in_backward and package not in _TRACEABLE_PACKAGES and backward_state.is_a_variable(code, load):
+            raise Untraceable(_STATE_IN_BACKWARD.format(load.name))
 
     def has_read_global(self, space: Mapping[str, Any], name: str) -> None:
         # Hugging Face's `kernels` makes a module of a function, and a layer's forward holds that too.
@@ -166,6 +148,8 @@ class Audit:
             call.guard_hooks(is_a_descendant=id(function) in self._descendants)
         if self._is_in_backward and package != "torch" and any(function is each for each in _GRAD_MODES):
             raise Untraceable(_GRAD_MODE_IN_BACKWARD)
+        if self._is_in_backward and package not in _TRACEABLE_PACKAGES and backward_state.reads_a_setting(function):
+            raise Untraceable(_STATE_IN_BACKWARD.format(f"a setting through {function.__name__}"))
         if not self.is_in_function and self._delta_rules.take(call, self._descendants):
             return
         if _hub_kernels.asks_if_exporting(function, call.file):

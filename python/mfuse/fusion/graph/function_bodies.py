@@ -21,6 +21,7 @@ from mfuse import _torch
 from mfuse._torch.tracing import TracedCall
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import copy_graph
+from mfuse.fusion.graph.linearity import is_linear
 
 _ORDER = "mfuse_order"  # in the meta of a function's call
 _IS_MENDED = "mfuse_is_mended"
@@ -64,9 +65,9 @@ def can_run_again(call: fx.Node, forward: fx.Graph, backward: fx.Graph) -> bool:
     kept = [each for at, each in enumerate(saved) if at not in versioned and nodes.is_tensor(each)]
     if any(each.op == "placeholder" and nodes.is_float(each) and not nodes.value(each).requires_grad for each in kept):
         return False
-    # A gradient that depends on none upstream, as an auxiliary loss's, would be added by each run.
+    # Each run gets a part of the upstream gradient. A clipped gradient, or an auxiliary loss's, would not add up.
     upstream = backward.find_nodes(op="placeholder")[: len(results) if isinstance(results, tuple | list) else 1]
-    return {each for each in grads if each is not None} <= set(nodes.reachable(upstream, lambda node: node.users))
+    return is_linear(backward, upstream, [each for each in grads if each is not None])
 
 
 def _part_intermediates(call: fx.Node, forward: fx.GraphModule, backward: fx.GraphModule) -> None:
