@@ -6,6 +6,7 @@ from torch import nn
 
 from mfuse.meter import Meter, calls
 from mfuse.meter.clock import Clock
+from mfuse.meter.hidden_hook import HiddenHook
 
 
 class StepMeter:
@@ -14,7 +15,7 @@ class StepMeter:
     def __init__(self, model: nn.Module, flops_per_token: float | None, peak_tflops: float | None) -> None:
         self._meter = Meter(model, flops_per_token=flops_per_token, peak_tflops=peak_tflops)
         self._calls = calls.Watcher(Clock([]))
-        self._hook = model.register_forward_pre_hook(self._calls, with_kwargs=True)
+        self._hook = HiddenHook(model, self._calls)
 
     def step(self) -> dict[str, float]:
         """The Meter's figures, without those that are not known: loggers take only numbers."""

@@ -13,6 +13,7 @@ from mfuse import _torch
 from mfuse.meter import calls, roofline, wrappers
 from mfuse.meter.clock import Clock
 from mfuse.meter.flops import FlopCounter
+from mfuse.meter.hidden_hook import HiddenHook
 from mfuse.meter.publisher import Publisher
 
 __all__ = ["Meter"]
@@ -63,7 +64,7 @@ class Meter:
         self._steps = 0
         self._warned: set[str] = set()
         self._latest: dict[str, float | None] = dict.fromkeys(("tokens_per_s", "step_s", "mfu"))
-        hook = model.register_forward_pre_hook(self._watcher, with_kwargs=True)
+        hook = HiddenHook(model, self._watcher)
         self._release = weakref.finalize(self, _release, hook, self._publisher)
 
     @property
@@ -149,7 +150,7 @@ class Meter:
             warnings.warn(f"mfuse.Meter gives no MFU: {reason}", stacklevel=2)
 
 
-def _release(hook: torch.utils.hooks.RemovableHandle, publisher: Publisher) -> None:
+def _release(hook: HiddenHook, publisher: Publisher) -> None:
     hook.remove()
     publisher.close()
 

@@ -70,7 +70,7 @@ def _autocast_dtype() -> torch.dtype | None:
 
 
 class Watcher:
-    """A forward pre-hook. A copy of the model, pickled or not, gets one that does nothing.
+    """A forward pre-hook. Without a clock it does nothing.
 
     Users' pickles name this class, so it must keep its name and its module.
     """

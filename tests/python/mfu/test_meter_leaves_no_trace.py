@@ -1,8 +1,10 @@
 """To count FLOPs the Meter runs the forward once more, which the script must have no way to notice."""
 
+import copy
 import functools
 import itertools
 import os
+import pickle
 import signal
 
 import pytest
@@ -90,6 +92,33 @@ def test_a_forward_that_names_its_gpu_is_counted(device, attention):
             return F.scaled_dot_product_attention(heads, heads, heads)
 
     assert metered(on_a_gpu, device).flops_per_token == 4 * WIDTH**2 + 12 * WIDTH * LENGTH
+
+
+def doubling(_module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return 2 * inputs[0]
+
+
+@pytest.mark.parametrize("convert", ["pickle", "deepcopy", "script"])
+def test_a_converted_model_has_only_its_own_hooks(convert):
+    if convert == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    model, x = nn.Linear(WIDTH, WIDTH), torch.ones(2, LENGTH, WIDTH)
+    handle = model.register_forward_pre_hook(doubling)
+    meters = [mfuse.Meter(model, peak_tflops=1) for _ in range(2)]
+    meters.pop().close()
+
+    if convert == "script":
+        assert torch.equal(torch.jit.script(model)(x), model(x))
+    else:
+        twin = copy.deepcopy(model) if convert == "deepcopy" else pickle.loads(pickle.dumps(model))
+        assert (list(twin._forward_pre_hooks.values()), twin._forward_pre_hooks_with_kwargs) == ([doubling], {})
+        assert torch.equal(twin(x), model(x))
+
+    meters[0].step(2 * LENGTH)
+    assert meters[0].flops_per_token == 4 * WIDTH**2
+    meters[0].close()
+    handle.remove()
+    assert not model._forward_pre_hooks and not vars(model._forward_pre_hooks)
 
 
 @pytest.mark.gpu
