@@ -64,6 +64,22 @@ def test_a_wrong_guess_is_made_once_and_changes_no_bit(kernels, rows_seen):
     torch.testing.assert_close(guessed, known, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("guesses", [False, True])
+@pytest.mark.parametrize("spoiler", [torch.nan, torch.inf, -torch.inf])
+def test_an_unlabelled_row_that_is_not_finite_spoils_the_same_gradients(kernels, rows_seen, spoiler, guesses):
+    labels._history.has_kept_all = guesses
+    inputs = draw(kernels, BF16, 2 * TILE)
+    unlabelled = (inputs["labels"].flatten() == -100).nonzero().flatten()
+    inputs["hidden"].data.view(TOKENS, -1)[unlabelled[-2:], 5] = spoiler
+    learned = [inputs[name] for name in ("hidden", "weight", "bias")]
+
+    losses = [module.linear_cross_entropy(**inputs) for module in (ops, plain_ops)]
+    ours, theirs = ([grad.isnan() for grad in torch.autograd.grad(loss, learned)] for loss in losses)
+
+    assert rows_seen[-1] == 3 * TILE and losses[0].isfinite() and theirs[1].all()
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_a_checkpoint_saves_the_same_in_both_passes(kernels):
     sparse = draw(kernels, FP32, 7)
     passes(draw(kernels, FP32, TOKENS))

@@ -4,6 +4,8 @@ A row whose label is `ignore_index` has no loss and no gradient, so the head's G
 is most rows. The GEMMs' sizes then depend on the count, so the wait comes before them, and the GPU idles for a moment.
 Pre-training should not pay for that: while no call has had rows to leave out, the GEMMs are queued for all rows first,
 and repeated if that proves wrong. Either way, a result depends only on the call's own arguments.
+
+A row that is not finite is never left out: its gradients are 0 * NaN, by which a GradScaler or a user sees an overflow.
 """
 
 import types
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from mfuse import _torch
 from mfuse._runtime import limits
+from mfuse.ops._layout import working_dtype
 
 _history = types.SimpleNamespace(has_kept_all=False, has_left_out=False)
 
@@ -29,15 +32,18 @@ def _is_readable(labels: Tensor) -> bool:
     return not (labels.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def start_label_check(labels: Tensor, classes: int, ignore_index: int) -> Callable[[], int]:
-    """Returns the function that raises, or else counts the ignored labels.
+def start_label_check(
+    labels: Tensor, classes: int, ignore_index: int, counted: Tensor | None = None
+) -> Callable[[], int]:
+    """Returns the function that raises, or else counts the rows that `counted` marks, by default the ignored ones.
 
     Calling it after the GEMMs are queued keeps the GPU busy while it waits.
     """
     if not _is_readable(labels):
         return lambda: 0
     is_ignored = labels == ignore_index
-    facts = torch.stack([*labels.masked_fill(is_ignored, 0).aminmax(), is_ignored.sum(dtype=torch.int64)])
+    count = (is_ignored if counted is None else counted).sum(dtype=torch.int64)
+    facts = torch.stack([*labels.masked_fill(is_ignored, 0).aminmax(), count])
     facts = facts.to("cpu", non_blocking=labels.is_cuda)
     copied = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
 
@@ -66,19 +72,24 @@ def over_labelled_rows(
     loss_of: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, labels: Tensor, classes: int, ignore_index: int
 ) -> Tensor:
     """`loss_of(hidden, labels)`, which gives one number or one for each row. It also checks the labels."""
-    count_ignored = start_label_check(labels, classes, ignore_index)
-    (rows, width), loss = hidden.shape, None
+    rows, width = hidden.shape
     # A checkpoint would count the tensors that a wrong guess has saved.
     is_hooked = _torch.autograd.top_saved_tensors_hooks(True) is not None
     may_guess = _history.has_kept_all and not _history.has_left_out and not is_hooked
     if may_guess or _rows_to_keep(rows, rows, classes * width) == rows:
+        count_ignored = start_label_check(labels, classes, ignore_index)
         loss = loss_of(hidden, labels)
-    kept = _rows_to_keep(rows, count_ignored(), classes * width)
+        if _rows_to_keep(rows, count_ignored(), classes * width) == rows:
+            _history.has_kept_all = True
+            return loss
+        _history.has_left_out = True
+        del loss
+    is_idle = (labels == ignore_index) & hidden.detach().sum(-1, dtype=working_dtype(hidden.dtype)).isfinite()
+    kept = _rows_to_keep(rows, start_label_check(labels, classes, ignore_index, is_idle)(), classes * width)
     if kept == rows:
         _history.has_kept_all = True
-        return loss_of(hidden, labels) if loss is None else loss
+        return loss_of(hidden, labels)
     _history.has_left_out = True
-    del loss
-    chosen = (labels == ignore_index).to(torch.uint8).argsort(stable=True)[:kept]
+    chosen = is_idle.to(torch.uint8).argsort(stable=True)[:kept]
     loss = loss_of(hidden.index_select(0, chosen), labels.index_select(0, chosen))
     return loss.new_zeros(rows).index_copy(0, chosen, loss) if loss.dim() else loss
