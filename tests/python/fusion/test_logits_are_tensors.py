@@ -127,6 +127,33 @@ def test_code_that_goes_around_pytorchs_functions_finds_the_values(escape, devic
     assert_same(lambda model, tokens: ESCAPES[escape](model(tokens)).detach().clone(), device)
 
 
+def made_as(cls, data):
+    assert not isinstance(data, nn.Parameter)
+    return torch.Tensor.__new__(cls, data)
+
+
+SUBCLASSES = {
+    "_make_subclass": lambda logits: torch.Tensor._make_subclass(Marked, logits),
+    "_make_subclass of a view": lambda logits: torch.Tensor._make_subclass(Marked, logits[:, 1:], True),
+    "constructor": lambda logits: Marked(logits),
+    "in a class's own constructor": lambda logits: made_as(Marked, logits),
+    "as_subclass, unbound": lambda logits: torch.Tensor.as_subclass(logits, Marked),
+}
+
+
+@pytest.mark.parametrize("make", SUBCLASSES)
+def test_a_subclass_made_from_them_shares_their_memory_and_their_gradient(make, device):
+    def script(model, tokens):
+        logits = model(tokens)
+        marked = SUBCLASSES[make](logits)
+        assert type(marked) is Marked
+        marked.detach()[..., :3] = 5
+        (token_loss(logits, tokens) + marked.as_subclass(torch.Tensor).square().mean()).backward()
+        return logits
+
+    assert_same(script, device)
+
+
 def test_a_write_through_their_address_reaches_the_loss(device):
     def script(model, tokens):
         logits = model(tokens)

@@ -55,7 +55,7 @@ def look_up(table: Any, indices: Any, padding: int | None) -> Tensor | None:
     hooks = _torch.autograd.top_saved_tensors_hooks(True)
     if hooks is not None and pass_under(hooks[0]) is not None:
         return None  # a checkpoint's two passes must save the same tensors, but may meet different stand-ins
-    if _torch.autograd.in_forward_mode() or _torch.modes.is_under_functorch():
+    if _autograd.is_transformed():
         return None
     height = table.shape[0]
     learns = table.requires_grad and torch.is_grad_enabled() and id(table) not in this_thread.embedding_stand_ins

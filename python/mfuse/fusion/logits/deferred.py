@@ -71,7 +71,7 @@ class _Defer(torch.autograd.Function):
 def _is_worth_deferring(x: Tensor, tensors: list[Tensor], *, needs_grad: bool) -> bool:
     if any(type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided for tensor in tensors) or x.is_nested:
         return False
-    if torch.is_inference_mode_enabled() or _torch.autograd.in_forward_mode() or _torch.modes.is_under_functorch():
+    if torch.is_inference_mode_enabled() or _autograd.is_transformed():
         return False
     # Without gradients and with few rows, as in generation, the copy of the weights would outweigh the logits.
     return x.numel() > 0 and (needs_grad or x.numel() >= x.shape[-1] ** 2)

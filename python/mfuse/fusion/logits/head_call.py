@@ -10,6 +10,7 @@ from mfuse import _torch
 from mfuse.fusion.logits.lazy_group import LazyGroup
 from mfuse.fusion.logits.policy import DeferralHistory
 from mfuse.fusion.logits.reporting import HeadReport
+from mfuse.ops import _autograd
 from mfuse.ops.loss import cross_entropy
 
 _MODIFIED = "the logits were modified in place"
@@ -58,7 +59,7 @@ class HeadCall(LazyGroup):
             return _MODIFIED if _torch.tensors.version(holder) else self.report.why_computed()
         if self.report.gradient_is_wanted:
             return "the logits have a gradient hook, or their gradient is asked for"
-        if _torch.autograd.in_forward_mode() or _torch.modes.is_under_functorch() or torch.is_inference_mode_enabled():
+        if _autograd.is_transformed() or torch.is_inference_mode_enabled():
             return "the loss is taken in another mode of autograd than the logits were made in"
         if _requires_grad(self.head) != self._requires_grad:
             return "the head was frozen or unfrozen before the loss"

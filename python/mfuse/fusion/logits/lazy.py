@@ -22,8 +22,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from mfuse import _torch
 from mfuse.fusion.logits import lazy_uses
 from mfuse.fusion.logits.lazy_group import LazyGroup, undisturbed
+from mfuse.fusion.logits.requested_class import requested_class
 
 _DEVICE_OP = torch.ops.prim.device.default
+_ALIASES = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
 _DEVICE = Tensor.device.__get__
 
 
@@ -251,7 +253,8 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        is_native = lazy_uses.is_from_native_code(sys._getframe().f_back)
+        caller = sys._getframe().f_back
+        is_native = lazy_uses.is_from_native_code(caller)
         if func is _DEVICE_OP:
             if is_native:
                 args[0]._group.compute(lazy_uses.NATIVE_CODE)
@@ -261,6 +264,8 @@ class LazyTensor(Tensor):
         for lazy in involved:
             lazy._is_used = True
         with _torch.modes.without_subclass_functions():
+            if is_native and caller and func in _ALIASES and (kind := requested_class(caller)):
+                return args[0].computed(func).as_subclass(kind)
             if len(involved) == 1 and args and involved[0] is args[0] and not is_native:
                 may_follow = not args[0]._group.is_computed and not torch.is_inference_mode_enabled()
                 if may_follow and (result := args[0].follow(func, args[1:], kwargs)) is not None:

@@ -1,0 +1,44 @@
+"""Finds the class that a call such as `Subclass(lazy)` or `Tensor._make_subclass(cls, lazy)` asks for.
+
+PyTorch's C++ takes an alias of the tensor, and wraps that in the class. It raises if the alias already has another
+class, as any result of `__torch_dispatch__` has. Nothing passes the class on, so it is read from the caller's code.
+"""
+
+import dis
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+_VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
+
+
+def _instructions_of_call(caller: FrameType) -> list[dis.Instruction]:
+    """Those that have computed the running call's function and arguments. Python 3.10 tells only their line."""
+    earlier = [each for each in dis.get_instructions(caller.f_code) if each.offset <= caller.f_lasti]
+    if (call := getattr(earlier[-1], "positions", None)) is None:
+        line_start = max(offset for offset, _ in dis.findlinestarts(caller.f_code) if offset <= caller.f_lasti)
+        return [each for each in earlier if each.offset >= line_start]
+    starts: list[Any] = [each.positions for each in earlier]  # type: ignore[attr-defined]
+    first = call.lineno, call.col_offset or 0
+    return [each for each, at in zip(earlier, starts, strict=True) if (at.lineno or 0, at.col_offset or 0) >= first]
+
+
+def _named_values(caller: FrameType) -> Iterator[Any]:
+    """Of the call's names, such as `cls` and `module.Subclass`."""
+    variables, value = caller.f_globals | dict(caller.f_locals), None
+    for each in _instructions_of_call(caller):
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            value = inspect.getattr_static(value, each.argval, None)
+            continue
+        for name in each.argval if each.opname.startswith(_VARIABLES) and type(each.argval) is tuple else [each.argval]:
+            yield value
+            value = variables.get(name) if each.opname.startswith(_VARIABLES) else None
+    yield value
+
+
+def requested_class(caller: FrameType) -> type[Tensor] | None:
+    kinds = (each for each in _named_values(caller) if isinstance(each, type) and issubclass(each, Tensor))
+    return next((kind for kind in kinds if kind is not Tensor), None)
