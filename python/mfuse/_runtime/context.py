@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mfuse.fusion.capture.dynamo_capture import CaptureAttempt
     from mfuse.fusion.explain.fusion_log import Scope
     from mfuse.fusion.logits.head_call import HeadCall
+    from mfuse.fusion.replay.saved_copies import Copy
     from mfuse.fusion.replay.tape import Recorder
 
 
@@ -36,9 +37,10 @@ class ThreadContext(threading.local):
     seed_pool: "list[tuple[Tensor, int]] | None" = None  # seeds that are drawn and not yet used, and where each lies
 
     def __init__(self) -> None:
-        # These two are emptied when the outermost fused forward ends.
+        # The first two are emptied when the outermost fused forward ends.
         self.embedding_stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # by a table's id: the table and its stand-in
         self.logits_due_at_exit: list[weakref.ref[HeadCall]] = []  # deferred, but may not leave the model so
+        self.lazy_copies: weakref.WeakSet[Copy] = weakref.WeakSet()  # which still share their original's memory
 
 
 this_thread = ThreadContext()

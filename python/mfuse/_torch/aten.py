@@ -1,5 +1,10 @@
 """Private ATen ops, and the classes of ops."""
 
+import functools
+from typing import Any
+
+import torch
+
 from .names import Attribute, Table, on_first_use
 
 NAMES: Table = {
@@ -33,3 +38,12 @@ SOFTMAX_PARAMETERS = ("dim", "_stacklevel", "dtype")  # of F.softmax and F.log_s
 COPYING_NAMES = frozenset(["clone", "_unsafe_view", "_reshape_copy", "lift_fresh_copy"])
 FUSIBLE_NAMES = frozenset(["_to_copy", "_prelu_kernel", "_softmax", "_log_softmax", "_fused_rms_norm"])
 MEMORY_VIEW_NAMES = frozenset(["as_strided", "_reshape_alias"])  # their results depend on their operand's strides
+
+
+@functools.cache
+def foreach_writes() -> frozenset[Any]:
+    """As `__torch_function__` is given them. Each writes to the tensors in its first argument."""
+    names = [name for name in dir(torch) if name.startswith("_foreach_") and name.endswith("_")]
+    packets = [getattr(torch.ops.aten, name) for name in names]
+    overloads = [getattr(packet, name) for packet in packets for name in packet.overloads()]
+    return frozenset([*(getattr(torch, name) for name in names), *packets, *overloads])

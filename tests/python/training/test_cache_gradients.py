@@ -1,10 +1,14 @@
 """The keys and values in a `DynamicCache` carry attention's gradient, though the block runs from a tape."""
 
+import itertools
+
 import pytest
 import torch
+from autograd_models import assert_near
 
 import mfuse
 from mfuse.fusion.calls import kv_cache_gradients
+from mfuse.fusion.replay import saved_copies
 from zoo import SPECIMENS
 from zoo.agreement import assert_gradients_agree, assert_tensors_agree, gradients_of
 from zoo.batch import LAYERS, make_batch
@@ -62,6 +66,46 @@ def test_only_a_watched_cache_makes_the_blocks_run_again(name, taped_device, rep
 
     assert not reruns and len(replays) >= LAYERS
     assert not mfuse.explain(fused).not_replayed
+
+
+def overwriting_inputs(model, from_step):
+    """After each forward pass. PyTorch saves only an fp32 copy of a 16-bit block's input."""
+    inputs, steps = [], itertools.count()
+
+    def overwrite(*_):
+        with torch.no_grad():
+            for each in inputs if next(steps) >= from_step else ():
+                each.mul_(-3)
+        inputs.clear()
+
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
+    model.register_forward_hook(overwrite)
+    return model
+
+
+@pytest.mark.parametrize("from_step", [0, 1])
+def test_a_watched_cache_of_blocks_whose_inputs_are_overwritten(from_step, taped_device):
+    llama, batch = SPECIMENS["llama-sdpa"], make_batch(taped_device)
+    fused, eager = (overwriting_inputs(llama.build(taped_device).bfloat16(), from_step) for _ in range(2))
+    mfuse.fuse(fused)
+
+    for use in (keep, retain) if from_step else (retain,):
+        (seen, grads), (wanted, wanted_grads) = step(fused, batch, use), step(eager, batch, use)
+        assert_near(seen, wanted, 0.05)
+        assert_near(grads.values(), wanted_grads.values(), 0.05)
+
+
+def test_a_cache_adds_no_copy_of_the_hidden_states(kernel_device, spy):
+    fused, batch = mfuse.fuse(SPECIMENS["llama-sdpa"].build(kernel_device).bfloat16()), make_batch(kernel_device)
+    step(fused, batch, keep)
+    copies, real_copies = spy(saved_copies.Copy, "__init__"), spy(saved_copies, "real_copy")
+
+    step(fused, batch, keep)
+
+    shared = [torch._C._data_address(copy._original) for copy in copies if copy._original is not None]
+    assert len(set(shared)) == len(shared) >= LAYERS
+    assert not [each for each in real_copies if each.dim() > 1]
 
 
 def test_a_block_without_a_tape_reads_the_cached_tensors_themselves(device):

@@ -1,5 +1,6 @@
 """A fused block leaves to the caller what the unfused one leaves: unused weights, tensors to overwrite, its state."""
 
+import ctypes
 import functools
 import warnings
 import weakref
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from autograd_models import WIDTH, Adapted, PostNorm, PreNorm, Stack, assert_near, hidden_states, learned, twins
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import mfuse
@@ -129,16 +131,34 @@ def test_a_stream_that_is_left_alone_is_not_copied(kernel_device, taping, spy):
     assert [each.dim() for each in copied] == ([] if taping else [1] * 4)
 
 
-def test_a_write_that_copy_on_write_would_miss(kernel_device, taping):
+class IgnoresCopyOnWrite(TorchDispatchMode):
+    """Gives a foreach op on the CPU the kernel that it has on a GPU, which writes to whatever memory it finds."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is not torch.ops.aten._foreach_add_.List or not args[0][0].is_cpu:
+            return func(*args, **kwargs or {})
+        for total, term in zip(*args, strict=True):
+            values = total + term
+            ctypes.memmove(torch._C._data_address(total), values.data_ptr(), values.nbytes)
+            torch.autograd.graph.increment_version(total)
+        return None
+
+
+@pytest.mark.parametrize("from_step", [0, 2])
+def test_a_write_that_copy_on_write_would_miss(from_step, kernel_device, taping):
     class ByForeach(Stack):
         def layer(self, block, x):
             x = x * 1
-            torch._foreach_add_([x], [block(x)])
+            if step < from_step:
+                return (x + block(x)).sin()
+            branch = block(x)
+            with IgnoresCopyOnWrite():
+                torch._foreach_add_([x], [branch])
             return x.sin()
 
     models, x = twins(ByForeach(Branch), kernel_device), hidden_states(kernel_device)
 
-    for _ in range(2):
+    for step in range(from_step + 2):  # noqa: B007
         assert_near(*(gradients(model, x) for model in models))
 
 

@@ -21,6 +21,7 @@ from mfuse.fusion.checkpointing.recompute_state import RecomputeState, can_be_ke
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import Editor, escapes
 from mfuse.fusion.graph.nodes import op, value
+from mfuse.fusion.replay.saved_copies import Copy, Writes, is_hidden_state
 from mfuse.ops._autograd import gradients, start_at
 
 Function = Callable[..., Sequence[Tensor]]
@@ -101,15 +102,21 @@ def _versions(inputs: Sequence[Any]) -> list[int]:
     return [_torch.tensors.version(each) for each in inputs if isinstance(each, Tensor) and not each.is_inference()]
 
 
+def _kept(inputs: Sequence[Any], free: Sequence[int], writes: Writes) -> list[Any]:
+    """The inputs, with copies of the `free` ones, which the caller may overwrite. The graph has mostly made one."""
+    kept, (source, made) = list(inputs), writes.latest or (None, None)
+    for index in free:
+        copy = made() if made is not None and source == id(inputs[index]) else None
+        kept[index] = copy or Copy(writes, True, inputs[index])
+    return kept
+
+
 class _Switch(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Function, RecomputeState, list[int], list[int], list[_Watch]], *tensors: Any
-    ) -> Any:
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Any) -> Any:
         """`tensors` are the graph's results and then its inputs. Returns the results that are passed on."""
-        ctx.op_by_op, ctx.state, ctx.passed, ctx.cached, ctx.watches = call
+        ctx.op_by_op, ctx.state, ctx.passed, ctx.cached, ctx.watches, ctx.inputs, ctx.writes = call
         ctx.count = len(ctx.passed) + len(ctx.cached)
-        ctx.inputs = tensors[ctx.count :]
         ctx.versions = _versions(ctx.inputs)
         ctx.set_materialize_grads(False)
         return tuple([each.detach() for each in tensors[: len(ctx.passed)]])
@@ -117,6 +124,7 @@ class _Switch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs = ctx.inputs
+        ctx.writes.look()
         if not _torch.autograd.keeps_graph():
             ctx.inputs = None
         if inputs is None or not any([watch.is_watched() for watch in ctx.watches]):  # noqa: C419
@@ -124,6 +132,7 @@ class _Switch(torch.autograd.Function):
         if _versions(inputs) != ctx.versions:
             raise RuntimeError(_MODIFIED)
         with ctx.state.restored():
+            inputs = [each.unpack() if type(each) is Copy else each for each in inputs]
             wanted = ctx.needs_input_grad[1 + ctx.count :]
             starts = [start_at(each) if is_wanted else None for each, is_wanted in zip(inputs, wanted, strict=True)]
             aliases = [each if start is None else start for each, start in zip(inputs, starts, strict=True)]
@@ -137,20 +146,24 @@ class _Switch(torch.autograd.Function):
         return None, *[None] * len(grads), *found
 
 
-def with_cache_gradients(
-    tape: Function | None, op_by_op: Function, tapped: list[int], device: torch.device
-) -> Function:
-    """`tape` is None for a graph that has none, or that cannot be run twice."""
+def with_cache_gradients(tape: Any, op_by_op: Function, tapped: list[int], device: torch.device) -> Function:
+    """`tape` comes from `replayer_for`. It is None for a graph that has none, or that cannot be run twice."""
+    free: list[int] | None = None  # the hidden states among the inputs that PyTorch would not save
 
     def run(*inputs: Any) -> Sequence[Tensor]:
+        nonlocal free
         if tape is None or not can_be_kept(device):
             return _through_copies(op_by_op, inputs)
-        state = RecomputeState(device)
+        state, guard = RecomputeState(device), tape.overwrite_guard
+        guard.writes.latest = None
         results = list(tape(*inputs))
         cached = [index for index in tapped if results[index].requires_grad]
         passed = [index for index, result in enumerate(results) if index not in tapped and result.requires_grad]
         if cached and passed:
-            call = op_by_op, state, passed, cached, [_Watch(results[index]) for index in cached]
+            if free is None:
+                free = [at for at in guard.inputs if type(inputs[at]) is Tensor and is_hidden_state(inputs[at])]
+            watches = [_Watch(results[index]) for index in cached]
+            call = op_by_op, state, passed, cached, watches, _kept(inputs, free, guard.writes), guard.writes
             switched = _apply(call, *[results[index] for index in passed + cached], *inputs)
             for index, result in zip(passed, switched, strict=True):
                 results[index] = result

@@ -24,6 +24,7 @@ from mfuse.fusion.graph.spellings import linear_einsum
 from mfuse.fusion.logits import deferred, policy
 from mfuse.fusion.logits.fused_loss import REPLACEMENT
 from mfuse.fusion.patterns.unfused import experts
+from mfuse.fusion.replay import saved_copies
 from mfuse.ops import norm
 from mfuse.ops._layout import gemm_dtype
 
@@ -127,6 +128,7 @@ class Watcher(TorchFunctionMode):
         self._vocab_sizes, self._swaps = vocab_sizes, swaps
         self._hooks = _saved_tensor_hooks()
         self._costs = op_costs.new_tally()
+        self._foreach_writes = _torch.aten.foreach_writes()
 
     def _swapped(self, func: Any, args: Any, kwargs: Any) -> Any:
         # A checkpoint opened inside this forward is replayed without us, and must save the same tensors then.
@@ -153,6 +155,8 @@ class Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        if func in self._foreach_writes:
+            saved_copies.before_an_unseen_write(args[0] if args else kwargs)
         swapped = self._swapped(func, args, kwargs) if self._swaps and func in _HANDLERS else None
         result = func(*args, **kwargs) if swapped is None else swapped
         if self._costs is not None and not _torch.modes.is_under_functorch():  # whose tensors have no storage

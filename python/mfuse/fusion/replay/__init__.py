@@ -30,7 +30,7 @@ Three things make a replay behave as the ops would:
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -88,6 +88,15 @@ def _ambient_settings() -> tuple[Any, ...]:
     )
 
 
+class _NotReplayed(NamedTuple):
+    graph: Callable[..., Any]
+    overwrite_guard: OverwriteGuard
+    reason: str | None
+
+    def __call__(self, *inputs: Any) -> Any:
+        return _op_by_op(self.graph, self.overwrite_guard, self.reason, *inputs)
+
+
 class _Replayer:
     def __init__(
         self,
@@ -97,7 +106,7 @@ class _Replayer:
         overwrite_guard: OverwriteGuard,
         uses_cpu: bool,
     ) -> None:
-        self._graph, self._device, self._varying, self._overwrite_guard = graph, device, varying, overwrite_guard
+        self._graph, self._device, self._varying, self.overwrite_guard = graph, device, varying, overwrite_guard
         self._uses_cpu, self._cache = uses_cpu, ProgramCache()
         self._is_checked = False
         self._refusal: str | None = None  # why nothing more is recorded
@@ -109,7 +118,7 @@ class _Replayer:
                     self._graph,
                     inputs,
                     self._device,
-                    self._overwrite_guard,
+                    self.overwrite_guard,
                     uses_cpu=self._uses_cpu,
                     check=not self._is_checked,
                 )
@@ -150,17 +159,17 @@ class _Replayer:
         current = Pass.PLAIN if hooks is None else pass_under(hooks[0])
         # Offloading and dispatch modes, selective checkpointing among them, are owed each op and each saved tensor.
         if current is None or _torch.modes.dispatch_depth():
-            return _op_by_op(self._graph, self._overwrite_guard, _OBSERVED, *inputs)
+            return _op_by_op(self._graph, self.overwrite_guard, _OBSERVED, *inputs)
         program = self._program_for(inputs, current, hooks)
         if isinstance(program, str):
-            return _op_by_op(self._graph, self._overwrite_guard, program, *inputs)
+            return _op_by_op(self._graph, self.overwrite_guard, program, *inputs)
         if this_thread.scope is not None:
             this_thread.scope.note_all(program.notes)
             this_thread.scope.note_replay(None)
         if program.dropout_ops:
             dropout_seeds.note(program.dropout_ops)
         if program.saves_an_output or (program.overwritable and current is not Pass.PLAIN):
-            return self._overwrite_guard.run(functools.partial(_replayed, program, current), inputs, hooks, program.key)
+            return self.overwrite_guard.run(functools.partial(_replayed, program, current), inputs, hooks, program.key)
         return program(inputs) if current is Pass.PLAIN else program.under_checkpoint(inputs, current)
 
 
@@ -189,7 +198,10 @@ def _obstacle(graph: fx.Graph, tensors: Sequence[Tensor]) -> str | None:
 def replayer_for(
     graph: fx.Graph, device: torch.device, obstacle: str | None, captured: fx.Graph
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]] | None:
-    """A wrapper for the graph's function, which replays it or says why not. None where nothing has a gradient."""
+    """A wrapper for the graph's function, which replays it or says why not. None where nothing has a gradient.
+
+    The wrapped function has the graph's `overwrite_guard`.
+    """
     examples = [nodes.value(node) for node in graph.find_nodes(op="placeholder")]
     tensors = [example for example in examples if isinstance(example, Tensor)]
     # Gradients may be off, as in the first pass of a reentrant checkpoint.
@@ -197,9 +209,9 @@ def replayer_for(
         return None
     overwrite_guard = OverwriteGuard(captured)
     if device.type != "cuda" and backend.device_choice(device).backend != "cuda":
-        return lambda function: functools.partial(_op_by_op, function, overwrite_guard, None)
+        return lambda function: _NotReplayed(function, overwrite_guard, None)
     if reason := obstacle or _torch.probe.missing("replay") or _obstacle(graph, tensors):
-        return lambda function: functools.partial(_op_by_op, function, overwrite_guard, reason)
+        return lambda function: _NotReplayed(function, overwrite_guard, reason)
 
     def is_fixed(example: Any) -> bool:
         return isinstance(example, Tensor) and all(

@@ -1,11 +1,14 @@
 """Copies that autograd saves in place of a tensor which the caller may overwrite before the backward pass."""
 
 import collections
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mfuse import _torch
+from mfuse._runtime.context import this_thread
 from mfuse.fusion.replay.codegen import copy_of
 from mfuse.ops._autograd import zeros_without_memory
 
@@ -39,6 +42,7 @@ class Writes:
 
     def __init__(self) -> None:
         self.are_seen: bool | None = None  # None until a backward pass has shown it
+        self.latest: tuple[int, weakref.ref[Copy]] | None = None  # a copy of hidden states, with the original's id
         self._watched: collections.deque[tuple[Tensor, int]] = collections.deque(maxlen=_MAX_WATCHED)
 
     def watch(self, tensor: Tensor) -> None:
@@ -58,10 +62,12 @@ class Writes:
 class Copy:
     """With gradients on, it leads back to the original."""
 
-    __slots__ = ("_copy", "_original", "_version", "_writes")
+    __slots__ = ("__weakref__", "_copy", "_original", "_version", "_writes")
 
     def __init__(self, writes: Writes, is_hidden_state: bool, tensor: Tensor) -> None:
         self._writes, self._original = writes, None
+        if is_hidden_state:
+            writes.latest = id(tensor), weakref.ref(self)
         # Copy-on-write misses some writes, so it is kept for the caller that has so far made none.
         if is_hidden_state and writes.are_seen is False and _is_on_the_default_stream(tensor):
             try:
@@ -70,10 +76,17 @@ class Copy:
                 pass
             else:
                 self._original, self._version = tensor.detach(), _torch.tensors.version(tensor)
+                this_thread.lazy_copies.add(self)
                 return
         self._copy = real_copy(tensor)
         if is_hidden_state and not writes.are_seen:
             writes.watch(tensor)
+
+    def leave(self, addresses: set[int]) -> None:
+        """Takes memory of its own, if it shares one of these storages."""
+        if self._original is not None and _torch.tensors.address(self._copy) in addresses:
+            with torch.inference_mode(False), torch.enable_grad():
+                self._copy, self._original, self._writes.are_seen = real_copy(self._copy), None, True
 
     def unpack(self) -> Tensor:
         original = self._original
@@ -88,3 +101,11 @@ class Copy:
         elif is_shared and not (torch.is_grad_enabled() or _torch.autograd.keeps_graph()):
             self._copy = original  # while there are two, a launch would copy the one that it is given
         return self._copy
+
+
+def before_an_unseen_write(written: Any) -> None:
+    """Call it before a foreach op writes to these tensors. On a GPU, those ignore copy-on-write."""
+    tensors = (each for each in _torch.pytree.leaves(written) if type(each) is Tensor and each.layout == torch.strided)
+    addresses = {_torch.tensors.address(each) for each in tensors if not _torch.tensors.is_transformed(each)}
+    for copy in list(this_thread.lazy_copies):
+        copy.leave(addresses)
