@@ -281,6 +281,14 @@ class TracedCall:
         self.is_done, result = True, self._translator.stack[-1]
         return result.as_python_constant() if result.is_python_constant() else UNKNOWN
 
+    def pop_examples(self) -> Any:
+        """Takes back the traced result, a tensor or a tuple, and gives it with fake tensors."""
+        result = self._translator.pop()
+        if is_a_tensor(result):
+            return result.as_proxy().node.meta["example_value"]
+        items = [each.as_proxy().node.meta["example_value"] if is_a_tensor(each) else None for each in result.items]
+        return getattr(result.python_type(), "_make", tuple)(items)
+
     def give(self, literal: Any) -> None:
         """Makes this the call's result."""
         if self.is_done:

@@ -235,11 +235,31 @@ def test_once_differentiable_raises_as_it_does_unfused(kernel_device):
     assert not mfuse.explain(models[1]).to_dict()["graph_breaks"]
 
 
-def test_our_own_op_refuses_a_second_derivative_that_its_kernels_lack(kernel_device):
-    model, fused = models_of(lambda x: mfuse.ops.bias_gelu(x, None), kernel_device)
-    assert_same_gradients(model, fused, with_penalty=False)
-    with pytest.raises(RuntimeError, match="create_graph=True"):
-        gradients(fused, with_penalty=True)
+def labels_of(x):
+    return torch.arange(x.shape[1], device=x.device).expand(len(x), -1)
+
+
+def by_the_delta_rule(x):
+    heads = x[:, :, None]
+    return mfuse.ops.gated_delta_rule(heads, heads, heads, -x[..., :1].exp(), x[..., 1:2].sigmoid())[0][:, :, 0]
+
+
+OUR_OPS = {
+    "one result": lambda x: mfuse.ops.bias_gelu(x, None, approximate="tanh"),
+    "two results": lambda x: torch.mul(*mfuse.ops.rms_norm(x, x[0, 0], residual=x.sin(), prenorm=True)),
+    "named results": lambda x: x * mfuse.ops.linear_log_probs(x, x[0], labels_of(x)).entropy[..., None],
+    "a result of None": by_the_delta_rule,
+    "a number from a size": lambda x: 9 * mfuse.ops.softmax(x, scale=x.shape[-1] ** -0.5),
+    "checkpointed": lambda x: checkpoint(lambda y: mfuse.ops.swiglu(y, y.cos()), x, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("name", OUR_OPS)
+def test_our_own_ops_have_both_orders(kernel_device, name):
+    model, fused = models_of(OUR_OPS[name], kernel_device)
+    for with_penalty in (False, True):
+        assert_same_gradients(model, fused, with_penalty=with_penalty)
+    assert not mfuse.explain(fused).graph_breaks
 
 
 def test_our_own_op_keeps_both_gradients_of_a_tensor_that_it_is_given_twice(kernel_device):

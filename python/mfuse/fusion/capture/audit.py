@@ -14,6 +14,7 @@ changes such a function's inputs, or takes None      breaks the graph
 gives such a function one tensor twice               breaks the graph: torch 2.11 would keep one of its gradients
 puts a hook on a tensor                              breaks the graph: a traced hook sees the forward pass's state
 asks whether it is being compiled                    is told no, as without mfuse, unless it is a library's
+calls one of mfuse.ops                               becomes one node (direct_ops.py)
 calls what may be the gated delta rule               becomes one node, if it is proved to be (delta_rule/)
 chooses a library's kernel unless it is exported     is told that it is not, as without mfuse
 asks whether gradients are on                        is noted: its passes may then have different graphs
@@ -32,16 +33,15 @@ from torch import nn
 
 from mfuse import _torch
 from mfuse._torch.tracing import UNKNOWN, Frame, Load, TracedCall, Untraceable
-from mfuse.fusion.capture import backward_state, exception_handlers
+from mfuse.fusion.capture import backward_state, direct_ops, exception_handlers
 from mfuse.fusion.capture.assumptions import TraceAssumptions, is_literal
 from mfuse.fusion.delta_rule.recognition import DeltaRules
 from mfuse.fusion.explain.source_lines import is_installed
 from mfuse.fusion.graph import function_bodies
-from mfuse.integrations import _hub_kernels
+from mfuse.integrations import _hub_kernels, _traceable
 
-# Their code is written to be traced: what it memoises is pure, and its branches for compiling compute the same.
-_TRACEABLE_PACKAGES = ("torch", "mfuse", "transformers", "kernels", "diffusers", "peft", "timm", "einops")
-_CATCH_NO_OP = ("torch", "mfuse", "einops")  # their handlers are for errors of their own
+_TRACEABLE_PACKAGES = ("torch", "mfuse", *_traceable.PACKAGES)
+_CATCH_NO_OP = ("torch", "mfuse", *_traceable.CATCH_NO_OP)
 _MEMOISED = type(functools.cache(print))
 _ABOUT_GRADIENTS = ("requires_grad", "grad_fn", "is_leaf", "is_grad_enabled", "is_inference_mode_enabled")
 _LOST_IN_TRACING = ("mark_dirty", "set_materialize_grads")
@@ -151,6 +151,8 @@ class Audit:
         if self._is_in_backward and package not in _TRACEABLE_PACKAGES and backward_state.reads_a_setting(function):
             raise Untraceable(_STATE_IN_BACKWARD.format(f"a setting through {function.__name__}"))
         if not self.is_in_function and self._delta_rules.take(call, self._descendants):
+            return
+        if not self.is_in_function and package != "mfuse" and direct_ops.take(function, call):
             return
         if _hub_kernels.asks_if_exporting(function, call.file):
             call.give(False)

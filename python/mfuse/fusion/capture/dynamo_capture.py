@@ -21,6 +21,7 @@ from mfuse._runtime.context import this_thread
 from mfuse._runtime.fused_lookup import CAPTURE_FILE
 from mfuse.fusion.capture.assumptions import TraceAssumptions
 from mfuse.fusion.capture.audit import Audit
+from mfuse.fusion.capture.direct_ops import drop_replaced_nodes
 from mfuse.fusion.capture.recompiles import CaptureHistory, Loops, NotWorthCapturing
 from mfuse.fusion.checkpointing.non_reentrant import NO_GRAPHS, as_in_first_pass, graphs_of_call, hooks_put_aside
 from mfuse.fusion.delta_rule.recognition import DeltaRules
@@ -348,6 +349,7 @@ class CaptureAttempt:
 
     def compile(self, graph: fx.GraphModule) -> Callable[..., Any]:
         vars(graph.graph).pop("create_node", None)
+        drop_replaced_nodes(graph)
         if self._is_whole:
             self._check_passes(graph.graph)
         self.check(self._check_reentrant_checkpoints, graph.graph)

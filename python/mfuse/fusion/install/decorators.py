@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mfuse import _torch
+from mfuse.integrations import _traceable
 
 Function = Callable[..., Any]
 
@@ -24,13 +25,13 @@ def _holds(cell: types.CellType, function: Function) -> bool:
 def _inner(function: Any) -> Function | None:
     """What a decorator made with `functools.wraps` calls.
 
-    PyTorch's compiler has to see its own. That of Transformers' experts calls another function in the forward's place.
+    PyTorch's compiler has to see its own.
     """
     inner = getattr(function, "__wrapped__", None)
     if not isinstance(function, types.FunctionType) or not isinstance(inner, types.FunctionType):
         return None
     home = function.__globals__.get("__name__", "")
-    is_captured = home.partition(".")[0] == "torch" or home == "transformers.integrations.moe"
+    is_captured = home.partition(".")[0] == "torch" or home in _traceable.REDIRECTING_DECORATORS
     return inner if not is_captured and any(_holds(cell, inner) for cell in function.__closure__ or ()) else None
 
 
