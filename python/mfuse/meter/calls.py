@@ -87,8 +87,10 @@ class Watcher:
     def __call__(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if self._clock is None:
             return
-        if not torch.compiler.is_compiling():
-            self._note(self._clock, module, args, kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            # In these two, a size is no number.
+            if not (torch.compiler.is_exporting() or torch.jit.is_tracing()):  # type: ignore[attr-defined,no-untyped-call]
+                self._note(self._clock, module, args, kwargs)
         elif torch.is_grad_enabled():
             # Inside a compiled function, a plain assignment needs neither a graph break nor a new graph each time.
             self._compiled_call = args, kwargs, _autocast_dtype()

@@ -121,6 +121,24 @@ def test_a_converted_model_has_only_its_own_hooks(convert):
     assert not model._forward_pre_hooks and not vars(model._forward_pre_hooks)
 
 
+@pytest.mark.parametrize("convert", ["trace", "export", "strict export"])
+def test_tracing_the_model_is_no_training_call(convert):
+    if convert == "trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
+    model, x = nn.Linear(WIDTH, WIDTH), torch.ones(2, LENGTH, WIDTH)
+    meter = mfuse.Meter(model, peak_tflops=1)
+
+    if convert == "trace":
+        traced = torch.jit.trace(model, x)
+    else:
+        lengths = ({1: torch.export.Dim.DYNAMIC},)
+        traced = torch.export.export(model, (x,), dynamic_shapes=lengths, strict="strict" in convert).module()
+
+    assert torch.equal(traced(x), model(x))
+    meter.step(2 * LENGTH)
+    assert meter.flops_per_token == 4 * WIDTH**2
+
+
 @pytest.mark.gpu
 def test_the_dtype_follows_an_autocast_for_the_gpu_inside_the_forward():
     weight = nn.Parameter(torch.ones(8 * WIDTH, WIDTH, device="cuda"))

@@ -304,3 +304,22 @@ def test_a_selective_checkpoint_may_overwrite_the_stream(kernel_device):
     models, x = twins(Selective(Branch), kernel_device), hidden_states(kernel_device)
 
     assert_near(*(gradients(model, x) for model in models))
+
+
+class OneHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.query, self.key, self.value = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        h = self.norm(x)
+        return x + (self.query(h) @ self.key(h).mT / 8).softmax(-1) @ self.value(h)
+
+
+@pytest.mark.parametrize("shape", [(0, 6, WIDTH), (2, 0, WIDTH)])
+def test_an_empty_batch_gives_gradients_of_zero(shape, device):
+    models = twins(Stack(OneHead), device)
+    assert_near(*(gradients(model, hidden_states(device)) for model in models))
+
+    torch.testing.assert_close(*(gradients(model, torch.ones(shape, device=device)) for model in models))

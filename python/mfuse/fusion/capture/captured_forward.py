@@ -6,6 +6,7 @@ has a graph break                                 runs in pieces      are part o
 has a submodule with a hook                       is watched          are fused one by one
 has a long loop, or keeps needing new graphs      runs as written     are fused one by one
 generates, or is called under a dispatch mode     runs as written     run as written
+is given an empty batch                           runs as written     run as written
 
 Whether gradients are on decides none of this, so one seed gives a pass without them the masks of a pass with them.
 """
@@ -147,6 +148,8 @@ class CapturedForward:
             self._scope.note_break(_NO_DYNAMO)
             return call.run()
         given = call.arguments
+        if given and type(given[0]) is Tensor and not given[0].numel():  # some of SDPA's kernels crash on it
+            return call.run()
         if any(isinstance(item, LazyTensor) for item in given):
             if next(call.module.parameters(), None) is None:  # probably the loss
                 return watcher.watch(call, self._fused.vocab_sizes)

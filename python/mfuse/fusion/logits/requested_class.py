@@ -21,7 +21,7 @@ def _instructions_of_call(caller: FrameType) -> list[dis.Instruction]:
     if (call := getattr(earlier[-1], "positions", None)) is None:
         line_start = max(offset for offset, _ in dis.findlinestarts(caller.f_code) if offset <= caller.f_lasti)
         return [each for each in earlier if each.offset >= line_start]
-    starts: list[Any] = [each.positions for each in earlier]  # type: ignore[attr-defined]
+    starts: list[Any] = [each.positions for each in earlier]
     first = call.lineno, call.col_offset or 0
     return [each for each, at in zip(earlier, starts, strict=True) if (at.lineno or 0, at.col_offset or 0) >= first]
 

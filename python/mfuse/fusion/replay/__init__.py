@@ -28,9 +28,10 @@ Three things make a replay behave as the ops would:
 - A second derivative or a batched gradient runs the trial's autograd graph on the replay's buffers (trial_graph.py).
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -88,7 +89,8 @@ def _ambient_settings() -> tuple[Any, ...]:
     )
 
 
-class _NotReplayed(NamedTuple):
+@dataclasses.dataclass
+class _NotReplayed:
     graph: Callable[..., Any]
     overwrite_guard: OverwriteGuard
     reason: str | None
