@@ -8,6 +8,7 @@
 #include <string_view>
 #include <thread>
 
+#include "mfuse/heads.h"
 #include "mfuse/kernels.h"
 
 namespace {
@@ -56,6 +57,11 @@ TEST(KernelArguments, EveryFunctionRefusesANullOrUnsizedStruct) {
   expect_struct_checked(mfuse_rope);
   expect_struct_checked(mfuse_normed_rope_forward);
   expect_struct_checked(mfuse_normed_rope_backward);
+  expect_struct_checked(mfuse_partial_rope);
+  expect_struct_checked(mfuse_qk_norm_forward);
+  expect_struct_checked(mfuse_qk_norm_backward);
+  expect_struct_checked(mfuse_join_heads_forward);
+  expect_struct_checked(mfuse_join_heads_backward);
   expect_struct_checked(mfuse_cross_entropy);
   expect_struct_checked(mfuse_rescale);
   expect_struct_checked(mfuse_gradient_norm);
@@ -166,6 +172,32 @@ TEST(KernelArguments, Rope) {
   args.x = args.cos = args.sin = matrix();
   args.out = matrix(MFUSE_FLOAT16);
   EXPECT_TRUE(refused(mfuse_rope(&args, nullptr), "x and out must have one type"));
+}
+
+TEST(KernelArguments, PartialRope) {
+  auto args = sized<mfuse_partial_rope_args>();
+  args.rotary_width = args.table_width = kWidth - 2;
+  for (const std::int64_t start : {-1, 3}) {
+    args.rotary_start = start;
+    EXPECT_TRUE(refused(mfuse_partial_rope(&args, nullptr), "rotary_start"));
+  }
+  args.rotary_start = 2;
+  args.regroups = args.interleaved = 1;
+  EXPECT_TRUE(refused(mfuse_partial_rope(&args, nullptr), "regroups excludes interleaved"));
+  args.interleaved = 0;
+  args.x = args.cos = args.sin = args.out = matrix();
+  EXPECT_TRUE(refused(mfuse_partial_rope(&args, nullptr), "cannot be regrouped in place"));
+}
+
+TEST(KernelArguments, JoinHeads) {
+  auto args = sized<mfuse_join_heads_args>();
+  for (const std::int64_t width : {std::int64_t{0}, kWidth}) {
+    args.shared_width = width;
+    EXPECT_TRUE(refused(mfuse_join_heads_forward(&args, nullptr), "shared_width"));
+  }
+  args.own = args.shared = args.joined = matrix();
+  args.shared_width = 2;
+  EXPECT_TRUE(refused(mfuse_join_heads_backward(&args, nullptr), "16-byte aligned"));
 }
 
 TEST(KernelArguments, CrossEntropy) {

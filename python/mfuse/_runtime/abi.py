@@ -31,6 +31,8 @@ MOST_EXPERTS = 8191
 MOST_EXPERT_ROWS = 2147482624
 EXPERTS_WORKSPACE = 16
 EXPERTS_PARTIAL_COLUMNS = 256
+WIDEST_NORMED_HEAD = 512
+WIDEST_REGROUPING_IN_PLACE = 512
 CUBLASLT_ALIGNMENT = 16
 CUBLASLT_WORKSPACE_BYTES = 33554432
 
@@ -246,6 +248,30 @@ class ClearPaddingArgs(Structure):
     _fields_ = (("size", c_int64), ("shape", c_int64 * 4), ("rows", Tensor), ("ends", c_void_p), ("experts", c_int64))
 
 
+class PartialRopeArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("cos", Tensor), ("sin", Tensor), ("out", Tensor),
+        ("rotary_start", c_int64), ("rotary_width", c_int64), ("table_width", c_int64), ("interleaved", c_int64),
+        ("regroups", c_int64), ("clockwise", c_int64), ("transpose", c_int64),
+    )
+
+
+class QkNormArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("cos", Tensor), ("sin", Tensor),
+        ("out", Tensor), ("out_grad", Tensor), ("x_grad", Tensor), ("weight_grad", Tensor), ("workspace", c_void_p),
+        ("eps", c_double), ("weight_offset", c_double), ("rotary_width", c_int64), ("table_width", c_int64),
+        ("interleaved", c_int64), ("clockwise", c_int64), ("rotates_first", c_int64),
+    )
+
+
+class JoinHeadsArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("own", Tensor), ("shared", Tensor), ("joined", Tensor),
+        ("shared_width", c_int64), ("shared_first", c_int64),
+    )
+
+
 class MlpForwardArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("bias", Tensor),
@@ -340,6 +366,11 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mfuse_experts_hidden_grad": (c_int, c_void_p, c_void_p),
     "mfuse_experts_weight_grad": (c_int, c_void_p, c_void_p),
     "mfuse_clear_padding": (c_int, c_void_p, c_void_p),
+    "mfuse_partial_rope": (c_int, c_void_p, c_void_p),
+    "mfuse_qk_norm_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_qk_norm_backward": (c_int, c_void_p, c_void_p),
+    "mfuse_join_heads_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_join_heads_backward": (c_int, c_void_p, c_void_p),
     "mfuse_meter_open": (c_void_p, c_char_p),
     "mfuse_meter_publish": (c_int, c_void_p, c_double, c_double, c_double),
     "mfuse_meter_close": (None, c_void_p),

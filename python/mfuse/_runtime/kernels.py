@@ -581,6 +581,99 @@ class ClearPadding(Kernel):
             self.launch(like, words, encode, moved_bytes, flops)
 
 
+class PartialRope(Kernel):
+    name, layout = "partial_rope", Layout(abi.PartialRopeArgs)
+    reads = ("x", "cos", "sin")
+    writes = ("out",)
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, cos: Tensor | None, sin: Tensor | None, out: Tensor | None,
+        rotary_start: int, rotary_width: int, table_width: int, interleaved: int, regroups: int, clockwise: int,
+        transpose: int, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(cos),
+                *encode.tensor(sin), *encode.tensor(out), rotary_start, rotary_width, table_width, interleaved,
+                regroups, clockwise, transpose,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class QkNormForward(Kernel):
+    name, layout = "qk_norm_forward", Layout(abi.QkNormArgs)
+    reads = ("x", "weight", "cos", "sin")
+    writes = ("out",)
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, weight: Tensor | None, cos: Tensor | None, sin: Tensor | None,
+        out: Tensor | None, eps: float, weight_offset: float, rotary_width: int, table_width: int, interleaved: int,
+        clockwise: int, rotates_first: int, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(weight),
+                *encode.tensor(cos), *encode.tensor(sin), *encode.tensor(out), *ABSENT, *ABSENT, *ABSENT, 0, eps,
+                weight_offset, rotary_width, table_width, interleaved, clockwise, rotates_first,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class QkNormBackward(Kernel):
+    name, layout = "qk_norm_backward", Layout(abi.QkNormArgs)
+    reads = ("x", "weight", "cos", "sin", "out_grad")
+    writes = ("x_grad", "weight_grad", "workspace")
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, weight: Tensor | None, cos: Tensor | None, sin: Tensor | None,
+        out_grad: Tensor | None, x_grad: Tensor | None, weight_grad: Tensor | None, workspace: Pointer, eps: float,
+        weight_offset: float, rotary_width: int, table_width: int, interleaved: int, clockwise: int, rotates_first: int,
+        moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(weight),
+                *encode.tensor(cos), *encode.tensor(sin), *ABSENT, *encode.tensor(out_grad), *encode.tensor(x_grad),
+                *encode.tensor(weight_grad), encode.pointer(workspace), eps, weight_offset, rotary_width, table_width,
+                interleaved, clockwise, rotates_first,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class JoinHeadsForward(Kernel):
+    name, layout = "join_heads_forward", Layout(abi.JoinHeadsArgs)
+    reads = ("own", "shared")
+    writes = ("joined",)
+
+    def __call__(
+        self, like: Tensor, *, own: Tensor | None, shared: Tensor | None, joined: Tensor | None, shared_width: int,
+        shared_first: int, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(own), *encode.tensor(shared),
+                *encode.tensor(joined), shared_width, shared_first,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class JoinHeadsBackward(Kernel):
+    name, layout = "join_heads_backward", Layout(abi.JoinHeadsArgs)
+    reads = ("joined",)
+    writes = ("own", "shared")
+
+    def __call__(
+        self, like: Tensor, *, own: Tensor | None, shared: Tensor | None, joined: Tensor | None, shared_width: int,
+        shared_first: int, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(own), *encode.tensor(shared),
+                *encode.tensor(joined), shared_width, shared_first,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
 class MlpForward(Kernel):
     name, layout = "mlp_forward", Layout(abi.MlpForwardArgs)
     reads = ("x", "weight", "bias", "up_weight", "up_bias")

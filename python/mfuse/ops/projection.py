@@ -81,13 +81,27 @@ def _stacked(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     return stacked
 
 
+def _outputs_by_weight(widths: Sequence[int], heights: Sequence[int]) -> list[slice] | None:
+    """None if an output spans two weights."""
+    ends = list(itertools.accumulate(widths))
+    edges = list(itertools.accumulate(heights))
+    if not all(edge in ends for edge in edges):
+        return None
+    stops = [len(ends) - ends[::-1].index(edge) for edge in edges]
+    return [slice(start, stop) for start, stop in zip([0, *stops[:-1]], stops, strict=True)]
+
+
 def reference(
     x: Tensor, dtype: torch.dtype, widths: Sequence[int], count: int, *parameters: Tensor
 ) -> tuple[Tensor, ...]:
     weights, biases = parameters[:count], parameters[count:]
-    if [weight.shape[0] for weight in weights] == list(widths):  # so that an unused weight gets no gradient
-        x, cast = x.to(dtype), [each.to(dtype) for each in parameters]
-        return tuple(F.linear(x, cast[index], cast[count + index] if biases else None) for index in range(count))
+    if groups := _outputs_by_weight(widths, [weight.shape[0] for weight in weights]):
+        # A GEMM each, so that an unused weight gets no gradient.
+        x, cast, outs = x.to(dtype), [each.to(dtype) for each in parameters], []
+        for index, group in enumerate(groups):
+            out = F.linear(x, cast[index], cast[count + index] if biases else None)
+            outs += [out] if len(widths[group]) == 1 else out.split_with_sizes(widths[group], -1)
+        return tuple(outs)
     weight, bias = (torch.cat(parts).to(dtype) if parts else None for parts in (weights, biases))
     assert weight is not None
     out = F.linear(x.to(dtype), weight, bias)
@@ -126,10 +140,19 @@ def _with_zeros(ctx: Any, out_grads: Sequence[Any]) -> list[Tensor]:
     ]
 
 
+def _unused_weights(ctx: Any, out_grads: Sequence[Any]) -> list[bool]:
+    groups = _outputs_by_weight(ctx.widths, ctx.heights)
+    return (
+        [all(grad is None for grad in out_grads[group]) for group in groups] if groups else [False] * len(ctx.heights)
+    )
+
+
 def _backward_in_pytorch(ctx: Any, *out_grads: Tensor | None) -> tuple[Tensor | None, ...]:
     rows, *weights = ctx.saved_tensors
     if list(ctx.widths) != ctx.heights:
-        out_grads = torch.cat(_with_zeros(ctx, out_grads), -1).split_with_sizes(ctx.heights, -1)
+        by_weight = torch.cat(_with_zeros(ctx, out_grads), -1).split_with_sizes(ctx.heights, -1)
+        pairs = zip(by_weight, _unused_weights(ctx, out_grads), strict=True)
+        out_grads = tuple(None if is_unused else grad for grad, is_unused in pairs)
     grads = [None if grad is None else grad.reshape(-1, grad.shape[-1]) for grad in out_grads]
     x_grad, weight_grads = linear_gradients(ctx, grads, rows, weights)
     return skip_unused_hooks(ctx, only_wanted(ctx, x_grad, None, None, None, *weight_grads, *grads[: ctx.bias_count]))
@@ -165,7 +188,7 @@ class _Projection(torch.autograd.Function):
     @with_pytorch_backward(_backward_in_pytorch)
     def backward(ctx: Any, *out_grads: Tensor) -> tuple[Tensor | None, ...]:
         if len(out_grads) > 1 and any(grad is None for grad in out_grads):
-            if list(ctx.widths) == ctx.heights:
+            if any(_unused_weights(ctx, out_grads)):
                 ctx.joint.drop()
                 with _torch.modes.without_autocast():
                     return _backward_in_pytorch(ctx, *out_grads)

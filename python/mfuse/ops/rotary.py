@@ -1,51 +1,78 @@
 """Rotary position embedding."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mfuse._runtime import backend, kernels
+from mfuse import _torch
+from mfuse._runtime import abi, backend, kernels
 from mfuse._runtime.annotation import Label
 from mfuse._runtime.backend import Choice
+from mfuse._runtime.context import this_thread
 from mfuse._runtime.launch import launcher
 from mfuse.ops import _checks
 from mfuse.ops._autograd import fast_apply, gradients_by_rerun, keep_none_grads, with_pytorch_backward
 from mfuse.ops._fallback import lacks_kernels
-from mfuse.ops._joint_gradient import claim, grad_slot_of
+from mfuse.ops._joint_gradient import claim, grad_slot_of, is_in_slot
 from mfuse.ops._layout import strided_rows, working_dtype
 
-_ROPE = kernels.Rope(Label("rope", "rope"))
+_LABEL = Label("rope", "rope")
+_ROPE, _PARTIAL_ROPE = kernels.Rope(_LABEL), kernels.PartialRope(_LABEL)
 
 
-def reference(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool) -> Tensor:
-    def pairs(columns: Tensor) -> tuple[Tensor, Tensor]:
+class Pairs(NamedTuple):
+    """Which columns are rotated, and how."""
+
+    width: int
+    interleaved: bool = False
+    clockwise: bool = False
+    start: int = 0
+    regroups: bool = False  # they are neighbours in the input, and half-split in the output and in the tables
+
+
+def _among_the_rest(rotated: Tensor, x: Tensor, pairs: Pairs) -> Tensor:
+    if pairs.width == x.shape[-1]:
+        return rotated
+    return torch.cat((x[..., : pairs.start], rotated, x[..., pairs.start + pairs.width :]), -1)
+
+
+def reference(x: Tensor, cos: Tensor, sin: Tensor, pairs: Pairs) -> Tensor:
+    width, interleaved, clockwise, start, regroups = pairs
+
+    def members(columns: Tensor, are_neighbours: bool = interleaved) -> tuple[Tensor, Tensor]:
         if columns.shape[-1] != width:
             return columns, columns
-        return (
-            (columns[..., 0::2], columns[..., 1::2])
-            if interleaved
-            else (columns[..., : width // 2], columns[..., width // 2 :])
-        )
+        if are_neighbours:
+            return columns[..., 0::2], columns[..., 1::2]
+        return columns[..., : width // 2], columns[..., width // 2 :]
 
-    first, second = pairs(x[..., :width].to(working_dtype(x.dtype)))
-    (first_cos, second_cos), (first_sin, second_sin) = pairs(cos), pairs(-sin if clockwise else sin)
+    first, second = members(x[..., start : start + width].to(working_dtype(x.dtype)), interleaved or regroups)
+    (first_cos, second_cos), (first_sin, second_sin) = members(cos), members(-sin if clockwise else sin)
     rotated = (first * first_cos - second * first_sin, second * second_cos + first * second_sin)
     joined = torch.stack(rotated, -1).flatten(-2) if interleaved else torch.cat(rotated, -1)
-    return torch.cat((joined.to(x.dtype), x[..., width:]), -1)
+    return _among_the_rest(joined.to(x.dtype), x, pairs)
 
 
-def in_pytorch(x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool) -> Tensor:
+def in_pytorch(x: Tensor, cos: Tensor, sin: Tensor, pairs: Pairs) -> Tensor:
+    width, interleaved, clockwise, start, regroups = pairs
+
     def joined(first: Tensor, second: Tensor) -> Tensor:
         return torch.stack((first, second), -1).flatten(-2) if interleaved else torch.cat((first, second), -1)
 
     if cos.shape[-1] != width:
         cos, sin = joined(cos, cos), joined(sin, sin)
-    turned, rest = (x, None) if width == x.shape[-1] else x.split_with_sizes([width, x.shape[-1] - width], -1)
-    first, second = turned.unflatten(-1, (width // 2, 2)).unbind(-1) if interleaved else turned.chunk(2, -1)
+    is_whole = width == x.shape[-1]
+    before, turned, after = (
+        (x, x, x) if is_whole else x.split_with_sizes([start, width, x.shape[-1] - start - width], -1)
+    )
+    are_neighbours = interleaved or regroups
+    first, second = turned.unflatten(-1, (width // 2, 2)).unbind(-1) if are_neighbours else turned.chunk(2, -1)
     partners = joined(second, -first) if clockwise else joined(-second, first)
-    out = (turned * cos + partners * sin).to(x.dtype)
-    return out if rest is None else torch.cat((out, rest), -1)
+    out = ((joined(first, second) if regroups else turned) * cos + partners * sin).to(x.dtype)
+    return out if is_whole else torch.cat((before, out, after), -1)
 
 
 def _by_position(table: Tensor, rows: Tensor) -> Tensor:
@@ -55,7 +82,10 @@ def _by_position(table: Tensor, rows: Tensor) -> Tensor:
     return table.as_strided((*rows.shape[:3], table.shape[-1]), (batch, position, head, 1))
 
 
-@launcher("(Tensor x, Tensor cos, Tensor sin, int width, bool interleaved, bool clockwise, bool transpose) -> Tensor")
+@launcher(
+    "(Tensor x, Tensor cos, Tensor sin, int width, bool interleaved, bool clockwise, int start, bool regroups,"
+    " bool transpose) -> Tensor"
+)
 def _rope(
     x: Tensor,
     cos: Tensor,
@@ -63,6 +93,8 @@ def _rope(
     width: int,
     interleaved: bool,
     clockwise: bool,
+    start: int,
+    regroups: bool,
     transpose: bool,
     *,
     into: Tensor | None = None,
@@ -80,7 +112,10 @@ def _rope(
     else:
         rows, out_rows = strided_rows(x), strided_rows(out)
         cos, sin = (strided_rows(table.expand(*x.shape[:-1], -1)) for table in (cos, sin))
-    _ROPE(
+    kernel: Callable[..., None] = _ROPE
+    if start or regroups or out is x:
+        kernel = functools.partial(_PARTIAL_ROPE, rotary_start=start, regroups=regroups)
+    kernel(
         rows,
         x=rows,
         cos=cos,
@@ -97,44 +132,52 @@ def _rope(
 
 def _backward_in_pytorch(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
     x = torch.zeros(out_grad.shape, dtype=out_grad.dtype, device=out_grad.device)  # the gradient is the same for any
-    inputs = x, *ctx.saved_tensors, *ctx.layout
-    return tuple(gradients_by_rerun(lambda *given: [reference(*given)], inputs, ctx.needs_input_grad, [out_grad]))
+    inputs = x, *ctx.saved_tensors, ctx.pairs, None
+    return tuple(gradients_by_rerun(lambda *given: [reference(*given[:4])], inputs, ctx.needs_input_grad, [out_grad]))
+
+
+def _can_work_in_place(pairs: Pairs) -> bool:
+    """A dispatch mode other than a tape may have kept the GEMM's result, as selective checkpointing does."""
+    if pairs.regroups and (pairs.width.bit_count() != 1 or pairs.width > abi.WIDEST_REGROUPING_IN_PLACE):
+        return False
+    return bool(_torch.modes.dispatch_depth() == (this_thread.recorder is not None))
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, pairs: Pairs, may_overwrite: bool) -> Tensor:
         ctx.save_for_backward(cos, sin)
         keep_none_grads(ctx)
-        ctx.layout, ctx.grad_slot = (width, interleaved, clockwise), grad_slot_of(x)
-        return _rope(x, cos, sin, width, interleaved, clockwise, False)
+        ctx.pairs, ctx.grad_slot = pairs, grad_slot_of(x)
+        # The version of x stays: the other parts of its joint output share it, and are saved.
+        ctx.in_place = may_overwrite and ctx.grad_slot is not None and _can_work_in_place(pairs)
+        return _rope(x, cos, sin, *pairs, False, into=x if ctx.in_place else None)
 
     @staticmethod
     @with_pytorch_backward(_backward_in_pytorch)
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        width, interleaved, clockwise = ctx.layout
-        x_grad = _rope(out_grad, cos, sin, width, interleaved, clockwise, True, into=claim(ctx.grad_slot))
-        return x_grad, None, None, None, None, None
+        into = out_grad if ctx.in_place and is_in_slot(out_grad, ctx.grad_slot) else claim(ctx.grad_slot)
+        pairs: Pairs = ctx.pairs
+        return _rope(out_grad, cos, sin, *pairs, True, into=into), None, None, None, None
 
 
 _apply = fast_apply(_Rope)
 
 
-def rotate(
-    x: Tensor, cos: Tensor, sin: Tensor, width: int, interleaved: bool, clockwise: bool
-) -> tuple[Tensor, Choice]:
-    """`rope` from checked arguments."""
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, pairs: Pairs, may_overwrite: bool = False) -> tuple[Tensor, Choice]:
+    """`rope` from checked arguments.
+
+    With `may_overwrite`, the caller vouches that nothing else reads `x`, and that the result and its gradient stay with
+    our ops. A part of a joint projection is then rotated where it lies, and its other columns are not moved.
+    """
     choice = backend.choose(x, cos, sin)
     if choice.backend == "cuda" and torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
         choice = Choice("reference", "the kernel gives no gradient for cos and sin")
     backend.counted("rope", choice)
-    run: Any = _apply
-    if choice.backend != "cuda":
-        run = in_pytorch if lacks_kernels(x) else reference
-    return run(x, cos, sin, width, interleaved, clockwise), choice
+    if choice.backend == "cuda":
+        return _apply(x, cos, sin, pairs, may_overwrite), choice
+    return (in_pytorch if lacks_kernels(x) else reference)(x, cos, sin, pairs), choice
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, rotary_dim: int | None = None) -> Tensor:
@@ -152,4 +195,4 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False, rota
     if cos.shape[-1] not in (width, width // 2):
         raise ValueError(f"cos must have {width} or {width // 2} columns for rotary_dim={width}, not {cos.shape[-1]}")
     _checks.broadcasts("cos", cos, (*x.shape[:-1], cos.shape[-1]))
-    return rotate(x, cos, sin, width, bool(interleaved), False)[0]
+    return rotate(x, cos, sin, Pairs(width, bool(interleaved)))[0]

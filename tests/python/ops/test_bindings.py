@@ -28,7 +28,9 @@ from mfuse.ops import norm
 from mfuse.ops.attention import flash, mask_guard
 from mfuse.ops.attention.masks import KeyRanges
 from mfuse.ops.attention.sm90 import Settings
-from mfuse.ops.qk_norm_rope import qk_norm_rope
+from mfuse.ops.head_parts import join_heads
+from mfuse.ops.qk_norm_rope import Spec, qk_norm_rope
+from mfuse.ops.rotary import Pairs, rotate
 
 ROOT = Path(__file__).parents[3]
 GENERATOR = ROOT / "scripts/generate_bindings.py"
@@ -233,7 +235,9 @@ def test_kernels_write_only_where_their_marks_say(kernels, watched):
     calls = [partial(op.fused, **op.inputs(kernels, (2, 5, 16), BF16)) for op in OPS.values()]
     calls += [
         partial(attention_with_a_wrong_guess, *leaves(heads, heads, heads)),
-        partial(qk_norm_rope, *leaves(heads, (64,)), table, table, norm.Formula(norm.RMS_NORM, 1e-6)),
+        partial(qk_norm_rope, *leaves(heads, (64,)), table, table, Spec(norm.Formula(norm.RMS_NORM, 1e-6), Pairs(64))),
+        partial(rotate, *leaves(heads), table[:, :32], table[:, :32], Pairs(32, start=32)),
+        partial(join_heads, *leaves(heads, (1, 1, 8, 16)), False),
         partial(ops.feed_forward, *leaves((5, 16), (32, 16), (16, 32)), "silu", bias=leaves((32,))[0]),
         partial(ops.linear_cross_entropy, *leaves((5, 16), (37, 16)), kernels.integers(37, (5,))),
     ]
@@ -248,4 +252,5 @@ def test_kernels_write_only_where_their_marks_say(kernels, watched):
     weight.grad = torch.ones_like(weight)
     mfuse.AdamW([weight], max_grad_norm=1.0).step()
 
-    assert watched == {kind.name for kind in KERNELS} - {"cublaslt_gemm"}
+    c_only = {"normed_rope_forward", "normed_rope_backward"}  # special cases of qk_norm
+    assert watched == {kind.name for kind in KERNELS} - {"cublaslt_gemm"} - c_only

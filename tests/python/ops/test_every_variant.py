@@ -30,8 +30,10 @@ from tensor_layouts import unaligned
 
 import mfuse
 from mfuse import ops
+from mfuse.ops.head_parts import join_heads, split_heads
 from mfuse.ops.norm import RMS_NORM, Formula
-from mfuse.ops.qk_norm_rope import qk_norm_rope
+from mfuse.ops.qk_norm_rope import Spec, qk_norm_rope
+from mfuse.ops.rotary import Pairs, rotate
 
 both_alignments = pytest.mark.parametrize("layout", [lambda tensor: tensor, unaligned], ids=["aligned", "unaligned"])
 
@@ -183,14 +185,35 @@ def test_attention(hopper, dtype, width, dropout_p, softcap, mask):
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
-@pytest.mark.parametrize("width", [64, 128, 256])
-def test_normed_rope(gpu, dtype, width):
+@pytest.mark.parametrize(("width", "rotated"), [(64, 64), (96, 32), (256, 256), (512, 128)])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("rotates_first", [False, True])
+def test_normed_rope(gpu, dtype, width, rotated, interleaved, rotates_first):
     inputs = {"x": gpu.leaf((2, 5, 19, width), dtype), "weight": gpu.leaf((width,), FP32)}
-    inputs |= {name: gpu.normal((19, width), FP32) for name in ("cos", "sin")}
+    inputs |= {name: gpu.normal((19, rotated), FP32) for name in ("cos", "sin")}
+    spec = Spec(Formula(RMS_NORM, 1e-6), Pairs(rotated, interleaved), rotates_first)
 
-    run(
-        gpu, ["normed_rope_backward"], lambda **given: qk_norm_rope(**given, formula=Formula(RMS_NORM, 1e-6))[0], inputs
-    )
+    run(gpu, ["qk_norm_backward"], lambda **given: qk_norm_rope(**given, spec=spec)[0], inputs)
+
+
+@every_dtype
+@pytest.mark.parametrize("start", [32, 5], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_regrouping_rope(gpu, dtype, start, in_place):
+    def rotated(x, cos, sin):
+        (x,) = split_heads(x.clone(), [64])
+        return rotate(x, cos, sin, Pairs(32, start=start, regroups=True), in_place)[0]
+
+    inputs = {"x": gpu.leaf((2, 5, 19, 64), dtype)} | {name: gpu.normal((19, 16), FP32) for name in ("cos", "sin")}
+
+    run(gpu, ["partial_rope"], rotated, inputs)
+
+
+@every_dtype
+def test_join_heads(gpu, dtype):
+    inputs = {"own": gpu.leaf((2, 11, 19, 32), dtype), "shared": gpu.leaf((2, 1, 19, 16), dtype)}
+
+    run(gpu, ["join_heads_backward"], partial(join_heads, shared_first=False), inputs)
 
 
 @every_dtype

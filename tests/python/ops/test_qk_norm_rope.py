@@ -1,31 +1,45 @@
 """The kernel that normalises and rotates heads in one pass."""
 
+import plain_ops
 import pytest
 import torch
 from accuracy_rule import assert_accurate
 from op_target import BF16, FP16, FP32
 
+from mfuse._runtime import kernels as launchers
+from mfuse._runtime.annotation import Label
+from mfuse._runtime.launch import workspace_for
 from mfuse.ops.norm import RMS_NORM, Formula
-from mfuse.ops.qk_norm_rope import qk_norm_rope
+from mfuse.ops.qk_norm_rope import Spec, qk_norm_rope, takes
+from mfuse.ops.rotary import Pairs
 
-KERNELS = ("normed_rope_forward", "normed_rope_backward")
+KERNELS = ("qk_norm_forward", "qk_norm_backward")
 EPS = 1e-5
 
 
-def written_out(x, weight, cos, sin, offset):
-    wide = x.to(torch.promote_types(x.dtype, FP32))
-    normed = (wide * (wide.square().mean(-1, keepdim=True) + EPS).rsqrt()).to(x.dtype) * (weight + offset)
-    first, second = normed.chunk(2, -1)
-    return (normed * cos + torch.cat((-second, first), -1) * sin).to(x.dtype)
+def written_out(x, cos, sin, spec, weight=None):
+    def normed(heads):
+        wide = heads.to(torch.promote_types(x.dtype, FP32))
+        heads = (wide * (wide.square().mean(-1, keepdim=True) + EPS).rsqrt()).to(heads.dtype)
+        return heads if weight is None else heads * (weight + spec.formula.weight_offset)
+
+    def rotated(heads):
+        return plain_ops.rope(
+            heads, cos, -sin if spec.pairs.clockwise else sin, spec.pairs.interleaved, spec.pairs.width
+        )
+
+    return (normed(rotated(x)) if spec.rotates_first else rotated(normed(x))).to(x.dtype)
 
 
-def check(kernels, inputs, offset=0.0, launched=KERNELS, **options):
-    formula = Formula(RMS_NORM, EPS, weight_offset=offset)
+def check(target, inputs, offset=0.0, pairs=None, rotates_first=False, **options):
+    width = inputs["x"].shape[-1]
+    spec = Spec(Formula(RMS_NORM, EPS, weight_offset=offset), pairs or Pairs(width), rotates_first)
+    assert takes(spec, width, inputs["cos"].shape[-1])
     assert_accurate(
-        kernels,
-        launched,
-        lambda **given: qk_norm_rope(**given, formula=formula)[0],
-        lambda **given: written_out(**given, offset=offset),
+        target,
+        KERNELS,
+        lambda weight=None, **given: qk_norm_rope(**given, weight=weight, spec=spec)[0],
+        lambda **given: written_out(**given, spec=spec),
         inputs,
         **options,
     )
@@ -58,7 +72,39 @@ def test_more_tokens_than_blocks_and_a_frozen_or_misaligned_weight(kernels):
     check(kernels, few | {"weight": kernels.normal((256,), FP32)}, **broadcast)
 
 
-def test_tables_that_differ_between_heads_take_two_kernels(kernels):
-    cos, sin = kernels.normal((2, 3, 7, 64), FP32)
-    inputs = {"x": kernels.leaf((2, 3, 7, 64), BF16), "weight": kernels.leaf((64,), FP32), "cos": cos, "sin": sin}
-    check(kernels, inputs, launched=("norm_forward", "rope"))
+@pytest.mark.parametrize("rotates_first", [False, True], ids=["norm first", "rope first"])
+@pytest.mark.parametrize(
+    ("width", "pairs", "table_width", "has_weight"),
+    [
+        (128, Pairs(128, clockwise=True), 128, False),
+        (256, Pairs(64), 64, True),
+        (96, Pairs(48, clockwise=True), 24, True),
+        (80, Pairs(32, interleaved=True), 16, True),
+        (24, Pairs(24, interleaved=True, clockwise=True), 24, True),
+        (8, Pairs(8), 8, False),
+        (320, Pairs(128), 64, True),
+    ],
+    ids=str,
+)
+def test_any_head_size_and_rotation(target, width, pairs, table_width, has_weight, rotates_first):
+    positions = target.rows(7)
+    inputs = {"x": target.leaf((2, 3, positions, width), BF16, mean=0.5, std=3)}
+    inputs |= {name: target.normal((positions, table_width), FP32) for name in ("cos", "sin")}
+    inputs |= {"weight": target.leaf((width,), FP32)} if has_weight else {}
+    check(target, inputs, 1.0, pairs, rotates_first)
+
+
+def test_the_c_call_for_a_whole_half_split_head_gives_the_same(kernels):
+    x, weight, grad = kernels.leaf((1, 2, 5, 64), BF16), kernels.leaf((64,), FP32), kernels.normal((1, 2, 5, 64), BF16)
+    cos, sin = kernels.normal((2, 5, 64), FP32)
+    expected = qk_norm_rope(x, weight, cos, sin, Spec(Formula(RMS_NORM, EPS, weight_offset=1.0), Pairs(64)))[0]
+    out, x_grad, weight_grad = torch.empty_like(x), torch.empty_like(x), torch.empty_like(weight)
+    fields = {"x": x, "weight": weight, "cos": cos, "sin": sin, "eps": EPS, "weight_offset": 1.0}
+
+    launchers.NormedRopeForward(Label("rope"))(x, out=out, **fields)
+    launchers.NormedRopeBackward(Label("rope"))(
+        x, out_grad=grad, x_grad=x_grad, weight_grad=weight_grad, workspace=workspace_for(x), **fields
+    )
+
+    assert torch.equal(out, expected)
+    assert all(map(torch.equal, (x_grad, weight_grad), torch.autograd.grad(expected, (x, weight), grad)))

@@ -7,7 +7,7 @@ from accuracy_rule import assert_accurate
 from op_target import BF16, FP32, ROPE, every_dtype
 
 from mfuse import ops
-from mfuse.ops.rotary import rotate
+from mfuse.ops.rotary import Pairs, rotate
 
 BATCH, HEADS, POSITIONS, HEAD_DIM = 2, 5, 7, 64
 SHAPE = (BATCH, HEADS, POSITIONS, HEAD_DIM)
@@ -68,7 +68,7 @@ def test_widths_around_two_packs(kernels, interleaved, width):
 @both_layouts
 def test_clockwise_negates_the_sine(target, interleaved):
     def fused(x, cos, sin):
-        return rotate(x, cos, sin, HEAD_DIM, interleaved, clockwise=True)[0]
+        return rotate(x, cos, sin, Pairs(HEAD_DIM, interleaved, clockwise=True))[0]
 
     inputs = {"x": target.leaf(SHAPE, BF16), **tables(target, (POSITIONS, HEAD_DIM), BF16)}
 

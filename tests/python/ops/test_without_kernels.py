@@ -86,8 +86,10 @@ def test_rope_layouts(old, interleaved, width, columns):
     fused, pytorch = (partial(each.rope, interleaved=interleaved, rotary_dim=width) for each in (ops, plain_ops))
 
     assert_as_good_and_as_cheap(old, fused, pytorch, inputs)
-    clockwise = *(tensor.float() for tensor in inputs.values()), width, interleaved, True
+    clockwise = *(tensor.float() for tensor in inputs.values()), rotary.Pairs(width, interleaved, True)
     torch.testing.assert_close(rotary.in_pytorch(*clockwise), rotary.reference(*clockwise))
+    last = *clockwise[:3], rotary.Pairs(width, interleaved, start=48 - width, regroups=not interleaved)
+    torch.testing.assert_close(rotary.in_pytorch(*last), rotary.reference(*last))
 
 
 def test_a_feed_forward(old):

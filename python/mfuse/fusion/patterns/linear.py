@@ -11,6 +11,7 @@ from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import escapes
 from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.graph.spellings import RESHAPES
+from mfuse.fusion.patterns import head_parts, rope_in_place
 from mfuse.fusion.patterns.context import Context
 from mfuse.ops import projection
 
@@ -66,16 +67,6 @@ def project(context: Context, linears: Sequence[Node], widths: Sequence[int]) ->
     return [context.item(results, index) for index in range(len(widths))]
 
 
-def _column_parts(linear: Node) -> list[Node] | None:
-    """The pieces that the output is cut into, if they tile it and nothing else uses it."""
-    users = [part for user in linear.users for part in (user.users if op(user).name in ("split", "chunk") else [user])]
-    ranges = {part: found[1:] for part in users if (found := nodes.column_range(part)) and found[0] is linear}
-    parts = sorted(ranges, key=ranges.__getitem__)
-    edges = [0, *(ranges[part][1] for part in parts)]
-    tiles = [ranges[part][0] for part in parts] == edges[:-1] and nodes.equal(edges[-1], shape(linear)[-1])
-    return parts if tiles and len(parts) == len(users) else None
-
-
 def _split_stacked_output(context: Context, linear: Node) -> None:
     """Respells `view(batch, position, 3, heads, width)` + unbind as a cut of the columns."""
     stacked, axis = nodes.only_user(linear), nodes.rank(linear) - 1
@@ -109,27 +100,39 @@ def _split_stacked_output(context: Context, linear: Node) -> None:
         context.replace(pick, part)
 
 
+def _outputs_of(linear: Node) -> list[Node]:
+    """The pieces that it is cut into, if its GEMM can give them. Else the node itself."""
+    parts = head_parts.column_parts(linear)
+    return parts if parts and 1 < len(parts) <= projection.MAX_OUTPUTS and not any(map(escapes, parts)) else [linear]
+
+
+def _first_to_join(family: list[Node], outputs: dict[Node, list[Node]]) -> list[Node]:
+    joined: list[Node] = []
+    for linear in family:
+        fits = sum(len(outputs[each]) for each in (*joined, linear)) <= projection.MAX_OUTPUTS
+        if fits and not escapes(linear):
+            joined.append(linear)
+    return joined
+
+
 def fuse_projections(context: Context) -> None:
     families: dict[tuple[Any, ...], list[Node]] = collections.defaultdict(list)
     # A joined GEMM gives all its weights a gradient, so it must not take in one that would have had none.
     main_results = nodes.main_results(context.graph)
     for linear in filter(is_linear, context.each("linear")):
         _split_stacked_output(context, linear)
-        parts = _column_parts(linear)
-        if parts and 1 < len(parts) <= projection.MAX_OUTPUTS and not any(map(escapes, parts)):
-            for part, result in zip(parts, project(context, [linear], [int(shape(p)[-1]) for p in parts]), strict=True):
-                context.replace(part, result)
-        else:
-            families[_family(linear), main_results.get(linear, linear)].append(linear)
+        families[_family(linear), main_results.get(linear, linear)].append(linear)
 
     for family in families.values():
-        joined = [linear for linear in family if not escapes(linear)][: projection.MAX_OUTPUTS]
+        outputs = {linear: _outputs_of(linear) for linear in family}
+        joined = _first_to_join(family, outputs)
         joined = joined if len(joined) > 1 and can_join(context, joined) else []
         for linears in [joined, *([linear] for linear in family if linear not in joined)]:
-            # Alone, a GEMM gains only where autocast would round its weight's gradient and then widen it again.
-            if len(linears) > 1 or (
-                linears and nodes.dtype(op(linears[0]).weight) == torch.float32 != nodes.dtype(linears[0])
-            ):
-                widths = [int(shape(linear)[-1]) for linear in linears]
-                for linear, result in zip(linears, project(context, linears, widths), strict=True):
-                    context.replace(linear, result)
+            outs = [out for linear in linears for out in outputs[linear]]
+            # With one output, a GEMM gains only where autocast would round its weight's gradient and widen it again.
+            if len(outs) > 1 or (outs and nodes.dtype(op(outs[0]).weight) == torch.float32 != nodes.dtype(outs[0])):
+                widths = [int(shape(out)[-1]) for out in outs]
+                for out, result in zip(outs, project(context, linears, widths), strict=True):
+                    context.replace(out, result)
+    head_parts.split_heads(context)
+    rope_in_place.rotate_in_place(context)

@@ -12,7 +12,7 @@ from mfuse import _torch
 from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.editor import as_function
 from mfuse.fusion.graph.nodes import op, shape, value
-from mfuse.fusion.patterns import qk_norm
+from mfuse.fusion.patterns import head_parts, qk_norm, rope_in_place
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.rope_indexes import IndexCheck, column_index
 from mfuse.fusion.patterns.rope_terms import Table, Term, Trace
@@ -28,15 +28,14 @@ class _Rotation(NamedTuple):
     cos: list[Term]  # for each rotated column
     sin: list[Term]  # with the factors that `rope` needs, which subtracts in the first column of a pair
     regroups: bool = False  # it reads its pairs in the other layout than it writes them
+    start: int = 0  # the first rotated column
 
 
 def _read_rotation(columns: list[tuple[Term, ...] | None]) -> _Rotation | None:
     width = len(columns)
-    while width and columns[width - 1] == (Term(width - 1),):
-        width -= 1
     for interleaved in (False, True) if width and width % 2 == 0 else ():
         rotation = _Rotation(interleaved, [], [])
-        for column, terms in enumerate(columns[:width]):
+        for column, terms in enumerate(columns):
             partner = column ^ 1 if interleaved else (column + width // 2) % width
             by_column = {term.column: term for term in terms or () if term.table}
             if terms is None or len(terms) != 2 or by_column.keys() != {column, partner}:
@@ -64,6 +63,22 @@ def _read_regrouping_rotation(columns: list[tuple[Term, ...] | None]) -> _Rotati
         if rotation and rotation.interleaved == interleaved:
             return rotation._replace(regroups=True)
     return None
+
+
+def _read_columns(columns: list[tuple[Term, ...] | None]) -> _Rotation | None:
+    """A rotation of one run of columns, with the others passed through."""
+    changed = [column for column, terms in enumerate(columns) if terms != (Term(column),)]
+    start, stop = (changed[0], changed[-1] + 1) if changed else (0, 0)
+    run = [
+        terms and tuple(term._replace(column=term.column - start) for term in terms) for terms in columns[start:stop]
+    ]
+    if not run or any(not 0 <= term.column < len(run) for terms in run for term in terms or ()):
+        return None
+    rotation = _read_rotation(run) or _read_regrouping_rotation(run)
+    # The kernel regroups only into halves. The other way, PyTorch regroups whole rows for it.
+    if rotation is None or (rotation.regroups and rotation.interleaved and len(run) < len(columns)):
+        return None
+    return rotation._replace(start=start)
 
 
 def _entries(tensor: Tensor, table: Table) -> Tensor:
@@ -105,6 +120,22 @@ def _gatherer(terms: list[Term], tables: list[Table]) -> Callable[[Sequence[Tens
     return lambda entries: gather(entries) * scales(entries)
 
 
+def _describe(rotation: _Rotation, head_size: int) -> str:
+    layout = ("interleaved" if rotation.interleaved else "half-split") + ", regrouped" * rotation.regroups
+    start, width = rotation.start, len(rotation.cos)
+    if width == head_size:
+        return layout
+    if start and start + width < head_size:
+        return f"{layout}, {width} columns from {start}"
+    return f"{layout}, {'last' if start else 'first'} {width} columns"
+
+
+def _axis_of_heads(tables: list[Table]) -> int | None:
+    """For an `x` of four axes: 1 or 2, whichever the tables are constant along."""
+    leading = [(1, 1, *shape(table.node)[: -table.axes]) for table in tables]
+    return next((axis for axis in (1, 2) if all(nodes.equal(sizes[axis - 3], 1) for sizes in leading)), None)
+
+
 def _replace(context: Context, x: Node, region: list[Node], rotation: _Rotation) -> None:
     result, width, interleaved = region[-1], len(rotation.cos), rotation.interleaved
     terms = rotation.cos + rotation.sin
@@ -114,25 +145,28 @@ def _replace(context: Context, x: Node, region: list[Node], rotation: _Rotation)
         context.skip("rope", anchor, "its tables are learned, and the kernel gives them no gradient")
         return
     clockwise = rotation.sin[0].factor == -1
-    ready = _is_ready(rotation.cos, interleaved, 1) == _is_ready(rotation.sin, interleaved, -1 if clockwise else 1) != 0
+    table_width = _is_ready(rotation.cos, interleaved, 1)
+    ready = table_width == _is_ready(rotation.sin, interleaved, -1 if clockwise else 1) != 0
     positions = [tables.index(terms[0].table) for terms in (rotation.cos, rotation.sin)]  # type: ignore[arg-type]
     gatherers = [] if ready else [_gatherer(terms, tables) for terms in (rotation.cos, rotation.sin)]
     dtype = nodes.needed_dtype(result)
     # `x` may be beyond fp16's range where the result is not.
     working = nodes.dtype(x) if dtype == torch.float16 and nodes.dtype(x).itemsize > 2 else dtype
-    layout = ("interleaved" if interleaved else "half-split") + ", regrouped" * rotation.regroups
-    site = context.site(
-        "rope", layout + ("" if nodes.equal(shape(x)[-1], width) else f", first {width} columns"), anchor
-    )
+    site = context.site("rope", _describe(rotation, int(shape(x)[-1])), anchor)
+    regroups_first = rotation.regroups and interleaved
+    pairs = rotary.Pairs(width, interleaved, clockwise and ready, rotation.start, rotation.regroups and not interleaved)
 
-    def operands(x: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor, int, bool, bool]:
+    def cos_and_sin(*tensors: Tensor) -> tuple[Tensor, Tensor]:
         entries = [_entries(tensor, table) for tensor, table in zip(tensors, tables, strict=True)]
         cos, sin = [entries[x_index] for x_index in positions] if ready else [gather(entries) for gather in gatherers]
-        x = _regroup(x.to(working), interleaved) if rotation.regroups else as_dtype(x, working)
-        return x, cos, sin, width, interleaved, clockwise and ready
+        return cos, sin
 
-    def fused_rope(x: Tensor, *tensors: Tensor) -> Tensor:
-        out, choice = rotary.rotate(*operands(x, *tensors))
+    def operands(x: Tensor, *tensors: Tensor) -> tuple[Tensor, Tensor, Tensor, rotary.Pairs]:
+        x = _regroup(x.to(working), interleaved) if regroups_first else as_dtype(x, working)
+        return x, *cos_and_sin(*tensors), pairs
+
+    def fused_rope(x: Tensor, *tensors: Tensor, may_overwrite: bool = False) -> Tensor:
+        out, choice = rotary.rotate(*operands(x, *tensors), may_overwrite)
         site.ran(choice)
         return as_dtype(out, dtype)
 
@@ -152,13 +186,14 @@ def _replace(context: Context, x: Node, region: list[Node], rotation: _Rotation)
 
         function, arguments = checked_rope, (arguments, indexes, sources)
     fused = context.call(result, function, arguments, value(result).to(dtype), {x: working}, module=site.module)
-    is_plain = function is fused_rope and ready and not (interleaved or clockwise or rotation.regroups)
     if function is fused_rope and ready and not any(table.part for table in tables):
         fused.meta[nodes.PLAIN_FORM] = nodes.PlainForm(
             lambda *given: rotary.reference(*operands(*given)).to(dtype), site
         )
-    if is_plain and all(t.axes == 1 and not t.part and shape(t.node)[-1] == width == shape(x)[-1] for t in tables):
-        fused.meta[qk_norm.OFFER] = qk_norm.PlainRope(positions[0], positions[1], site)
+    if function is fused_rope and not regroups_first and nodes.rank(x) == 4 and (heads := _axis_of_heads(tables)):
+        fused.meta[qk_norm.OFFER] = qk_norm.SharedRope(pairs, cos_and_sin, table_width if ready else width, heads, site)
+    if function is fused_rope and width < shape(x)[-1] and nodes.dtype(x) == dtype:
+        fused.meta[rope_in_place.OFFER] = True
     context.replace_fused(result, fused)
 
 
@@ -167,7 +202,7 @@ def _fuse_from(context: Context, x: Node) -> None:
     for result in sorted(trace.values, reverse=True):
         if not nodes.is_float(result) or not nodes.same_shape(shape(result), shape(x)):
             continue
-        rotation = _read_rotation(trace.terms(result)) or _read_regrouping_rotation(trace.terms(result))
+        rotation = _read_columns(trace.terms(result))
         region = nodes.between(x, result, trace.values)
         if (
             rotation
@@ -187,6 +222,7 @@ def _may_pair_columns(user: Node) -> bool:
 
 
 def fuse_ropes(context: Context) -> None:
+    head_parts.join_shared_heads(context)  # first, so that a shared key is rotated into the dtype that it is joined in
     for x in context.each():
         if not nodes.is_float(x) or nodes.rank(x) < 3 or not isinstance(shape(x)[-1], int):
             continue
