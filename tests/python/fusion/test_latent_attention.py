@@ -85,7 +85,7 @@ def test_nothing_is_left_to_pytorch(family, kernel_device, monkeypatch):
 
 
 def test_the_cache_holds_the_same_keys(kernel_device):
-    eager, batch = language_model("deepseek_v3", kernel_device), make_batch(kernel_device, seq=12)
+    eager = language_model("deepseek_v3", kernel_device)
 
     def cached_step(model, batch):
         out = model(input_ids=batch.tokens, labels=batch.tokens, use_cache=True)
@@ -93,7 +93,10 @@ def test_the_cache_holds_the_same_keys(kernel_device):
         return {"loss": out.loss, "keys": layer.keys, "values": layer.values}
 
     fused = mfuse.fuse(copy.deepcopy(eager))
-    assert_steps_agree(run_step(cached_step, fused, batch), run_step(cached_step, eager, batch))
+    for length in (12, 9):  # the second is traced as a symbol
+        batch = make_batch(kernel_device, seq=length)
+        assert_steps_agree(run_step(cached_step, fused, batch), run_step(cached_step, eager, batch))
+    assert not mfuse.explain(fused).to_dict()["skipped"]
 
 
 def rotated(x, angles):

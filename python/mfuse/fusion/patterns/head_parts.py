@@ -1,5 +1,6 @@
 """Heads that are cut into runs of columns, or joined from them, as in latent attention."""
 
+import itertools
 from typing import Any
 
 from torch import Tensor
@@ -35,8 +36,9 @@ def _assigned_columns(node: Node) -> range | None:
     if call.name != "assign" or not isinstance(call.index, tuple) or set(node.all_input_nodes) != {call.x, call.value}:
         return None
     *leading, last = call.index
-    is_last_axis = leading in ([Ellipsis], [slice(None)] * 3) and isinstance(last, slice)
-    return range(shape(node)[-1])[last] if is_last_axis and last.step in (None, 1) else None
+    if leading not in ([Ellipsis], [slice(None)] * 3) or not isinstance(last, slice) or last.step not in (None, 1):
+        return None
+    return range(*last.indices(shape(node)[-1]))
 
 
 def _two_parts(node: Node) -> list[Node] | None:
@@ -45,13 +47,11 @@ def _two_parts(node: Node) -> list[Node] | None:
     if call.name == "cat":
         is_pair = isinstance(call.parts, list | tuple) and len(call.parts) == 2
         return list(call.parts) if is_pair and nodes.is_last_axis(call.dim, node) else None
-    runs = [_assigned_columns(each) for each in (call.x, node)]
-    if not runs[0] or not runs[1] or len(call.x.users) > 1 or op(op(call.x).x).name not in _BLANKS:
+    earlier, later = _assigned_columns(call.x), _assigned_columns(node)
+    if not earlier or not later or len(call.x.users) > 1 or op(op(call.x).x).name not in _BLANKS:
         return None
-    order = 1 if runs[0].start < runs[1].start else -1
-    (left, right), parts = runs[::order], [op(call.x).value, call.value][::order]
-    assert left
-    assert right
+    order = 1 if earlier.start < later.start else -1
+    (left, right), parts = [earlier, later][::order], [op(call.x).value, call.value][::order]
     fits = all(_are_heads(part) and shape(part)[-1] == len(run) for part, run in zip(parts, (left, right), strict=True))
     return parts if fits and (left.start, left.stop, right.stop) == (0, right.start, shape(node)[-1]) else None
 
@@ -86,8 +86,9 @@ def join_shared_heads(context: Context) -> None:
     """Each head's own columns beside columns that all heads share."""
     for joined in filter(_are_heads, context.each("cat", "assign")):
         parts = _two_parts(joined)
-        for side, axis in ((1, 1), (1, 2), (0, 1), (0, 2)) if parts and all(map(_are_heads, parts)) else ():
-            assert parts is not None
+        if parts is None or not all(map(_are_heads, parts)):
+            continue
+        for side, axis in itertools.product((1, 0), (1, 2)):
             shared = _one_head(parts[side], joined, axis)
             if shared is not None and _join(context, joined, parts[1 - side], shared, axis, side == 0):
                 break
