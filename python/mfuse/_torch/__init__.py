@@ -9,6 +9,7 @@ Imports in here are relative, as `mfuse run` loads this package by its path.
 
 from . import (
     aten,
+    attention_calls,
     autograd,
     blas,
     checkpoint,
@@ -33,6 +34,7 @@ from . import (
 
 __all__ = [
     "aten",
+    "attention_calls",
     "autograd",
     "blas",
     "checkpoint",

@@ -28,6 +28,7 @@ from mfuse.fusion.patterns.context import Context, Surroundings
 from mfuse.fusion.patterns.delta_rule import fuse_delta_rules
 from mfuse.fusion.patterns.experts import fuse_experts
 from mfuse.fusion.patterns.feed_forward import fuse_feed_forwards
+from mfuse.fusion.patterns.library_attention import fuse_library_attention, note_flex_subgraphs
 from mfuse.fusion.patterns.linear import fuse_projections
 from mfuse.fusion.patterns.lm_head import fuse_lm_heads
 from mfuse.fusion.patterns.lora import fuse_lora
@@ -47,6 +48,7 @@ from mfuse.fusion.replay.trials import computes_on_cpu, dry_run
 PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
     ("loss", fuse_lm_heads),
     ("linear-attention", fuse_delta_rules),
+    ("attention", fuse_library_attention),
     ("attention", refine_sdpa_calls),
     ("attention", fuse_attention),
     ("softmax", fuse_softmaxes),
@@ -157,6 +159,7 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
     graph = copy_graph(module.graph)
     respell_custom_activations(module, graph)
     note_function_bodies(module, graph)
+    note_flex_subgraphs(module, graph)
     restore_grouped_mm(graph)
     restore_checkpoints(module, graph, lambda body: rewrite(body, _inside_checkpoint(body, surroundings)))
     context, priced = _apply_patterns(module, graph, surroundings)

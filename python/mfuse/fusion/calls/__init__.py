@@ -9,6 +9,10 @@ attention_call.py      stands for attention that the model has written out
 masked_attention.py    runs flash attention under a mask
 mask_shapes.py         classifies a mask by its values: causal, window, spans, boolean or bias
 mask_backoff.py        assumes less of a mask that has changed unnoticed
+flex_call.py           stands for a call of FlexAttention
+key_intervals.py       the keys that each query sees under a condition of a mask_mod
+block_masks.py         reads a BlockMask as causal, a window or spans
+block_mask_readings.py shares that among layers, and finds out when it no longer holds
 probabilities.py       attention probabilities that a block returns, computed only if they are read
 kv_cache_gradients.py  gradients of cached keys and values, computed only if they are asked for
 """

@@ -192,8 +192,9 @@ class Scope:
 class Notes(Scope):
     """Takes a scope's place during a trial run, to be passed on to each module that replays it."""
 
-    def __init__(self) -> None:
+    def __init__(self, stands_for: Scope | None = None) -> None:
         super().__init__(FusionLog(strict=False), "")
+        self.stands_for = stands_for
         self.taken: list[tuple[Site, backend.Choice | str]] = []
 
     def note(self, site: Site, outcome: backend.Choice | str) -> None:

@@ -73,6 +73,21 @@ def _shared_memory(graph: fx.Graph) -> set[int]:
     return set(map(_memory_of, dense)) - set(map(_memory_of, saved))
 
 
+def _region(
+    root: fx.GraphModule, members: Sequence[Node], outs: Sequence[Node], sites: list[Site], shared: Collection[int] = ()
+) -> tuple[Region, list[Node]]:
+    """Also gives its inputs."""
+    inside = set(members)
+    inputs = list(dict.fromkeys(source for node in members for source in node.all_input_nodes if source not in inside))
+    plain, uncompiled = (_as_module(root, inputs, members, outs, is_plain=each) for each in (True, False))
+    is_attention = any(inductor.is_flex_attention(node.target) for node in members)
+    exposed = [index for index, node in enumerate(inputs) if nodes.is_tensor(node) and _memory_of(node) in shared]
+    ops = [nodes.name_of(node) for node in members]
+    outline = Outline(list(map(value, inputs)), list(map(value, outs)), exposed, ops, sites, is_attention)
+    fallback = compiled_as_a_whole(uncompiled) if is_attention else uncompiled.forward
+    return Region(plain.forward, fallback, outline), inputs
+
+
 def _replace(
     context: Context,
     root: fx.GraphModule,
@@ -82,20 +97,13 @@ def _replace(
     sites: list[Site],
     shared: Collection[int] = (),
 ) -> None:
-    inside = set(members)
-    inputs = list(dict.fromkeys(source for node in members for source in node.all_input_nodes if source not in inside))
-    plain, uncompiled = (_as_module(root, inputs, members, outs, is_plain=each) for each in (True, False))
+    (region, inputs), inside = _region(root, members, outs, sites, shared), set(members)
     sites[0].cost = op_costs.take_costs(members)
-    is_attention = inductor.is_flex_attention(last.target)
-    exposed = [index for index, node in enumerate(inputs) if nodes.is_tensor(node) and _memory_of(node) in shared]
-    ops = [nodes.name_of(node) for node in members]
-    outline = Outline(list(map(value, inputs)), list(map(value, outs)), exposed, ops, sites, is_attention)
-    region = Region(plain.forward, compiled_as_a_whole(uncompiled) if is_attention else uncompiled.forward, outline)
 
     def compiled_region(*inputs: Any) -> Sequence[Tensor]:
         return region(*inputs)
 
-    results = context.call(last, compiled_region, inputs, tuple(outline.outs), module=sites[0].module)
+    results = context.call(last, compiled_region, inputs, tuple(map(value, outs)), module=sites[0].module)
     if nodes.FROZEN in last.meta:  # FlexAttention, which has not moved
         results.meta[nodes.FROZEN] = last.meta[nodes.FROZEN]
     for index, out in enumerate(outs):
@@ -122,18 +130,33 @@ def _sites(context: Context, group: Group) -> list[Site]:
     return [context.site("compiled", detail, *own), *kernels]
 
 
+def _flex_members(context: Context, call: Node, results: int) -> tuple[list[Node], list[Node]]:
+    """The nodes of a region for the call, and among them new ones for at least so many of its results."""
+    subgraphs = [source for source in call.all_input_nodes if source.op == "get_attr"]
+    # The backward pass needs the second result, each row's log-sum. Inductor has the others only on demand.
+    outs = [context.item(call, index) for index in range(max(results, 1 + value(call)[0].requires_grad))]
+    return sorted([*subgraphs, call, *outs]), outs
+
+
+def flex_attention_region(
+    context: Context, root: fx.GraphModule, call: Node, results: int
+) -> tuple[Region, list[Node]]:
+    """For a fused op to fall back on, with its inputs. It is compiled only if it runs. The graph stays as it is."""
+    members, outs = _flex_members(context, call, results)
+    found = _region(root, members, outs, [context.site("compiled", "flex_attention", call)])
+    for out in outs:
+        context.graph.erase_node(out)
+    return found
+
+
 def _keep_flex_attention(context: Context, root: fx.GraphModule) -> None:
     for node in context.each():
         if inductor.is_flex_attention(node.target) and not _torch.tensors.is_transformed(value(node)[0]):
-            subgraphs = [source for source in node.all_input_nodes if source.op == "get_attr"]
             taken: list[Any] = list(node.users)
-            # The backward pass needs the second result, each row's log-sum. Inductor has the others only on demand.
-            count = max([1 + value(node)[0].requires_grad, *(item.args[1] + 1 for item in taken)])
-            outs = [context.item(node, index) for index in range(count)]
+            members, outs = _flex_members(context, node, max([1, *(item.args[1] + 1 for item in taken)]))
             for item in taken:
                 context.replace(item, outs[item.args[1]])
-            sites = [context.site("compiled", "flex_attention", node)]
-            _replace(context, root, sorted([*subgraphs, node, *outs]), outs, node, sites)
+            _replace(context, root, members, outs, node, [context.site("compiled", "flex_attention", node)])
 
 
 def as_captured(module: fx.GraphModule) -> Callable[..., Any]:

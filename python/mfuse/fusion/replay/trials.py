@@ -63,7 +63,8 @@ def _generators_restored(device: torch.device, uses_cpu: bool) -> Iterator[None]
 @contextlib.contextmanager
 def trial(device: torch.device, *, uses_cpu: bool) -> Iterator[Notes]:
     """For a run on stand-ins. Its backward pass stays on this thread."""
-    scope, this_thread.scope = this_thread.scope, Notes()
+    scope = this_thread.scope
+    notes = this_thread.scope = Notes(scope)
     try:
         with (
             hooks_put_aside(),
@@ -75,8 +76,9 @@ def trial(device: torch.device, *, uses_cpu: bool) -> Iterator[Notes]:
                 device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type), False
             ),
         ):
-            yield this_thread.scope
+            yield notes
     finally:
+        notes.stands_for = None  # a tape keeps its notes, and Dynamo's cache the tape
         this_thread.scope = scope
 
 

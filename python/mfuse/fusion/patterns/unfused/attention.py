@@ -2,10 +2,12 @@
 
 from torch.fx import Node
 
+from mfuse.fusion.calls import flex_call
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.nodes import shape
 from mfuse.fusion.graph.spellings import BATCHED_MATMULS
 from mfuse.fusion.patterns.context import Context
+from mfuse.fusion.patterns.library_attention import WHY_KEPT
 from mfuse.fusion.patterns.unfused import calls
 
 _SDPA = "scaled_dot_product_attention"
@@ -74,10 +76,10 @@ def _why_sdpa_is_left(node: Node) -> str:
 
 def report_attention(context: Context) -> None:
     for node in context.each():
-        name = calls.name_of(node)
+        name, why = calls.name_of(node), f": {node.meta[WHY_KEPT]}" if WHY_KEPT in node.meta else ""
         if name == _SDPA:
             context.skip("attention", node, _why_sdpa_is_left(node))
         elif name == "flex_attention":
-            context.skip("attention", node, "it calls FlexAttention, which keeps its own kernel")
-        elif name and _is_attention(node):
-            context.skip("attention", node, f"it runs in {calls.title_of(node)}, which mfuse leaves as it is")
+            context.skip("attention", node, flex_call.KEPT + why)
+        elif why or (name and _is_attention(node)):
+            context.skip("attention", node, f"it runs in {calls.title_of(node)}, which mfuse leaves as it is{why}")

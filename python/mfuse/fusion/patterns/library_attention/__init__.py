@@ -1,0 +1,24 @@
+"""Sends a call of a library's attention to our kernel. Where that would not run, or not compute the same, it stays.
+
+flex.py        FlexAttention
+score_mod.py   its score function, as a scale and a soft cap
+mask_mod.py    its mask function, as conditions that give intervals of keys
+mask_steps.py  the steps of that function, computed for all positions at once
+kept.py        why a call keeps its own kernel
+"""
+
+from mfuse import _torch
+from mfuse.fusion.patterns.context import Context
+from mfuse.fusion.patterns.library_attention.flex import fuse_flex_attention, note_flex_subgraphs
+from mfuse.fusion.patterns.library_attention.kept import WHY_KEPT, Kept
+
+__all__ = ["WHY_KEPT", "fuse_library_attention", "note_flex_subgraphs"]
+
+
+def fuse_library_attention(context: Context) -> None:
+    for node in context.each():
+        try:
+            if _torch.inductor.is_flex_attention(node.target):
+                fuse_flex_attention(context, node)
+        except Kept as why:
+            node.meta[WHY_KEPT] = str(why)

@@ -1,0 +1,190 @@
+"""A call of FlexAttention runs in our kernel where that computes the same, and otherwise keeps its own."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import transformers
+from attention_callers import (
+    BATCH,
+    LENGTH,
+    assert_accurate,
+    assert_kept,
+    assert_taken_over,
+    attention_records,
+    fused_stack,
+    step,
+    under_mask,
+)
+from torch.nn.attention import flex_attention as flex
+from torch.utils.checkpoint import checkpoint
+
+import mfuse
+from mfuse.fusion.calls import block_mask_readings
+from mfuse.fusion.calls.block_masks import BlockMaskReader
+from zoo.bf16_rule import bf16_rule_violations
+
+pytestmark = pytest.mark.usefixtures("our_attention")
+compiled_flex = torch.compile(flex.flex_attention)
+
+
+@pytest.fixture(autouse=True)
+def _gradients_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Lists the times that the host waits for a mask."""
+    found = []
+    for owner, name in ((BlockMaskReader, "read"), (block_mask_readings._Readings, "_compare_earlier")):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, f=original, name=name: found.append(name) or f(*args))
+    return found
+
+
+def calling(function=flex.flex_attention, **options):
+    def attend(_block, q, k, v, mask=None):
+        heads = (each.transpose(1, 2) for each in (q, k, v))
+        return function(*heads, block_mask=mask, enable_gqa=True, **options).transpose(1, 2)
+
+    return attend
+
+
+def block_mask(mask_mod, device, length=LENGTH):
+    return flex.create_block_mask(mask_mod, BATCH, None, length, length, device=device)
+
+
+def dense(mask, **options):
+    visible = flex.create_mask(mask.mask_mod, BATCH, 1, *mask.seq_lengths, device=mask.kv_indices.device)
+    return lambda _block, q, k, v: under_mask(q, k, v, visible, **options)
+
+
+def causal(_b, _h, q, k):
+    return q >= k
+
+
+def packed(device, length=LENGTH):
+    """The last of its documents is padding, whose queries see no key."""
+    ids = torch.arange(length, device=device) // torch.tensor([[9], [17]], device=device)
+    ids[:, -3:] = -1
+    return ids, block_mask(lambda b, h, q, k: (q >= k) & (ids[b, q] == ids[b, k]) & (ids[b, k] >= 0), device, length)
+
+
+def test_a_compiled_call_with_a_window_a_scale_and_a_soft_cap(kernel_device):
+    attend = calling(compiled_flex, scale=0.1, score_mod=lambda score, *_: 1.5 * torch.tanh(score * 2 / 1.5))
+    fused, mask = fused_stack(attend, kernel_device), block_mask(lambda b, h, q, k: (q - k).abs() < 7, kernel_device)
+
+    assert_accurate(fused, [mask], dense(mask, scale=0.2, cap=1.5))
+    assert_taken_over(fused, "flex_attention")
+
+
+def test_a_call_without_a_mask(kernel_device):
+    fused = fused_stack(calling(), kernel_device)
+    assert_accurate(fused, [], lambda _, q, k, v: under_mask(q, k, v, torch.tensor(True, device=q.device)))
+    assert_taken_over(fused, "flex_attention")
+
+
+def test_each_step_follows_writes_that_pytorch_does_not_count_and_waits_once(kernel_device, waits):
+    fused, (ids, mask) = fused_stack(calling(), kernel_device), packed(kernel_device)
+    assert_accurate(fused, [mask], dense(mask))
+
+    waits.clear()
+    step(fused, mask)
+    step(fused, packed(kernel_device)[1])
+    assert waits == ["_compare_earlier", "read"]
+
+    step(fused, mask)
+    ids.data[:, 5:] += 7
+    assert_accurate(fused, [mask], dense(mask))
+    assert_taken_over(fused, "flex_attention")
+
+    ids.data[:, 12:14] = 0  # a document in two pieces
+    assert_accurate(fused, [mask], dense(mask))
+    assert all("not one interval" in each for each in attention_records(fused)[1]) and attention_records(fused)[1]
+
+
+def test_layers_with_masks_of_their_own_share_one_wait(kernel_device, waits):
+    fused = fused_stack(calling(), kernel_device)
+    masks = {block: block_mask(causal, kernel_device) for block in fused.blocks}
+    fused.run_block = lambda block, x: block(x, masks[block])
+    step(fused)
+
+    waits.clear()
+    step(fused)
+    assert waits == ["_compare_earlier"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_it_without_a_wait_at_any_length(reentrant, kernel_device, waits):
+    fused = fused_stack(calling(), kernel_device)
+    fused.run_block = functools.partial(checkpoint, use_reentrant=reentrant)
+    for length in (LENGTH, LENGTH + 8)[: 1 if reentrant else 2]:
+        _, mask = packed(kernel_device, length)
+        assert_accurate(fused, [mask], dense(mask), length)
+
+    waits.clear()
+    step(fused, packed(kernel_device, length)[1], length=length)
+    assert waits == ["read"]
+    assert_taken_over(fused, "flex_attention")
+
+
+@pytest.mark.gpu
+def test_each_replay_of_a_cuda_graph_reads_the_mask():
+    fused, (ids, mask) = fused_stack(calling(), "cuda"), packed("cuda")
+    x, graph = torch.randn(BATCH, LENGTH, 32, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        before = fused(x, mask)
+        with torch.cuda.graph(graph):
+            out = fused(x, mask)
+        ids[:, 5:] += 7
+        graph.replay()
+        torch.testing.assert_close(out, fused(x, mask))
+    assert not torch.equal(out, before)
+
+
+def with_log_sums(q, k, v, **options):
+    out, extra = flex.flex_attention(q, k, v, return_aux=flex.AuxRequest(lse=True), **options)
+    return out + extra.lse.unsqueeze(-1).to(out.dtype)
+
+
+NEAR_MISSES = {
+    "a bias": (calling(score_mod=lambda score, b, h, q, k: score + (k - q) / 8), {}, "score_mod does more"),
+    "its log-sums": (calling(with_log_sums), {}, "log-sum-exp"),
+    "fp32": (calling(), {"dtype": torch.float32}, "bf16"),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_it_keeps_its_kernel_for(name, kernel_device):
+    attend, options, phrase = NEAR_MISSES[name]
+    fused = fused_stack(attend, kernel_device, **options).requires_grad_(False)
+    fused(torch.randn(BATCH, LENGTH, 32).to(next(fused.parameters())), block_mask(causal, kernel_device))
+    assert_kept(fused, phrase)
+
+
+def test_as_transformers_calls_it(kernel_device, monkeypatch):
+    """Gemma 2 has a soft cap, and a window in every other layer. Six heads make Transformers repeat the keys."""
+    uncompiled = lambda *args, _compile, **options: flex.create_block_mask(*args, **options)  # noqa: E731
+    monkeypatch.setattr(transformers.masking_utils, "create_block_mask", uncompiled)
+    sizes = {"hidden_size": 48, "intermediate_size": 32, "num_attention_heads": 6, "num_key_value_heads": 2}
+    config = transformers.Gemma2Config(
+        **sizes, vocab_size=64, num_hidden_layers=2, head_dim=64, sliding_window=8, attn_logit_softcapping=0.5
+    )
+    config.use_cache, config.initializer_range = False, 0.2
+    torch.manual_seed(0)
+    model = transformers.Gemma2Model(config).to(kernel_device, torch.bfloat16)
+    tokens, real = torch.randint(1, 64, (2, 24), device=kernel_device), torch.ones(2, 24, device=kernel_device).long()
+    real[0, :5] = real[1, -4:] = 0
+    out_grad = torch.randn(2, 24, 48, device=kernel_device).bfloat16() * real[..., None]
+
+    def gradients(model, implementation):
+        model.config._attn_implementation = implementation
+        out = model(tokens, attention_mask=real).last_hidden_state
+        out.backward(out_grad.to(out))
+        return {name: each.grad.float() for name, each in model.named_parameters()}
+
+    expected = [gradients(copy.deepcopy(model).to(dtype), "eager") for dtype in (torch.bfloat16, torch.float32)]
+    assert bf16_rule_violations(gradients(mfuse.fuse(model), "flex_attention"), *expected) == {}
+    assert_taken_over(model, "flex_attention")
