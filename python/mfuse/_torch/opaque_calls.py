@@ -13,9 +13,10 @@ from .names import Reads, find
 from .tracing import UNKNOWN, TracedCall, field_of, is_a_tensor, object_of
 
 _WRAP = "torch._dynamo.variables.builder:wrap_fx_proxy"
+_SYMBOL = "torch._dynamo.variables.tensor:SymNodeVariable"
 _PARTIAL = "torch._dynamo.variables.functions:FunctoolsPartialVariable"
 
-READS: Reads = {"PythonCall": [_WRAP, _PARTIAL]}
+READS: Reads = {"PythonCall": [_WRAP, _SYMBOL, _PARTIAL]}
 
 
 class PythonCall:
@@ -39,14 +40,22 @@ class PythonCall:
             return None
         owner, inner = field_of(callee, "obj", "im_self"), field_of(callee, "im_func")
         function = object_of(callee if inner is UNKNOWN else inner)
+        if type(function) is not types.FunctionType:
+            return None
         receiver, source = (None, callee.source) if owner is UNKNOWN else (object_of(owner), owner.source)
-        if type(function) is not types.FunctionType or receiver is UNKNOWN or source is None:
+        if receiver is UNKNOWN or source is None:
             return None
         return cls(call, function, receiver, source, list(args), dict(kwargs))
 
     @staticmethod
     def is_tensor(variable: Any) -> bool:
         return is_a_tensor(variable) or isinstance(object_of(variable), torch.Tensor)
+
+    @staticmethod
+    def is_computed(variable: Any) -> bool:
+        """A tensor, or a number that changes from call to call. Asking puts guards on it."""
+        variable = variable.realize()
+        return is_a_tensor(variable) or type(variable) is find(_SYMBOL)
 
     @staticmethod
     def example(variable: Any) -> Any:
@@ -62,6 +71,11 @@ class PythonCall:
         with contextlib.suppress(StopIteration, ValueError):
             return int(next(reversed(self._translator.nn_module_stack)).partition("@")[0])
         return 0
+
+    def guard_callee(self) -> None:
+        """As tracing it would."""
+        self._call.parts[1].realize()
+        self._call.guard_function()
 
     def guard_root(self, method: Callable[[Any], bool]) -> None:
         """The graph holds while `method(root)` is true, and its object lives. Dynamo never frees a guard."""

@@ -13,6 +13,7 @@ flex_call.py           stands for a call of FlexAttention
 key_intervals.py       the keys that each query sees under a condition of a mask_mod
 block_masks.py         reads a BlockMask as causal, a window or spans
 block_mask_readings.py shares that among layers, and finds out when it no longer holds
+packed_attention.py    stands for a call of varlen_attn or of flash_attn's functions
 probabilities.py       attention probabilities that a block returns, computed only if they are read
 kv_cache_gradients.py  gradients of cached keys and values, computed only if they are asked for
 """

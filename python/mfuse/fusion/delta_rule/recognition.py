@@ -21,6 +21,7 @@ from mfuse.fusion.delta_rule.refusal import Unproved
 from mfuse.fusion.delta_rule.swap import KIND, SWAP, Arguments, Swap, TensorAt, as_written
 from mfuse.fusion.explain.fusion_log import Scope, Site
 from mfuse.fusion.explain.source_lines import source_line
+from mfuse.fusion.patterns.library_attention import take_flash_attn_call
 from mfuse.integrations import _fla
 from mfuse.ops.delta.rule import gated_delta_rule
 
@@ -174,6 +175,8 @@ class DeltaRules:
 
     def take(self, traced: TracedCall, module_paths: Mapping[int, str]) -> bool:
         """Whether the call is a candidate's. It has then been traced, as one node or as it is written."""
+        if take_flash_attn_call(traced):
+            return True
         call = PythonCall.of(traced, _OPERANDS)
         self._swaps += call is not None and call.function is gated_delta_rule
         if call is None or (candidate := _candidate(call)) is None:

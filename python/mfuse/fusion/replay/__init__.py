@@ -190,7 +190,8 @@ def replayer_for(
     graph: fx.Graph, device: torch.device, obstacle: str | None, captured: fx.Graph
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]] | None:
     """A wrapper for the graph's function, which replays it or says why not. None where nothing has a gradient."""
-    examples = [nodes.value(node) for node in graph.find_nodes(op="placeholder")]
+    inputs = graph.find_nodes(op="placeholder")
+    examples = list(map(nodes.value, inputs))
     tensors = [example for example in examples if isinstance(example, Tensor)]
     # Gradients may be off, as in the first pass of a reentrant checkpoint.
     if torch.is_inference_mode_enabled() or not any(tensor.requires_grad for tensor in tensors):
@@ -206,6 +207,8 @@ def replayer_for(
             isinstance(size, int) for size in (*example.shape, *example.stride())
         )
 
-    varying = [index for index, example in enumerate(examples) if not is_fixed(example)]
+    # A number that only a replaced call took, such as flash_attn's max_seqlen, is no reason for another tape.
+    counts = [nodes.is_tensor(node) or bool(node.users) for node in inputs]
+    varying = [index for index, example in enumerate(examples) if counts[index] and not is_fixed(example)]
     uses_cpu = computes_on_cpu(graph)
     return lambda function: _Replayer(function, device, varying, overwrite_guard, uses_cpu)

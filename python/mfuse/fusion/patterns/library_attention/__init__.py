@@ -4,6 +4,8 @@ flex.py        FlexAttention
 score_mod.py   its score function, as a scale and a soft cap
 mask_mod.py    its mask function, as conditions that give intervals of keys
 mask_steps.py  the steps of that function, computed for all positions at once
+packed.py      varlen_attn and flash_attn's functions
+tracing.py     makes one node of a call of those functions
 kept.py        why a call keeps its own kernel
 """
 
@@ -11,8 +13,11 @@ from mfuse import _torch
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.library_attention.flex import fuse_flex_attention, note_flex_subgraphs
 from mfuse.fusion.patterns.library_attention.kept import WHY_KEPT, Kept
+from mfuse.fusion.patterns.library_attention.packed import fuse_flash_attn, fuse_varlen_attn
+from mfuse.fusion.patterns.library_attention.tracing import take_flash_attn_call
+from mfuse.integrations import _flash_attn
 
-__all__ = ["WHY_KEPT", "fuse_library_attention", "note_flex_subgraphs"]
+__all__ = ["WHY_KEPT", "fuse_library_attention", "note_flex_subgraphs", "take_flash_attn_call"]
 
 
 def fuse_library_attention(context: Context) -> None:
@@ -20,5 +25,9 @@ def fuse_library_attention(context: Context) -> None:
         try:
             if _torch.inductor.is_flex_attention(node.target):
                 fuse_flex_attention(context, node)
+            elif _flash_attn.is_public(node.target):
+                fuse_flash_attn(context, node)
+            elif (arguments := _torch.attention_calls.read_varlen(node)) is not None:
+                fuse_varlen_attn(context, node, arguments)
         except Kept as why:
             node.meta[WHY_KEPT] = str(why)

@@ -103,7 +103,7 @@ def fuse_flex_attention(context: Context, node: Node) -> None:
         raise Kept("its scale is not a constant")
     if any(nodes.dtype(each) not in (example.dtype, torch.float32) for each in operands):
         raise Kept("its key or value has another dtype than its query")
-    kept.check_tensors(node, example.device)
+    kept.check_tensors(node, node.all_input_nodes, example.device)
     factor, cap = score_mod.scale_and_cap(getattr(root, call.score_mod).graph)
     mask = MaskMod(getattr(root, call.mask_mod).graph)
     kept.check_kernel(list(map(shape, operands)), example.dtype, example.device)

@@ -29,10 +29,10 @@ def results_used(call: Node) -> dict[int, list[Node]]:
     return used
 
 
-def check_tensors(call: Node, device: torch.device) -> None:
+def check_tensors(call: Node, sources: Sequence[Node], device: torch.device) -> None:
     if nodes.FROZEN in call.meta:
         raise Kept(call.meta[nodes.FROZEN])
-    for example in map(nodes.value, filter(nodes.is_tensor, call.all_input_nodes)):
+    for example in map(nodes.value, filter(nodes.is_tensor, sources)):
         if type(example) is not _torch.fake.FakeTensor or example.is_nested or example.device != device:
             raise Kept("one of its tensors is nested, of a subclass such as DTensor, or on another device")
 

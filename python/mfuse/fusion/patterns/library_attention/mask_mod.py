@@ -158,7 +158,7 @@ class MaskMod:
     def _compared_with_zero(self, difference: Sum, relation: str) -> _Conditions:
         if relation == "ne":
             return _either(*(self._compared_with_zero(difference, each) for each in ("lt", "gt")))
-        mixed = [node for node in difference if self._is_mixed(node)]
+        mixed = [node for node in difference if node is not None and self._is_mixed(node)]
         of_key = {node: factor for node, factor in difference.items() if KEY in self._steps.axes(node)}
         if not of_key or len(mixed) > 1:
             raise Kept(_NO_INTERVAL)

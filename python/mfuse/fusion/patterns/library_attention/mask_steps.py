@@ -69,7 +69,8 @@ def _is_readable(node: Node) -> bool:
 class Steps:
     def __init__(self, graph: fx.Graph) -> None:
         self.inputs: list[Node] = graph.find_nodes(op="placeholder")
-        self.result: Any = graph.output_node().args[0]
+        arguments: Any = graph.output_node().args
+        self.result: Node = arguments[0]
         self._axes = {node: frozenset(INDEXES[at : at + 1]) for at, node in enumerate(self.inputs)}
         if not nodes.is_tensor(self.result) or nodes.dtype(self.result) != torch.bool or nodes.rank(self.result):
             raise Kept("its mask_mod gives no boolean")
