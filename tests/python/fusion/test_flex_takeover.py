@@ -105,7 +105,7 @@ def test_each_step_follows_writes_that_pytorch_does_not_count_and_waits_once(ker
     assert all("not one interval" in each for each in attention_records(fused)[1]) and attention_records(fused)[1]
 
 
-def test_layers_with_masks_of_their_own_share_one_wait(kernel_device, waits):
+def test_masks_of_each_layer_share_one_wait_and_one_that_is_made_again_is_only_compared(kernel_device, waits):
     fused = fused_stack(calling(), kernel_device)
     masks = {block: block_mask(causal, kernel_device) for block in fused.blocks}
     fused.run_block = lambda block, x: block(x, masks[block])
@@ -114,6 +114,14 @@ def test_layers_with_masks_of_their_own_share_one_wait(kernel_device, waits):
     waits.clear()
     step(fused)
     assert waits == ["_compare_earlier"]
+
+    masks = dict.fromkeys(fused.blocks, block_mask(causal, kernel_device))
+    step(fused)
+    assert waits == ["_compare_earlier"]
+
+    masks = dict.fromkeys(fused.blocks, mask := block_mask(causal, kernel_device))
+    mask.kv_num_blocks[1] = 0
+    assert not step(fused)["out"][1].any() and "read" in waits
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -134,9 +142,12 @@ def test_a_checkpoint_recomputes_it_without_a_wait_at_any_length(reentrant, kern
 def test_each_replay_of_a_cuda_graph_reads_the_mask():
     fused, (ids, mask) = fused_stack(calling(), "cuda"), packed("cuda")
     x, graph = torch.randn(BATCH, LENGTH, 32, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
     with torch.no_grad():
-        before = fused(x, mask)
-        with torch.cuda.graph(graph):
+        with torch.cuda.stream(stream):
+            fused(x, mask)
+            before = fused(x, mask)
+        with torch.cuda.graph(graph, stream=stream):
             out = fused(x, mask)
         ids[:, 5:] += 7
         graph.replay()

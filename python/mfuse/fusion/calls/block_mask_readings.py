@@ -9,7 +9,7 @@ A pass has ended when a layer runs again. That needs no help from the code aroun
 
 import contextlib
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,12 +47,26 @@ def _identity(source: Any) -> Hashable:
 
 
 class _Entry:
-    def __init__(self, reader: BlockMaskReader, grid: Grid, sources: Sequence[Any]) -> None:
+    reading: Reading
+
+    def __init__(
+        self, reader: BlockMaskReader, grid: Grid, sources: Sequence[Any], earlier: Iterable["_Entry"] = ()
+    ) -> None:
         tensors = [each for each in sources if isinstance(each, Tensor)]
         self.tensors = list(map(weakref.ref, tensors))
+        forms = ((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in sources)
+        self._kind: Hashable = reader.key, grid, _is_capturing(grid), *forms
+        # Transformers makes its masks anew in each step. One that closes over no tensor is seldom another than before,
+        # and comparing takes 3 launches where reading takes 90.
+        twin = next((each for each in earlier if each._kind == self._kind), None)
         with _unobserved():
-            self.copy = _bytes_of(tensors)
-            self.reading = (reader.read_without_waiting if _is_capturing(grid) else reader.read)(grid, sources)
+            self.copy: Tensor = _bytes_of(tensors)
+            if _is_capturing(grid):
+                self.reading = reader.read_without_waiting(grid, sources)
+            elif twin is not None and len(tensors) == reader.tables and torch.equal(self.copy, twin.copy):
+                self.reading = twin.reading
+            else:
+                self.reading = reader.read(grid, sources)
 
     def is_alive(self) -> bool:
         """Otherwise another tensor may have the id of one of its own."""
@@ -90,7 +104,7 @@ class _Readings:
                 self._compare_earlier(grid.device)
             entry = self._earlier.get(key)
         if entry is None or not entry.is_alive():
-            entry = _Entry(reader, grid, sources)
+            entry = _Entry(reader, grid, sources, self._earlier.values())
         self._current[key] = entry
         reader.latest = entry.reading.form  # another reader with the same key may have made the entry
         return entry.reading

@@ -76,14 +76,14 @@ class BlockMaskReader:
         block_size: tuple[int, int],
         fingerprint: str,
     ) -> None:
-        self._intervals, self._tables, self._block_size = intervals, tables, block_size
+        self._intervals, self.tables, self._block_size = intervals, tables, block_size
         self.key = fingerprint, tables, block_size  # equal for readers that find the same
         self.latest = form(obstacle=_UNREADABLE)
 
     def _spans(self, grid: Grid, sources: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each query's first key and end, whether they say all, and whether `mask_mod` agrees with the full blocks."""
-        (height, width), intervals = self._block_size, self._intervals(grid, sources[self._tables :])
-        blocks, is_exact = _blocks(sources[: self._tables], width, grid.keys)
+        (height, width), intervals = self._block_size, self._intervals(grid, sources[self.tables :])
+        blocks, is_exact = _blocks(sources[: self.tables], width, grid.keys)
         block_rows = torch.arange(grid.queries, device=grid.device) // height
         blocks = _Blocks(*torch.stack(blocks).index_select(2, block_rows))
         first, end = grid.bounds(intervals)
