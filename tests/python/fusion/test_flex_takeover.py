@@ -155,14 +155,57 @@ def test_each_replay_of_a_cuda_graph_reads_the_mask():
     assert not torch.equal(out, before)
 
 
-def with_log_sums(q, k, v, **options):
-    out, extra = flex.flex_attention(q, k, v, return_aux=flex.AuxRequest(lse=True), **options)
-    return out + extra.lse.unsqueeze(-1).to(out.dtype)
+def by_sigmoid(log_sums, sinks):
+    return torch.sigmoid(log_sums - sinks.view(-1, 1)).unsqueeze(-1)
+
+
+def by_logaddexp(log_sums, sinks):
+    return (log_sums - torch.logaddexp(sinks[None, :, None], log_sums)).exp()[..., None]
+
+
+def by_logsumexp(log_sums, sinks):
+    """As gpt-oss in Transformers."""
+    log_sums = log_sums.to(sinks.dtype).unsqueeze(-1)
+    both = torch.cat([log_sums, sinks.view(1, -1, 1, 1).expand(log_sums.shape)], dim=-1)
+    return torch.exp(log_sums - torch.logsumexp(both, dim=-1, keepdim=True))
+
+
+def with_sinks(share):
+    def attend(block, *given):
+        def function(q, k, v, **options):
+            out, extra = flex.flex_attention(q, k, v, return_aux=flex.AuxRequest(lse=True), **options)
+            return (out * share(extra.lse, block.sinks + 4)).to(q.dtype)
+
+        return calling(function)(block, *given)
+
+    return attend
+
+
+@pytest.mark.parametrize("share", [by_sigmoid, by_logaddexp, by_logsumexp])
+def test_sinks_that_are_applied_afterwards(share, kernel_device):
+    ids = torch.arange(LENGTH, device=kernel_device) // 15
+    mask = block_mask(lambda b, h, q, k: (q >= k) & (ids[q] == ids[k]), kernel_device)
+    fused = fused_stack(with_sinks(share), kernel_device)
+
+    def reference(block, *operands):
+        return dense(mask, sinks=block.sinks + 4)(block, *operands)
+
+    assert_accurate(fused, [mask], reference)
+    assert_taken_over(fused, "flex_attention")
+
+    if share is by_sigmoid:
+        ids[20] = 0  # FlexAttention takes a document in two pieces, and its result needs the sinks too
+        assert_accurate(fused, [mask], reference)
+        assert len(attention_records(fused)[1]) == 2
 
 
 NEAR_MISSES = {
     "a bias": (calling(score_mod=lambda score, b, h, q, k: score + (k - q) / 8), {}, "score_mod does more"),
-    "its log-sums": (calling(with_log_sums), {}, "log-sum-exp"),
+    "a sink for each row of the batch": (
+        with_sinks(lambda log_sums, sinks: torch.sigmoid(log_sums - sinks.view(-1, 1, 1))[..., None]),
+        {},
+        "a sink for each head",
+    ),
     "fp32": (calling(), {"dtype": torch.float32}, "bf16"),
 }
 

@@ -34,13 +34,16 @@ def _read(reader: BlockMaskReader, grid: Grid, sources: Sequence[Any]) -> Readin
 class FlexCall:
     reader: BlockMaskReader | None  # None if it has no mask
     has_mask_for_each_row: bool  # of the batch
-    dtype: torch.dtype
+    dtype: torch.dtype  # of flash attention's operands
+    result_dtype: torch.dtype
     scale: float
     cap: float  # 0 for none
     as_written: Callable[..., Tensor] | None  # where there is a mask
     site: Site
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor, sources: Sequence[Any], others: Sequence[Any]) -> Tensor:
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, sources: Sequence[Any], others: Sequence[Any]
+    ) -> Tensor:
         """`sources` are the reader's. Only FlexAttention needs the `others`."""
         q, k, v = q.to(self.dtype), k.to(self.dtype), v.to(self.dtype)
         obstacle, key_ranges = flash.kernel_obstacle(q, k, v), KeyRanges()
@@ -51,7 +54,8 @@ class FlexCall:
         if obstacle and self.as_written is not None:
             self.site.skip(f"{KEPT}: {obstacle}")
             return self.as_written(q, k, v, *others)
+        sinks = None if sinks is None else sinks.reshape(-1)
         with _torch.modes.without_autocast():
-            out, choice = flash.attend(q, k, v, key_ranges, 0.0, self.scale, self.cap)
+            out, choice = flash.attend(q, k, v, key_ranges, 0.0, self.scale, self.cap, sinks=sinks)
         self.site.ran(choice)
-        return out
+        return out.to(self.result_dtype)

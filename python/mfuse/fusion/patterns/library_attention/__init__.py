@@ -1,6 +1,7 @@
 """Sends a call of a library's attention to our kernel. Where that would not run, or not compute the same, it stays.
 
 flex.py        FlexAttention
+flex_sinks.py  the sinks that its caller applies to its result
 score_mod.py   its score function, as a scale and a soft cap
 mask_mod.py    its mask function, as conditions that give intervals of keys
 mask_steps.py  the steps of that function, computed for all positions at once

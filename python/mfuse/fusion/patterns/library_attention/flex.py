@@ -13,11 +13,13 @@ from mfuse.fusion import regions
 from mfuse.fusion.calls.block_masks import BlockMaskReader
 from mfuse.fusion.calls.flex_call import FlexCall
 from mfuse.fusion.graph import nodes
+from mfuse.fusion.graph.editor import as_function
 from mfuse.fusion.graph.nodes import shape, value
 from mfuse.fusion.patterns import attention_axes
 from mfuse.fusion.patterns.attention_axes import Operand, arrange
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.library_attention import kept, score_mod
+from mfuse.fusion.patterns.library_attention.flex_sinks import Sinks, read_sinks
 from mfuse.fusion.patterns.library_attention.kept import Kept
 from mfuse.fusion.patterns.library_attention.mask_mod import MaskMod
 from mfuse.ops.attention import flash
@@ -65,19 +67,23 @@ def _before_repeats(call: attention_calls.FlexCall) -> tuple[Operand, Operand]:
 
 
 def _as_written(
-    context: Context, node: Node, call: attention_calls.FlexCall
+    context: Context, node: Node, call: attention_calls.FlexCall, results: list[Node], sinks: Sinks | None
 ) -> tuple[Callable[..., Tensor], list[Node]]:
     """A function of the query, the key, the value, and the other nodes that this returns."""
-    region, inputs = regions.flex_attention_region(context, node.meta[_ROOT], node, results=1)
+    region, inputs = regions.flex_attention_region(context, node.meta[_ROOT], node, len(results))
     operands, heads = (call.query, call.key, call.value), int(shape(call.key)[1])
     others = [each for each in inputs if each not in operands]
     order = [[*operands, *others].index(each) for each in inputs]
+    steps = sinks.steps if sinks else []
+    later = list({each: None for step in steps for each in step.all_input_nodes if each not in (*steps, *results)})
+    finish, count = as_function([*results, *later], steps, steps[-1:] or results), len(results)
+    first_later = len(others)
 
     def as_written(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
         given = q, flash.repeat_heads(k, heads), flash.repeat_heads(v, heads), *rest
-        return region(*(given[at] for at in order))[0]
+        return finish(*region(*(given[at] for at in order))[:count], *rest[first_later:])[0]
 
-    return as_written, others
+    return as_written, [*others, *later]
 
 
 def _drop_blank_tables(context: Context, call: Node) -> None:
@@ -97,8 +103,10 @@ def fuse_flex_attention(context: Context, node: Node) -> None:
     operands, used = (call.query, call.key, call.value), kept.results_used(node)
     if call.backend == "FLASH":
         raise Kept("its kernel_options ask for FlashAttention-4")
-    if used.keys() != {0}:
+    if sorted(used) not in ([0], [0, 1]) or any(len(each) > 1 for each in used.values()):
         raise Kept("its log-sum-exp or its largest scores are used")
+    results = [used[index][0] for index in sorted(used)]
+    sinks = read_sinks(*results) if len(results) > 1 else None
     if not isinstance(call.scale, int | float):
         raise Kept("its scale is not a constant")
     if any(nodes.dtype(each) not in (example.dtype, torch.float32) for each in operands):
@@ -110,17 +118,23 @@ def fuse_flex_attention(context: Context, node: Node) -> None:
     reader = _reader(call, mask)
 
     site, (key, values) = context.site("attention", "flex_attention", node), _before_repeats(call)
-    as_written, others = _as_written(context, node, call) if reader else (None, [])
+    as_written, others = _as_written(context, node, call, results, sinks) if reader else (None, [])
     has_rows = mask.depends_on_batch or not nodes.equal(shape(call.tables[0])[0], 1)
-    flex_call = FlexCall(reader, has_rows, example.dtype, call.scale * factor, cap, as_written, site)
+    result = sinks.steps[-1] if sinks else results[0]
+    flex_call = FlexCall(
+        reader, has_rows, example.dtype, nodes.dtype(result), call.scale * factor, cap, as_written, site
+    )
     key_axes, value_axes = key.axes, values.axes
 
-    def fused_attention(q: Tensor, k: Tensor, v: Tensor, sources: Any, others: Any) -> Tensor:
-        return flex_call.run(q, arrange(k, key_axes, _AXES), arrange(v, value_axes, _AXES), sources, others)
+    def fused_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+        return flex_call.run(q, arrange(k, key_axes, _AXES), arrange(v, value_axes, _AXES), *rest)
 
     tensors, sources = (call.query, key.node, values.node), [*call.tables, *call.mask_inputs] if reader else []
     casts = dict.fromkeys(tensors, example.dtype)
-    fused = context.call(node, fused_attention, (*tensors, sources, others), example, casts, module=site.module)
+    arguments = *tensors, sinks and sinks.logits, sources, others
+    fused = context.call(
+        result if sinks else node, fused_attention, arguments, value(result), casts, module=site.module
+    )
     if reader is None:
         _drop_blank_tables(context, node)
-    kept.replace_call(context, node, used[0], fused)
+    kept.replace_call(context, node, [result], fused, between=sinks.steps if sinks else ())

@@ -51,10 +51,12 @@ def check_kernel(shapes: Sequence[Sequence[Any]], dtype: torch.dtype, device: to
         raise Kept(why)
 
 
-def replace_call(context: Context, call: Node, results: Sequence[Node], fused: Node) -> None:
-    """`results` are the call's only users, and all have the value of `fused`."""
+def replace_call(
+    context: Context, call: Node, results: Sequence[Node], fused: Node, between: Sequence[Node] = ()
+) -> None:
+    """`results` have the value of `fused`, and nothing else uses the call or the steps `between`."""
     subgraphs = [source for source in call.all_input_nodes if source.op == "get_attr"]
     for result in results:
         context.replace_fused(result, fused)
-    for node in (call, *subgraphs):
+    for node in (*reversed(between), call, *subgraphs):
         context.prune(node)
