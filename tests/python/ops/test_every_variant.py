@@ -196,8 +196,6 @@ def test_attention_with_other_heads_and_sinks(hopper, dtype, width, value_width,
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
-@pytest.mark.parametrize("width", [64, 128, 256])
-def test_normed_rope(gpu, dtype, width):
 @pytest.mark.parametrize(("width", "rotated"), [(64, 64), (96, 32), (256, 256), (512, 128)])
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("rotates_first", [False, True])

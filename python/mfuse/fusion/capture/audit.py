@@ -38,6 +38,7 @@ from mfuse.fusion.capture.assumptions import TraceAssumptions, is_literal
 from mfuse.fusion.delta_rule.recognition import DeltaRules
 from mfuse.fusion.explain.source_lines import is_installed
 from mfuse.fusion.graph import function_bodies
+from mfuse.fusion.patterns.library_attention import take_flash_attn_call
 from mfuse.integrations import _hub_kernels, _traceable
 
 _TRACEABLE_PACKAGES = ("torch", "mfuse", *_traceable.PACKAGES)
@@ -150,7 +151,7 @@ class Audit:
             raise Untraceable(_GRAD_MODE_IN_BACKWARD)
         if self._is_in_backward and package not in _TRACEABLE_PACKAGES and backward_state.reads_a_setting(function):
             raise Untraceable(_STATE_IN_BACKWARD.format(f"a setting through {function.__name__}"))
-        if not self.is_in_function and self._delta_rules.take(call, self._descendants):
+        if not self.is_in_function and (take_flash_attn_call(call) or self._delta_rules.take(call, self._descendants)):
             return
         if not self.is_in_function and package != "mfuse" and direct_ops.take(function, call):
             return

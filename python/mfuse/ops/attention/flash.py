@@ -76,8 +76,9 @@ def _through_sdpa(
     if mask is not None and mask.is_floating_point() and torch.is_autocast_enabled(query.device.type):
         mask = mask.to(query.dtype)  # as autocast would, but before asking which kernel takes it
     choice = backend.CPU_REFERENCE
-    if query.is_cuda and len(query) == 0:  # cuDNN's SDPA would return None
-        return query @ repeat_heads(key, heads).mT @ repeat_heads(value, heads), backend.choose_for("attention", query)
+    if heads == 0 or (query.is_cuda and len(query) == 0):  # SDPA would divide by zero, or under cuDNN return None
+        key, value = (repeat_heads(each, heads) if heads else each[:, :0] for each in (key, value))
+        return query @ key.mT @ value, backend.choose_for("attention", query)
     if query.is_cuda and not torch.compiler.is_compiling():
         query, key, value = (t if t.stride(-1) == 1 else t.contiguous() for t in (query, key, value))
         mask = mask if mask is None or mask.stride(-1) == 1 else mask.contiguous()
