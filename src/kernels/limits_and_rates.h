@@ -19,7 +19,6 @@ constexpr int kAttentionHeadMultiple = 8;
 constexpr int kAttentionMaxHeadSize = 512;
 
 constexpr int kQkNormDtypes[] = {MFUSE_BFLOAT16, MFUSE_FLOAT16};
-constexpr int kQkNormHeadSizes[] = {64, 128, 256};
 
 // The GEMMs with epilogues. Two SMs share a square tile, and TMA takes rows on 16-byte boundaries.
 constexpr int kGemmTile = 256;

@@ -238,6 +238,7 @@ class FusedForward(bound_forward.BoundForward):
         this_thread.scope, this_thread.capture = scope, None
         if outer[0] is None and not self.role.in_block:
             self.model.restore()
+            scope.fusion_log.model_calls += 1
         try:
             result = self._fused_unless_we_fail(call)
         except Exception as error:

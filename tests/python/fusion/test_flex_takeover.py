@@ -105,6 +105,19 @@ def test_each_step_follows_writes_that_pytorch_does_not_count_and_waits_once(ker
     assert all("not one interval" in each for each in attention_records(fused)[1]) and attention_records(fused)[1]
 
 
+def test_such_a_write_is_followed_though_no_layer_runs_twice(kernel_device):
+    fused, (ids, mask) = fused_stack(calling(), kernel_device), packed(kernel_device)
+
+    def with_one_layer(index):
+        fused.run_block = lambda block, x, mask: block(x, mask) if block is fused.blocks[index] else x
+        return step(fused, mask)["out"]
+
+    with_one_layer(0)
+    ids.data[:, 5:] += 7
+
+    assert torch.equal(with_one_layer(1), with_one_layer(1))
+
+
 def test_masks_of_each_layer_share_one_wait_and_one_that_is_made_again_is_only_compared(kernel_device, waits):
     fused = fused_stack(calling(), kernel_device)
     masks = {block: block_mask(causal, kernel_device) for block in fused.blocks}

@@ -89,7 +89,7 @@ def test_the_limits_are_the_compilers():
         else:
             claims.append(f"{constant} == {value}")
 
-    assert "mfuse::limits::kQkNormHeadSizes[1] == 128" in claims
+    assert "mfuse::limits::kAttentionMaxHeadSize == 512" in claims
     assert_compiler_agrees(claims)
 
 

@@ -4,7 +4,7 @@ Within a forward pass, and the recomputation of it, a reading holds until PyTorc
 It does not count them all, and a loader may refill a tensor through `.data` or NumPy. So in the next pass the tensors
 are first compared with a copy: those of all the masks that the last pass used, in one wait for the GPU.
 
-A pass has ended when a layer runs again. That needs no help from the code around the layers, which may not be fused.
+A pass has ended when the model is called again. The code around the layers may not be fused, so also when a layer is.
 """
 
 import contextlib
@@ -78,14 +78,18 @@ class _Readings:
 
     def __init__(self) -> None:
         self._starts: dict[int, int] = {}  # of the layers that have run in this pass, by their scopes' ids
+        self._model_calls = 0
         self._current: dict[Hashable, _Entry] = {}
         self._earlier: dict[Hashable, _Entry] = {}
         self._are_compared = False
 
     def enter(self, scope: Scope) -> None:
-        if not annotation.in_backward() and self._starts.setdefault(id(scope), scope.starts) != scope.starts:
+        if annotation.in_backward():
+            return
+        model_calls = scope.fusion_log.model_calls
+        if self._starts.setdefault(id(scope), scope.starts) != scope.starts or self._model_calls != model_calls:
             self._starts, self._current, self._earlier = {id(scope): scope.starts}, {}, self._current
-            self._are_compared = False
+            self._model_calls, self._are_compared = model_calls, False
 
     def _compare_earlier(self, device: torch.device) -> None:
         alive = {key: each for key, each in self._earlier.items() if each.is_alive() and each.copy.device == device}

@@ -18,7 +18,7 @@ _UNLISTED = 1 << 30  # sorts after every block
 _GAPS = "under its mask, a query's keys are not one interval that is the same in all heads"
 _STALE = "its mask_mod hides keys in blocks that its BlockMask lists as full"
 _UNREADABLE = "its mask cannot be inspected while a CUDA graph is being captured"
-_CHANGED = "mfuse: in a CUDA graph, a BlockMask is no longer causal, or no longer gives each query one interval of keys"
+_CHANGED = "mfuse: in a CUDA graph, a BlockMask no longer gives each query one interval of keys"
 
 
 class Form(NamedTuple):
@@ -110,10 +110,8 @@ class BlockMaskReader:
         if self.latest.obstacle:
             return Reading(self.latest)
         first, end, is_exact, agrees = self._spans(grid, sources)
-        if causal := self.latest.causal:
-            is_exact = is_exact & (end <= torch.arange(1, grid.queries + 1, device=grid.device)).all()
         _torch.aten.assert_async(is_exact & agrees, _CHANGED)
-        return Reading(form(causal, 0, True), masks.as_spans(first, end))
+        return Reading(form(False, 0, True), masks.as_spans(first, end))
 
 
 def _form(facts: list[int], grid: Grid) -> Form:

@@ -46,6 +46,7 @@ class FusionLog:
     def __init__(self, strict: bool) -> None:
         self.strict = strict
         self.has_run = False
+        self.model_calls = 0  # of an outermost module that is no block
         self.rescue: Callable[[Exception], bool] | None = None  # takes over the decision to run a failed module unfused
         self.fused: dict[tuple[Any, ...], Fused] = {}
         self.skipped: dict[tuple[Any, ...], Skipped] = {}

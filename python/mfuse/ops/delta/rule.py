@@ -167,8 +167,9 @@ def gated_delta_rule(
     cu_seqlens      [documents + 1], the boundaries in a batch of one row, from 0 to its length
 
     Returns the output, in the shape of `v` and the dtype of `q`, and the final state or None. The state is fp32, or
-    fp64 if `q` is, also under autocast. So is the arithmetic, but on Hopper bf16 inputs get GEMMs in bf16. Each document has a state of its own, but a NaN or an
-    infinite value can spread to the others. Wrong boundaries on a GPU end in a device-side assertion.
+    fp64 if `q` is, also under autocast. So is the arithmetic, except that on Hopper bf16 inputs get GEMMs in bf16. Each
+    document has a state of its own, but a NaN or an infinite value can spread to the others. Wrong boundaries on a GPU
+    end in a device-side assertion.
     """
     for name, value in (("q", q), ("v", v)):
         _checks.floats(name, value, q)
