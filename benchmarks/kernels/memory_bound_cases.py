@@ -12,6 +12,7 @@ from torch import Tensor
 
 from benchmarks.common import harness
 from mfuse import ops
+from mfuse.ops import modulation, norm
 
 BF16, FP32 = torch.bfloat16, torch.float32
 DROPOUT = 0.1
@@ -103,6 +104,39 @@ def _dropout_add(width: int, stream: torch.dtype) -> Case:
     )
 
 
+def _adaptive_norm(width: int, stream: torch.dtype, *, gated: bool, normed: bool) -> Case:
+    """The gated residual and the modulated LayerNorm of a diffusion Transformer, with 1024 tokens in a sample."""
+    formula = norm.Formula(norm.LAYER_NORM, 1e-6, weight_offset=1.0) if normed else norm.Formula()
+    spec = modulation.Spec(formula, 1, stream, BF16, returns_sum=True)
+
+    def inputs(shape: Shape) -> Sequence[Tensor]:
+        vectors = shape[0], 1, width
+        branch = (leaf(shape), leaf((width,), stream), leaf(vectors)) if gated else ()
+        return *branch, leaf(shape, stream), *((leaf(vectors), leaf(vectors)) if normed else ())
+
+    def all_six(given: Sequence[Tensor]) -> tuple[Any, ...]:
+        return *[None] * (0 if gated else 3), *given, *[None] * (0 if normed else 2)
+
+    def results(out: Tensor, total: Tensor) -> Any:
+        return (out, total) if gated and normed else out if normed else total
+
+    def fused(*given: Tensor) -> Any:
+        return results(*modulation.modulate(*all_six(given), spec)[:2])  # type: ignore[call-arg]
+
+    def eager(*given: Tensor) -> Any:
+        x, x_bias, gate, total, scale, shift = all_six(given)
+        total = total + gate * (x + x_bias) if gated else total
+        out = (F.layer_norm(total, (width,), eps=1e-6) * (1 + scale) + shift).to(BF16) if normed else total
+        return results(out, total)
+
+    name, forward_bytes, backward_bytes = {
+        (True, True): ("gated_ada_norm", 4 + 2 * stream.itemsize, 6 + 3 * stream.itemsize),
+        (False, True): ("ada_norm", 2 + stream.itemsize, 2 + 2 * stream.itemsize),
+        (True, False): ("gated_add", 2 + 2 * stream.itemsize, 4 + stream.itemsize),
+    }[gated, normed]
+    return Case(f"{name} {width} {_label(stream)}", (1024, width), forward_bytes, backward_bytes, inputs, fused, eager)
+
+
 def _bias_gelu(width: int, form: str) -> Case:
     return Case(
         f"bias_gelu {width} {'erf' if form == 'none' else form}",
@@ -178,6 +212,10 @@ CASES = {
         _add_norm(4096, BF16),
         _dropout_add(2048, FP32),
         _dropout_add(4096, BF16),
+        _adaptive_norm(1152, BF16, gated=False, normed=True),
+        _adaptive_norm(1152, BF16, gated=True, normed=False),
+        _adaptive_norm(1152, BF16, gated=True, normed=True),
+        _adaptive_norm(3072, FP32, gated=True, normed=True),
         _bias_gelu(3072, "tanh"),
         _bias_gelu(8192, "tanh"),
         _bias_gelu(8192, "none"),

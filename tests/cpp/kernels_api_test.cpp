@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "mfuse/kernels.h"
+#include "mfuse/modulation.h"
 
 namespace {
 
@@ -48,6 +49,8 @@ void expect_struct_checked(mfuse_status (*function)(const Args*, void*)) {
 TEST(KernelArguments, EveryFunctionRefusesANullOrUnsizedStruct) {
   expect_struct_checked(mfuse_norm_forward);
   expect_struct_checked(mfuse_norm_backward);
+  expect_struct_checked(mfuse_modulation_forward);
+  expect_struct_checked(mfuse_modulation_backward);
   expect_struct_checked(mfuse_softmax_forward);
   expect_struct_checked(mfuse_softmax_backward);
   expect_struct_checked(mfuse_activation_forward);

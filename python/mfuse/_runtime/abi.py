@@ -31,6 +31,9 @@ MOST_EXPERTS = 8191
 MOST_EXPERT_ROWS = 2147482624
 EXPERTS_WORKSPACE = 16
 EXPERTS_PARTIAL_COLUMNS = 256
+MOST_SAMPLES = 65535
+WIDEST_MODULATION = 8192
+WIDEST_GATED_NORM = 4096
 CUBLASLT_ALIGNMENT = 16
 CUBLASLT_WORKSPACE_BYTES = 33554432
 
@@ -246,6 +249,23 @@ class ClearPaddingArgs(Structure):
     _fields_ = (("size", c_int64), ("shape", c_int64 * 4), ("rows", Tensor), ("ends", c_void_p), ("experts", c_int64))
 
 
+class ModulationForwardArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("x_bias", Tensor), ("gate", Tensor),
+        ("residual", Tensor), ("scale", Tensor), ("shift", Tensor), ("sum", Tensor), ("out", Tensor),
+        ("statistics", c_void_p), ("formula", NormFormula),
+    )
+
+
+class ModulationBackwardArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("out_grad", Tensor), ("sum_grad", Tensor), ("x", Tensor),
+        ("x_bias", Tensor), ("gate", Tensor), ("residual", Tensor), ("scale", Tensor), ("x_grad", Tensor),
+        ("x_bias_grad", Tensor), ("gate_grad", Tensor), ("residual_grad", Tensor), ("scale_grad", Tensor),
+        ("shift_grad", Tensor), ("statistics", c_void_p), ("workspace", c_void_p), ("formula", NormFormula),
+    )
+
+
 class MlpForwardArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("bias", Tensor),
@@ -343,6 +363,9 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mfuse_meter_open": (c_void_p, c_char_p),
     "mfuse_meter_publish": (c_int, c_void_p, c_double, c_double, c_double),
     "mfuse_meter_close": (None, c_void_p),
+    "mfuse_modulation_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_modulation_backward": (c_int, c_void_p, c_void_p),
+    "mfuse_modulation_workspace_bytes": (c_int64, c_int64, c_int64, c_int64),
     "mfuse_mlp_forward": (c_int, c_void_p, c_void_p),
     "mfuse_mlp_backward": (c_int, c_void_p, c_void_p),
     "mfuse_mlp_workspace_bytes": (c_int64, c_int64, c_int64, c_int64),

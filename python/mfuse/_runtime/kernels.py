@@ -581,6 +581,48 @@ class ClearPadding(Kernel):
             self.launch(like, words, encode, moved_bytes, flops)
 
 
+class ModulationForward(Kernel):
+    name, layout = "modulation_forward", Layout(abi.ModulationForwardArgs)
+    reads = ("x", "x_bias", "gate", "residual", "scale", "shift")
+    writes = ("sum", "out", "statistics")
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, x_bias: Tensor | None, gate: Tensor | None, residual: Tensor | None,
+        scale: Tensor | None, shift: Tensor | None, sum: Tensor | None, out: Tensor | None, statistics: Pointer,
+        formula: Sequence[float], moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(x_bias),
+                *encode.tensor(gate), *encode.tensor(residual), *encode.tensor(scale), *encode.tensor(shift),
+                *encode.tensor(sum), *encode.tensor(out), encode.pointer(statistics), *formula,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class ModulationBackward(Kernel):
+    name, layout = "modulation_backward", Layout(abi.ModulationBackwardArgs)
+    reads = ("out_grad", "sum_grad", "x", "x_bias", "gate", "residual", "scale", "statistics")
+    writes = ("x_grad", "x_bias_grad", "gate_grad", "residual_grad", "scale_grad", "shift_grad", "workspace")
+
+    def __call__(
+        self, like: Tensor, *, out_grad: Tensor | None, sum_grad: Tensor | None, x: Tensor | None,
+        x_bias: Tensor | None, gate: Tensor | None, residual: Tensor | None, scale: Tensor | None,
+        x_grad: Tensor | None, x_bias_grad: Tensor | None, gate_grad: Tensor | None, residual_grad: Tensor | None,
+        scale_grad: Tensor | None, shift_grad: Tensor | None, statistics: Pointer, workspace: Pointer,
+        formula: Sequence[float], moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(out_grad), *encode.tensor(sum_grad),
+                *encode.tensor(x), *encode.tensor(x_bias), *encode.tensor(gate), *encode.tensor(residual),
+                *encode.tensor(scale), *encode.tensor(x_grad), *encode.tensor(x_bias_grad), *encode.tensor(gate_grad),
+                *encode.tensor(residual_grad), *encode.tensor(scale_grad), *encode.tensor(shift_grad),
+                encode.pointer(statistics), encode.pointer(workspace), *formula,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
 class MlpForward(Kernel):
     name, layout = "mlp_forward", Layout(abi.MlpForwardArgs)
     reads = ("x", "weight", "bias", "up_weight", "up_bias")

@@ -1,6 +1,6 @@
 // The backward pass of norm_forward.cu. One pass over memory gives the gradients of x and the residual, adds the
 // gradient that reached the sum directly, and sums those of the weight and both biases.
-#include "kernels/rowwise/norm_formula.h"
+#include "kernels/rowwise/norm_statistics.cuh"
 #include "kernels/rowwise/rows.cuh"
 #include "kernels/support/column_sums.cuh"
 #include "kernels/support/dropout.cuh"
@@ -21,14 +21,6 @@ struct Params {
   Dropout dropout;
   NormFormula formula;
 };
-
-// How much of the gradient's component along the normalised row is removed: 1 for the textbook formulas.
-__device__ float projection_weight(const NormFormula& formula, float scale) {
-  if (scale >= formula.largest_scale) return 0;
-  if (formula.outer_eps == 0) return formula.variance_scale;
-  const float deviation_share = 1 - (formula.outer_eps * scale);
-  return deviation_share > 1e-6F ? formula.variance_scale / deviation_share : 0;
-}
 
 template <class V>
 using WalkerOf = Rows<V, V::kThird, V::kSecond, V::kSecond>;

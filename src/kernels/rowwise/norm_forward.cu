@@ -1,6 +1,6 @@
 // sum = residual + dropout(x + x_bias), then LayerNorm or RMSNorm of the sum, in one pass over memory. Every part is
 // optional. Saves each row's mean and rstd for the backward pass.
-#include "kernels/rowwise/norm_formula.h"
+#include "kernels/rowwise/norm_statistics.cuh"
 #include "kernels/rowwise/rows.cuh"
 #include "kernels/support/dropout.cuh"
 #include "kernels/support/pdl.cuh"
@@ -41,32 +41,12 @@ __global__ void __launch_bounds__(V::kThreads) norm_forward(const __grid_constan
     if (p.sum) rows.each_pack([&](Pack pack) { write<kStream>(rows, p.sum, pack, sum(pack)); });
     if (!p.formula.normalizes) return;
 
-    float rough_mean = 0;
-    if (p.formula.centers) {
-      rows.each_pack([&](Pack pack) { rough_mean += sum(pack).total(); });
-      rough_mean = rows.sum(rough_mean) * p.formula.per_column;
-    }
-    // Summing the centred values again recovers what rounding took from a large mean.
-    float2 moments{0, 0};
-    rows.each_pack([&](Pack pack) {
-      const auto values = sum(pack);
-      rows.each_element([&](int i) {
-        const float centered = values[i] - rough_mean;
-        moments.x += centered;
-        moments.y += centered * centered;
-      });
-    });
-    moments = rows.sum(moments);
-    const float correction = p.formula.centers ? moments.x * p.formula.per_column : 0;
-    const float variance = fabsf((moments.y * p.formula.per_column) - (correction * correction));
-    float scale = 1.0F / (sqrtf((variance * p.formula.variance_scale) + p.formula.eps) + p.formula.outer_eps);
-    if (scale > p.formula.largest_scale) scale = p.formula.largest_scale;
-    const float mean = rough_mean + correction;
-    rows.save(p.statistics, {mean, scale});
+    const float2 statistics = row_statistics(rows, p.formula, sum);
+    rows.save(p.statistics, statistics);
 
     rows.each_pack([&](Pack pack) {
       auto values = sum(pack);
-      rows.each_element([&](int i) { values[i] = (values[i] - mean) * scale; });
+      rows.each_element([&](int i) { values[i] = (values[i] - statistics.x) * statistics.y; });
       if (p.weight) {
         const auto weight = rows.vector(p.weight, pack);
         rows.each_element([&](int i) { values[i] *= weight[i] + p.formula.weight_offset; });

@@ -66,6 +66,13 @@ struct Variant : TypesOfRoles {
   static constexpr int kPacks = kPacksPerThread;
   static constexpr int kThreads = max_threads(kHow);
   static constexpr int kWidest = kThreads * kPacks * TypesOfRoles::kPack;
+  static constexpr bool kBySample = false;
+};
+
+// The same with a row of blocks for each sample, along blockIdx.y. The plan's rows are then those of one sample.
+template <class V>
+struct BySample : V {
+  static constexpr bool kBySample = true;
 };
 
 // Calls body(Variant): rows in registers if they fit, else streamed.

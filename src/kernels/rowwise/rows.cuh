@@ -70,6 +70,14 @@ class Rows : public Team<V::kWalk == Walk::kStaged> {
   [[nodiscard]] __device__ std::uint32_t row() const { return row_; }
   [[nodiscard]] __device__ bool has(int input) const { return static_cast<bool>(plan_.inputs[input]); }
 
+  [[nodiscard]] __device__ __forceinline__ char* start_of(const Operand& operand, std::uint32_t row) const {
+    if constexpr (V::kBySample) {
+      return operand.flat_row(row) + (blockIdx.y * operand.stride[1]);
+    } else {
+      return operand.row(plan_.shape, row);
+    }
+  }
+
   // Teams past the last row still run the body, with no packs, as they share barriers with the others.
   template <class Body>
   __device__ __forceinline__ void each_row(const float2* statistics, Body body) {
@@ -122,7 +130,7 @@ class Rows : public Team<V::kWalk == Walk::kStaged> {
       memcpy(&stored, &held_[kInput][pack.index], sizeof(stored));
     } else {
       const Operand& operand = plan_.inputs[kInput];
-      stored = load<kType, kPack>(operand, operand.row(plan_.shape, row_), pack.column);
+      stored = load<kType, kPack>(operand, start_of(operand, row_), pack.column);
     }
     return decode(stored);
   }
@@ -210,8 +218,7 @@ class Rows : public Team<V::kWalk == Walk::kStaged> {
   template <class Body>
   __device__ __forceinline__ void each_input(std::uint32_t row, Body body) const {
     [&]<int... kInput>(std::integer_sequence<int, kInput...>) {
-      ((has(kInput) ? body(std::integral_constant<int, kInput>{}, plan_.inputs[kInput].row(plan_.shape, row)) : void()),
-       ...);
+      ((has(kInput) ? body(std::integral_constant<int, kInput>{}, start_of(plan_.inputs[kInput], row)) : void()), ...);
     }(std::make_integer_sequence<int, kInputs>{});
   }
 

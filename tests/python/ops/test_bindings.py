@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import experts_cases
+import modulation_cases
 import pytest
 import torch
 from op_catalog import OPS
@@ -233,6 +234,7 @@ def test_kernels_write_only_where_their_marks_say(kernels, watched):
     calls = [partial(op.fused, **op.inputs(kernels, (2, 5, 16), BF16)) for op in OPS.values()]
     calls += [
         partial(attention_with_a_wrong_guess, *leaves(heads, heads, heads)),
+        partial(modulation_cases.ours, **modulation_cases.draw(kernels, "both", (2, 5, 16))),
         partial(qk_norm_rope, *leaves(heads, (64,)), table, table, norm.Formula(norm.RMS_NORM, 1e-6)),
         partial(ops.feed_forward, *leaves((5, 16), (32, 16), (16, 32)), "silu", bias=leaves((32,))[0]),
         partial(ops.linear_cross_entropy, *leaves((5, 16), (37, 16)), kernels.integers(37, (5,))),

@@ -6,6 +6,7 @@ Accuracy is tested elsewhere. Here, results must be finite.
 from functools import partial
 
 import experts_cases
+import modulation_cases
 import pytest
 import torch
 from accuracy_rule import both_passes
@@ -71,6 +72,29 @@ def test_row_kernels_on_mixed_types(gpu, half, width, widened):
 
     run(gpu, NORM, partial(ops.layer_norm, dropout_p=0.1, out_dtype=out), {"x": x, "residual": other})
     run(gpu, SOFTMAX, partial(ops.softmax, dropout_p=0.1, out_dtype=out), {"scores": x, "bias": other})
+
+
+# Rows that share a warp, fill several, fill the block with and without a gate, and are too wide to stage or to hold.
+@pytest.mark.parametrize("parts", modulation_cases.PARTS)
+@pytest.mark.parametrize(
+    ("branch", "stream", "width"),
+    [
+        *((*dtypes, 1032) for dtypes in modulation_cases.FAST_DTYPES),
+        *((BF16, BF16, width) for width in (24, 27, 4096, 8192, 8200)),
+        (FP32, FP32, 8192),
+    ],
+    ids=str,
+)
+def test_modulation(gpu, parts, branch, stream, width):
+    inputs = modulation_cases.draw(gpu, parts, (3, 7, width), branch, stream)
+
+    run(gpu, modulation_cases.KERNELS, partial(modulation_cases.ours, out_dtype=branch), inputs)
+
+
+def test_modulation_with_blocks_that_take_many_rows(gpu):
+    inputs = modulation_cases.draw(gpu, "both", (sm_count() // 2, 29, 1032))
+
+    run(gpu, modulation_cases.KERNELS, modulation_cases.ours, inputs)
 
 
 def test_softmax_with_a_large_shared_bias(gpu):

@@ -41,7 +41,7 @@ def snake(block, x):
 
 
 class Modulated(nn.Module):
-    """Adaptive LayerNorm with a gated residual, as in a diffusion Transformer."""
+    """A near miss of adaptive LayerNorm with a gated residual: it shifts before it scales, and subtracts."""
 
     def __init__(self):
         super().__init__()
@@ -49,7 +49,7 @@ class Modulated(nn.Module):
 
     def forward(self, x):
         shift, scale, gate = self.condition(x[:, :1]).chunk(3, -1)
-        return x + gate * self.down(F.gelu(self.up(F.layer_norm(x, (WIDTH,)) * (1 + scale) + shift)))
+        return x - gate * self.down(F.gelu(self.up((F.layer_norm(x, (WIDTH,)) + shift) * (1 + scale))))
 
 
 class Experts(nn.Module):

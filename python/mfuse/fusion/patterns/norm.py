@@ -10,6 +10,7 @@ from mfuse import _torch
 from mfuse.fusion.graph import evaluate, formulas, nodes
 from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.patterns import norm_formula, qk_norm
+from mfuse.fusion.patterns.adaptive_norm import fuse_adaptive_norm, fuse_gated_residuals
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.residual import read_residual
 from mfuse.ops import norm
@@ -136,7 +137,8 @@ def _fuse_from(context: Context, x: Node) -> bool:
         inputs = {source: None for node in region for source in node.all_input_nodes if source not in members}
         vectors = [source for source in inputs if evaluate.scalar(source) is None]
         if fit := norm_formula.fit(x, region, vectors, int(shape(x)[-1])):
-            _replace(context, x, region, fit)
+            if not fuse_adaptive_norm(context, x, region, fit):
+                _replace(context, x, region, fit)
             return True
     return False
 
@@ -164,4 +166,5 @@ def fuse_norms(context: Context) -> None:
         if before and _fuse_from(context, x):
             # A parallel block norms one tensor twice, and a fused result may feed the next norm.
             pending[:0] = [x, *(node for node in context.graph.nodes if node not in before)]
+    fuse_gated_residuals(context)
     _report_leftovers(context)
