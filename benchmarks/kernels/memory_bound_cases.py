@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.common import harness
 from mfuse import ops
-from mfuse.ops import modulation, norm
+from mfuse.ops import modulation, norm, output_gate
 
 BF16, FP32 = torch.bfloat16, torch.float32
 DROPOUT = 0.1
@@ -161,6 +161,18 @@ def _gated(width: int, fused: Callable[..., Tensor], activation: Callable[[Tenso
     )
 
 
+def _output_gate(head_dim: int, *, per_head: bool) -> Case:
+    return Case(
+        f"output_gate {head_dim}{' per head' * per_head}",
+        (8, head_dim),
+        4 if per_head else 6,
+        6 if per_head else 10,
+        lambda shape: (leaf(shape), leaf((*shape[:-1], 1) if per_head else shape)),
+        lambda x, gate: output_gate.gate_output(x, gate)[0],
+        lambda x, gate: x * gate.sigmoid(),
+    )
+
+
 def _softmax(length: int, p: float) -> Case:
     return Case(
         f"softmax {length}{' dropout' if p else ''}",
@@ -221,6 +233,8 @@ CASES = {
         _bias_gelu(8192, "none"),
         _gated(8192, ops.swiglu, F.silu),
         _gated(8192, ops.geglu, F.gelu),
+        _output_gate(256, per_head=False),
+        _output_gate(128, per_head=True),
         *(_softmax(length, p) for length in (1024, 4096) for p in (0.0, DROPOUT)),
         _rope(64, interleaved=False),
         _rope(128, interleaved=False),

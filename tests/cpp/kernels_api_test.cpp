@@ -10,6 +10,7 @@
 
 #include "mfuse/kernels.h"
 #include "mfuse/modulation.h"
+#include "mfuse/output_gate.h"
 
 namespace {
 
@@ -51,6 +52,8 @@ TEST(KernelArguments, EveryFunctionRefusesANullOrUnsizedStruct) {
   expect_struct_checked(mfuse_norm_backward);
   expect_struct_checked(mfuse_modulation_forward);
   expect_struct_checked(mfuse_modulation_backward);
+  expect_struct_checked(mfuse_output_gate_forward);
+  expect_struct_checked(mfuse_output_gate_backward);
   expect_struct_checked(mfuse_softmax_forward);
   expect_struct_checked(mfuse_softmax_backward);
   expect_struct_checked(mfuse_activation_forward);

@@ -266,6 +266,13 @@ class ModulationBackwardArgs(Structure):
     )
 
 
+class OutputGateArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("gate", Tensor), ("out", Tensor),
+        ("out_grad", Tensor), ("x_grad", Tensor), ("gate_grad", Tensor), ("per_row", c_int64),
+    )
+
+
 class MlpForwardArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("bias", Tensor),
@@ -366,6 +373,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mfuse_modulation_forward": (c_int, c_void_p, c_void_p),
     "mfuse_modulation_backward": (c_int, c_void_p, c_void_p),
     "mfuse_modulation_workspace_bytes": (c_int64, c_int64, c_int64, c_int64),
+    "mfuse_output_gate_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_output_gate_backward": (c_int, c_void_p, c_void_p),
     "mfuse_mlp_forward": (c_int, c_void_p, c_void_p),
     "mfuse_mlp_backward": (c_int, c_void_p, c_void_p),
     "mfuse_mlp_workspace_bytes": (c_int64, c_int64, c_int64, c_int64),

@@ -623,6 +623,40 @@ class ModulationBackward(Kernel):
             self.launch(like, words, encode, moved_bytes, flops)
 
 
+class OutputGateForward(Kernel):
+    name, layout = "output_gate_forward", Layout(abi.OutputGateArgs)
+    reads = ("x", "gate")
+    writes = ("out",)
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, gate: Tensor | None, out: Tensor | None, per_row: int,
+        moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(gate),
+                *encode.tensor(out), *ABSENT, *ABSENT, *ABSENT, per_row,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class OutputGateBackward(Kernel):
+    name, layout = "output_gate_backward", Layout(abi.OutputGateArgs)
+    reads = ("x", "gate", "out_grad")
+    writes = ("x_grad", "gate_grad")
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, gate: Tensor | None, out_grad: Tensor | None, x_grad: Tensor | None,
+        gate_grad: Tensor | None, per_row: int, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(gate), *ABSENT,
+                *encode.tensor(out_grad), *encode.tensor(x_grad), *encode.tensor(gate_grad), per_row,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
 class MlpForward(Kernel):
     name, layout = "mlp_forward", Layout(abi.MlpForwardArgs)
     reads = ("x", "weight", "bias", "up_weight", "up_bias")

@@ -68,9 +68,4 @@ __device__ __forceinline__ Floats<kPack> rounded_like(const Operand& operand, Fl
   return values;
 }
 
-template <Dtype kType, int kPack>
-__device__ __forceinline__ void store_pack(const Operand& output, char* row, Pack pack, const Floats<kPack>& values) {
-  with_known<kType>(output.dtype, [&](auto type) { store<type()>(row, pack.column, values); });
-}
-
 }  // namespace mfuse::kernels

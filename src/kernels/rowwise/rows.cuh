@@ -271,4 +271,10 @@ __device__ __forceinline__ void write(const AnyRows& rows, const Operand& output
   with_known<kType>(output.dtype, [&](auto type) { store<type()>(output.flat_row(rows.row()), pack.column, values); });
 }
 
+// For an output whose rows need not be evenly spaced: `row` is from Rows::start_of.
+template <Dtype kType, int kPack>
+__device__ __forceinline__ void store_pack(const Operand& output, char* row, Pack pack, const Floats<kPack>& values) {
+  with_known<kType>(output.dtype, [&](auto type) { store<type()>(row, pack.column, values); });
+}
+
 }  // namespace mfuse::kernels

@@ -23,18 +23,19 @@ __global__ void __launch_bounds__(kColumns* SampleSums::kOutputs) add_up_sample_
   const auto column = static_cast<int>((blockIdx.x * kColumns) + threadIdx.x);
   if (column >= p.width) return;
   const float* partials = p.partials[threadIdx.y] + (std::int64_t{blockIdx.y} * p.rows * p.width) + column;
-  float total = 0;
+  double total = 0;  // in fp32, this sum would be the least accurate step
   for (int first = 0; first < p.rows; first += kRowsInFlight) {
     Floats<kRowsInFlight> loaded;
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       loaded[i] = first + i < p.rows ? partials[std::int64_t{first + i} * p.width] : 0;
     }
-    total += loaded.total();
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) total += loaded[i];
   }
   const Operand& output = p.outputs[threadIdx.y];
   char* const row = output.data + (blockIdx.y * output.stride[1]);
-  with_dtype(output.dtype, [&](auto type) { store<type(), 1>(row, column, {total}); });
+  with_dtype(output.dtype, [&](auto type) { store<type(), 1>(row, column, {static_cast<float>(total)}); });
 }
 
 }  // namespace

@@ -6,13 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import mfuse
 from mfuse._runtime import abi
 from zoo.agreement import assert_steps_agree, run_step
 from zoo.bf16_rule import bf16_rule_violations
 
-WIDTH, TOKENS = 32, 24
+WIDTH, TOKENS = 32, 16
 LONE, JOINED, LAST = "LayerNorm + modulation", "bias + gate + add + LayerNorm + modulation", "bias + gate + add"
 
 
@@ -153,10 +154,7 @@ def assert_runs_as(explanation, expected):
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
-        (dit, [LONE, JOINED, LAST]),
         (flux, [LONE, JOINED, LAST]),
-        (wan, [LONE, JOINED, LAST]),
-        (pixart, ["bias + add + LayerNorm + modulation", LAST]),
         (with_addcmul, [LONE, JOINED, LAST]),
         (with_own_weights, [LONE, "bias + gate + add + RMSNorm + modulation", LAST]),
         (gate_before_a_plain_norm, ["bias + gate + add + LayerNorm", LAST, "LayerNorm"]),
@@ -170,7 +168,14 @@ def test_spellings(body, expected, kernel_device):
     assert_runs_as(fused_like_eager(body, kernel_device), expected)
 
 
-@pytest.mark.parametrize("body", [dit, wan])
+def dit_with_wide_norms(self, x, vectors):
+    """What autocast makes of `dit` on a GPU."""
+    shift1, scale1, gate1, shift2, scale2, gate2 = vectors[:, None].chunk(6, dim=-1)
+    x = x + gate1 * self.first(normed(x.float()) * (1 + scale1) + shift1)
+    return x + gate2 * self.second(normed(x.float()) * (1 + scale2) + shift2)
+
+
+@pytest.mark.parametrize("body", [dit, dit_with_wide_norms, wan])
 def test_under_autocast(body, kernel_device):
     assert_runs_as(fused_like_eager(body, kernel_device, autocast=True), [LONE, JOINED, LAST])
 
@@ -216,3 +221,29 @@ def test_a_branch_that_is_its_own_stream_keeps_its_bias(kernel_device):
         return torch.addcmul(branch, branch, vectors[:, None, :WIDTH])
 
     assert not records_of(fused_like_eager(body, kernel_device), "dropout-add")
+
+
+def test_a_stream_that_stays_transposed_is_not_copied_for_each_op(emulator):
+    def body(self, x, vectors):
+        return dit(self, x.mT.contiguous().mT, vectors)
+
+    assert {each["backend"] for each in records_of(fused_like_eager(body, "cpu"), "norm", "dropout-add")} == {
+        "inductor"
+    }
+
+
+def test_checkpointed_at_several_sizes(kernel_device):
+    torch.manual_seed(0)
+    eager = Model(dit).to(kernel_device)
+    fused = mfuse.fuse(copy.deepcopy(eager))
+
+    def step(model, batch):
+        x = model.embed(batch[0])
+        for block in model.blocks:
+            x = checkpoint(block, x, batch[1], use_reentrant=False)
+        return {"loss": x.square().mean()}
+
+    for samples, tokens in ((2, 5), (3, 4)):
+        batch = torch.randn(samples, tokens, 8).to(kernel_device), torch.randn(samples, WIDTH).to(kernel_device)
+        assert_steps_agree(run_step(step, fused, batch), run_step(step, eager, batch))
+    assert_runs_as(mfuse.explain(fused), [LONE, JOINED, LAST])

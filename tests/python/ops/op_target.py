@@ -12,6 +12,7 @@ BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.flo
 
 NORM = ("norm_forward", "norm_backward")
 ACTIVATION = ("activation_forward", "activation_backward")
+OUTPUT_GATE = ("output_gate_forward", "output_gate_backward")
 MLP = ("mlp_forward", "mlp_backward")
 SOFTMAX = ("softmax_forward", "softmax_backward")
 ATTENTION = ("attention_forward", "attention_backward")

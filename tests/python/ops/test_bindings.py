@@ -29,6 +29,7 @@ from mfuse.ops import norm
 from mfuse.ops.attention import flash, mask_guard
 from mfuse.ops.attention.masks import KeyRanges
 from mfuse.ops.attention.sm90 import Settings
+from mfuse.ops.output_gate import gate_output
 from mfuse.ops.qk_norm_rope import qk_norm_rope
 
 ROOT = Path(__file__).parents[3]
@@ -235,6 +236,7 @@ def test_kernels_write_only_where_their_marks_say(kernels, watched):
     calls += [
         partial(attention_with_a_wrong_guess, *leaves(heads, heads, heads)),
         partial(modulation_cases.ours, **modulation_cases.draw(kernels, "both", (2, 5, 16))),
+        partial(gate_output, *leaves(heads, heads)),
         partial(qk_norm_rope, *leaves(heads, (64,)), table, table, norm.Formula(norm.RMS_NORM, 1e-6)),
         partial(ops.feed_forward, *leaves((5, 16), (32, 16), (16, 32)), "silu", bias=leaves((32,))[0]),
         partial(ops.linear_cross_entropy, *leaves((5, 16), (37, 16)), kernels.integers(37, (5,))),

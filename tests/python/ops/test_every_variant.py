@@ -22,6 +22,7 @@ from op_target import (
     LOSS,
     MLP,
     NORM,
+    OUTPUT_GATE,
     ROPE,
     SOFTMAX,
     both_sizes,
@@ -32,6 +33,7 @@ from tensor_layouts import unaligned
 import mfuse
 from mfuse import ops
 from mfuse.ops.norm import RMS_NORM, Formula
+from mfuse.ops.output_gate import gate_output
 from mfuse.ops.qk_norm_rope import qk_norm_rope
 
 both_alignments = pytest.mark.parametrize("layout", [lambda tensor: tensor, unaligned], ids=["aligned", "unaligned"])
@@ -80,7 +82,7 @@ def test_row_kernels_on_mixed_types(gpu, half, width, widened):
     ("branch", "stream", "width"),
     [
         *((*dtypes, 1032) for dtypes in modulation_cases.FAST_DTYPES),
-        *((BF16, BF16, width) for width in (24, 27, 4096, 8192, 8200)),
+        *((BF16, BF16, width) for width in (24, 27, 4096, 8192, 8200, 8203)),
         (FP32, FP32, 8192),
     ],
     ids=str,
@@ -95,6 +97,15 @@ def test_modulation_with_blocks_that_take_many_rows(gpu):
     inputs = modulation_cases.draw(gpu, "both", (sm_count() // 2, 29, 1032))
 
     run(gpu, modulation_cases.KERNELS, modulation_cases.ours, inputs)
+
+
+@every_dtype
+@pytest.mark.parametrize("per_head", [False, True])
+@pytest.mark.parametrize("width", [72, 1032, 1035, 32776])
+def test_output_gate(gpu, dtype, per_head, width):
+    inputs = {"x": gpu.leaf((7, width), dtype), "gate": gpu.leaf((7, 1 if per_head else width), dtype)}
+
+    run(gpu, OUTPUT_GATE, lambda x, gate: gate_output(x, gate)[0], inputs)
 
 
 def test_softmax_with_a_large_shared_bias(gpu):

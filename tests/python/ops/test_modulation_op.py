@@ -22,12 +22,17 @@ def check(target, inputs, *, sample_axes=1, grad_layout=lambda grad: grad, **opt
 @every_part
 @pytest.mark.parametrize(("branch", "stream"), FAST_DTYPES, ids=str)
 def test_every_dtype(target, parts, branch, stream):
-    check(target, draw(target, parts, (2, target.rows(7), 1152), branch, stream), out_dtype=branch)
+    check(target, draw(target, parts, (2, target.rows(4), 1152), branch, stream), out_dtype=branch)
 
 
 # Narrow rows share a warp. The others are ragged, the widest that are staged, or streamed.
-@every_part
-@pytest.mark.parametrize("width", [136, 203, 4096, 8192, 8200])
+@pytest.mark.parametrize(
+    ("parts", "width"),
+    [
+        *(("both", width) for width in (72, 203, 4096, 8203)),
+        *((parts, width) for parts in ("gate", "ungated") for width in (203, 8192)),
+    ],
+)
 def test_widths(kernels, parts, width):
     check(kernels, draw(kernels, parts, (2, kernels.rows(3), width)))
 

@@ -40,12 +40,22 @@ class _Norm(NamedTuple):
         return self.scale, self.shift, self.weight, self.bias
 
 
+def _stays_transposed(stream: Node) -> bool:
+    """A patch embedding may leave the tokens adjacent in memory. If adds hand that on, every op would have to copy."""
+
+    def is_transposed(node: Node) -> bool:
+        is_like = nodes.is_float(node) and nodes.same_shape(shape(node), shape(stream))
+        return is_like and not nodes.equal(value(node).stride(-1), 1)
+
+    return is_transposed(stream) and any(map(is_transposed, stream.graph.output_node().all_input_nodes))
+
+
 def _has_fast_kernel(total: Node, *branch_dtypes: torch.dtype, widest: int = abi.WIDEST_MODULATION) -> bool:
     """Otherwise the other norm kernels or Inductor do better."""
     width = shape(total)[-1]
     if not isinstance(width, int) or width > widest or len(set(branch_dtypes)) > 1:
         return False
-    return modulation.is_fast(branch_dtypes[0], nodes.dtype(total))
+    return modulation.is_fast(branch_dtypes[0], nodes.dtype(total)) and not _stays_transposed(total)
 
 
 def _call(
@@ -114,7 +124,7 @@ def _fuse_norm(context: Context, x: Node, addition: Addition | None, found: _Nor
     # Without an add, the op hands `x` on to the later residual adds, and so receives their gradient too.
     later_adds = [] if addition else [user for user in outside if user > result and _feeds_an_addition(user)]
     folds = found.weight is not None or found.bias is not None
-    axes = sample_axes(x, [addition and addition.gate, *found.vectors])  # type: ignore[list-item]
+    axes = sample_axes(x, [addition.gate if addition else None, *found.vectors])
     assert axes is not None
     formula = found.formula._replace(weight_offset=0.0) if folds else found.formula
     dtype, returns_sum = nodes.needed_dtype(result), bool(outside if addition else later_adds)

@@ -14,6 +14,7 @@ from mfuse.fusion.graph.spellings import MATMULS
 from mfuse.fusion.patterns import linear
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.feed_forward import ACTIVATION, FusedActivation
+from mfuse.fusion.patterns.output_gate import fuse_output_gates
 from mfuse.fusion.patterns.residual import added_bias
 from mfuse.ops import activation
 
@@ -195,6 +196,7 @@ def _report_near_misses(context: Context) -> None:
 
 
 def fuse_mlps(context: Context) -> None:
+    fuse_output_gates(context)
     for x in context.each():
         if not nodes.is_float(x) or nodes.rank(x) < 2:
             continue
