@@ -10,6 +10,8 @@
 
 #include "mfuse/heads.h"
 #include "mfuse/kernels.h"
+#include "mfuse/modulation.h"
+#include "mfuse/output_gate.h"
 
 namespace {
 
@@ -49,6 +51,10 @@ void expect_struct_checked(mfuse_status (*function)(const Args*, void*)) {
 TEST(KernelArguments, EveryFunctionRefusesANullOrUnsizedStruct) {
   expect_struct_checked(mfuse_norm_forward);
   expect_struct_checked(mfuse_norm_backward);
+  expect_struct_checked(mfuse_modulation_forward);
+  expect_struct_checked(mfuse_modulation_backward);
+  expect_struct_checked(mfuse_output_gate_forward);
+  expect_struct_checked(mfuse_output_gate_backward);
   expect_struct_checked(mfuse_softmax_forward);
   expect_struct_checked(mfuse_softmax_backward);
   expect_struct_checked(mfuse_activation_forward);

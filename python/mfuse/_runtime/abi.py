@@ -34,6 +34,9 @@ EXPERTS_WORKSPACE = 16
 EXPERTS_PARTIAL_COLUMNS = 256
 WIDEST_NORMED_HEAD = 512
 WIDEST_REGROUPING_IN_PLACE = 512
+MOST_SAMPLES = 65535
+WIDEST_MODULATION = 8192
+WIDEST_GATED_NORM = 4096
 CUBLASLT_ALIGNMENT = 16
 CUBLASLT_WORKSPACE_BYTES = 33554432
 
@@ -285,6 +288,30 @@ class JoinHeadsArgs(Structure):
     )
 
 
+class ModulationForwardArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("x_bias", Tensor), ("gate", Tensor),
+        ("residual", Tensor), ("scale", Tensor), ("shift", Tensor), ("sum", Tensor), ("out", Tensor),
+        ("statistics", c_void_p), ("formula", NormFormula),
+    )
+
+
+class ModulationBackwardArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("out_grad", Tensor), ("sum_grad", Tensor), ("x", Tensor),
+        ("x_bias", Tensor), ("gate", Tensor), ("residual", Tensor), ("scale", Tensor), ("x_grad", Tensor),
+        ("x_bias_grad", Tensor), ("gate_grad", Tensor), ("residual_grad", Tensor), ("scale_grad", Tensor),
+        ("shift_grad", Tensor), ("statistics", c_void_p), ("workspace", c_void_p), ("formula", NormFormula),
+    )
+
+
+class OutputGateArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("gate", Tensor), ("out", Tensor),
+        ("out_grad", Tensor), ("x_grad", Tensor), ("gate_grad", Tensor), ("per_row", c_int64),
+    )
+
+
 class MlpForwardArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("bias", Tensor),
@@ -390,6 +417,11 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mfuse_meter_open": (c_void_p, c_char_p),
     "mfuse_meter_publish": (c_int, c_void_p, c_double, c_double, c_double),
     "mfuse_meter_close": (None, c_void_p),
+    "mfuse_modulation_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_modulation_backward": (c_int, c_void_p, c_void_p),
+    "mfuse_modulation_workspace_bytes": (c_int64, c_int64, c_int64, c_int64),
+    "mfuse_output_gate_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_output_gate_backward": (c_int, c_void_p, c_void_p),
     "mfuse_mlp_forward": (c_int, c_void_p, c_void_p),
     "mfuse_mlp_backward": (c_int, c_void_p, c_void_p),
     "mfuse_mlp_workspace_bytes": (c_int64, c_int64, c_int64, c_int64),

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import experts_cases
+import modulation_cases
 import pytest
 import torch
 from op_catalog import OPS
@@ -29,6 +30,7 @@ from mfuse.ops.attention import flash, mask_guard
 from mfuse.ops.attention.masks import KeyRanges
 from mfuse.ops.attention.sm90 import Settings
 from mfuse.ops.head_parts import join_heads
+from mfuse.ops.output_gate import gate_output
 from mfuse.ops.qk_norm_rope import Spec, qk_norm_rope
 from mfuse.ops.rotary import Pairs, rotate
 
@@ -238,6 +240,8 @@ def test_kernels_write_only_where_their_marks_say(kernels, watched):
         partial(qk_norm_rope, *leaves(heads, (64,)), table, table, Spec(norm.Formula(norm.RMS_NORM, 1e-6), Pairs(64))),
         partial(rotate, *leaves(heads), table[:, :32], table[:, :32], Pairs(32, start=32)),
         partial(join_heads, *leaves(heads, (1, 1, 8, 16)), False),
+        partial(modulation_cases.ours, **modulation_cases.draw(kernels, "both", (2, 5, 16))),
+        partial(gate_output, *leaves(heads, heads)),
         partial(ops.feed_forward, *leaves((5, 16), (32, 16), (16, 32)), "silu", bias=leaves((32,))[0]),
         partial(ops.linear_cross_entropy, *leaves((5, 16), (37, 16)), kernels.integers(37, (5,))),
     ]
