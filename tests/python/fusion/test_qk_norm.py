@@ -143,3 +143,14 @@ def test_either_order_and_any_rotation(spelling, width, expected, kernel_device,
 
     assert launches == expected
     assert {"norm", "rope"} <= {each["kind"] for each in mfuse.explain(fused).to_dict()["fused"]}
+
+
+def without_a_weight(self, x):
+    return F.rms_norm(rotated(x.transpose(1, 2), -self.angles[0]), x.shape[-1:], eps=1e-6)
+
+
+def test_a_norm_without_a_weight_joins_too(kernel_device):
+    torch.manual_seed(0)
+    eager, x = Heads(without_a_weight, HEAD).to(kernel_device), torch.randn(3, 12, HEAD).to(kernel_device)
+
+    assert joined_launches(lambda model, x: model(x), eager, x)[0] == 1

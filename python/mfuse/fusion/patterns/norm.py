@@ -114,7 +114,7 @@ def _replace(context: Context, x: Node, region: list[Node], fit: norm_formula.Fi
         fused.meta[nodes.WITHOUT_DROPOUT] = lambda *given: norm.add_norm(*given, spec._replace(dropout_p=0.0))[:2]  # type: ignore[call-arg]
     else:
         fused.meta[nodes.PLAIN_FORM] = nodes.PlainForm(lambda *given: norm.reference(*given, spec), sites[0])  # type: ignore[call-arg]
-    if not residual and not returns_sum and weight is not None and bias is None:
+    if not residual and not returns_sum and bias is None:
         fused.meta[qk_norm.OFFER] = qk_norm.LoneNorm(spec.formula, sites[0])
     total = context.item(fused, 1) if returns_sum else None
     context.replace_fused(result, context.item(fused, 0))
