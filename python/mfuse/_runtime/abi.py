@@ -31,6 +31,9 @@ MOST_EXPERTS = 8191
 MOST_EXPERT_ROWS = 2147482624
 EXPERTS_WORKSPACE = 16
 EXPERTS_PARTIAL_COLUMNS = 256
+MOST_CONV_TAPS = 4
+MOST_CONV_PARTS = 3
+MOST_HEAD_BYTES = 512
 CUBLASLT_ALIGNMENT = 16
 CUBLASLT_WORKSPACE_BYTES = 33554432
 
@@ -246,6 +249,31 @@ class ClearPaddingArgs(Structure):
     _fields_ = (("size", c_int64), ("shape", c_int64 * 4), ("rows", Tensor), ("ends", c_void_p), ("experts", c_int64))
 
 
+class CausalConvArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("bias", Tensor),
+        ("outs", Tensor * 3), ("out_grads", Tensor * 3), ("x_grad", Tensor), ("weight_grad", Tensor),
+        ("bias_grad", Tensor), ("positions", c_void_p), ("workspace", c_void_p), ("widths", c_int64 * 3),
+        ("head_widths", c_int64 * 3), ("taps", c_int64), ("silu", c_int64), ("eps", c_double),
+    )
+
+
+class GatedNormArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("gate", Tensor), ("weight", Tensor), ("out", Tensor),
+        ("out_grad", Tensor), ("x_grad", Tensor), ("gate_grad", Tensor), ("weight_grad", Tensor),
+        ("workspace", c_void_p), ("eps", c_double), ("weight_offset", c_double),
+    )
+
+
+class DecayGatesArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("a", Tensor), ("a_bias", Tensor), ("log_rate", Tensor),
+        ("b", Tensor), ("g", Tensor), ("beta", Tensor), ("g_grad", Tensor), ("beta_grad", Tensor), ("a_grad", Tensor),
+        ("a_bias_grad", Tensor), ("log_rate_grad", Tensor), ("b_grad", Tensor), ("workspace", c_void_p),
+    )
+
+
 class MlpForwardArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("bias", Tensor),
@@ -340,6 +368,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mfuse_experts_hidden_grad": (c_int, c_void_p, c_void_p),
     "mfuse_experts_weight_grad": (c_int, c_void_p, c_void_p),
     "mfuse_clear_padding": (c_int, c_void_p, c_void_p),
+    "mfuse_causal_conv_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_causal_conv_backward": (c_int, c_void_p, c_void_p),
+    "mfuse_gated_norm_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_gated_norm_backward": (c_int, c_void_p, c_void_p),
+    "mfuse_decay_gates_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_decay_gates_backward": (c_int, c_void_p, c_void_p),
     "mfuse_meter_open": (c_void_p, c_char_p),
     "mfuse_meter_publish": (c_int, c_void_p, c_double, c_double, c_double),
     "mfuse_meter_close": (None, c_void_p),

@@ -581,6 +581,121 @@ class ClearPadding(Kernel):
             self.launch(like, words, encode, moved_bytes, flops)
 
 
+class CausalConvForward(Kernel):
+    name, layout = "causal_conv_forward", Layout(abi.CausalConvArgs)
+    reads = ("x", "weight", "bias", "positions")
+    writes = ("outs",)
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, weight: Tensor | None, bias: Tensor | None, outs: Sequence[Tensor],
+        positions: Pointer, widths: Sequence[int], head_widths: Sequence[int], taps: int, silu: int, eps: float,
+        moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(weight),
+                *encode.tensor(bias), *encode.tensors(outs, 3), *ABSENT, *ABSENT, *ABSENT, *ABSENT, *ABSENT, *ABSENT,
+                encode.pointer(positions), 0, *padded(widths, 3), *padded(head_widths, 3), taps, silu, eps,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class CausalConvBackward(Kernel):
+    name, layout = "causal_conv_backward", Layout(abi.CausalConvArgs)
+    reads = ("x", "weight", "bias", "positions", "out_grads")
+    writes = ("x_grad", "weight_grad", "bias_grad", "workspace")
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+        out_grads: Sequence[Tensor], x_grad: Tensor | None, weight_grad: Tensor | None, bias_grad: Tensor | None,
+        positions: Pointer, workspace: Pointer, widths: Sequence[int], head_widths: Sequence[int], taps: int, silu: int,
+        eps: float, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(weight),
+                *encode.tensor(bias), *ABSENT, *ABSENT, *ABSENT, *encode.tensors(out_grads, 3), *encode.tensor(x_grad),
+                *encode.tensor(weight_grad), *encode.tensor(bias_grad), encode.pointer(positions),
+                encode.pointer(workspace), *padded(widths, 3), *padded(head_widths, 3), taps, silu, eps,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class GatedNormForward(Kernel):
+    name, layout = "gated_norm_forward", Layout(abi.GatedNormArgs)
+    reads = ("x", "gate", "weight")
+    writes = ("out",)
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, gate: Tensor | None, weight: Tensor | None, out: Tensor | None,
+        eps: float, weight_offset: float, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(gate),
+                *encode.tensor(weight), *encode.tensor(out), *ABSENT, *ABSENT, *ABSENT, *ABSENT, 0, eps, weight_offset,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class GatedNormBackward(Kernel):
+    name, layout = "gated_norm_backward", Layout(abi.GatedNormArgs)
+    reads = ("x", "gate", "weight", "out_grad")
+    writes = ("x_grad", "gate_grad", "weight_grad", "workspace")
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, gate: Tensor | None, weight: Tensor | None, out_grad: Tensor | None,
+        x_grad: Tensor | None, gate_grad: Tensor | None, weight_grad: Tensor | None, workspace: Pointer, eps: float,
+        weight_offset: float, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(gate),
+                *encode.tensor(weight), *ABSENT, *encode.tensor(out_grad), *encode.tensor(x_grad),
+                *encode.tensor(gate_grad), *encode.tensor(weight_grad), encode.pointer(workspace), eps, weight_offset,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class DecayGatesForward(Kernel):
+    name, layout = "decay_gates_forward", Layout(abi.DecayGatesArgs)
+    reads = ("a", "a_bias", "log_rate", "b")
+    writes = ("g", "beta")
+
+    def __call__(
+        self, like: Tensor, *, a: Tensor | None, a_bias: Tensor | None, log_rate: Tensor | None, b: Tensor | None,
+        g: Tensor | None, beta: Tensor | None, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(a), *encode.tensor(a_bias),
+                *encode.tensor(log_rate), *encode.tensor(b), *encode.tensor(g), *encode.tensor(beta), *ABSENT, *ABSENT,
+                *ABSENT, *ABSENT, *ABSENT, *ABSENT, 0,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class DecayGatesBackward(Kernel):
+    name, layout = "decay_gates_backward", Layout(abi.DecayGatesArgs)
+    reads = ("a", "a_bias", "log_rate", "b", "g_grad", "beta_grad")
+    writes = ("a_grad", "a_bias_grad", "log_rate_grad", "b_grad", "workspace")
+
+    def __call__(
+        self, like: Tensor, *, a: Tensor | None, a_bias: Tensor | None, log_rate: Tensor | None, b: Tensor | None,
+        g_grad: Tensor | None, beta_grad: Tensor | None, a_grad: Tensor | None, a_bias_grad: Tensor | None,
+        log_rate_grad: Tensor | None, b_grad: Tensor | None, workspace: Pointer, moved_bytes: int | None = None,
+        flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(a), *encode.tensor(a_bias),
+                *encode.tensor(log_rate), *encode.tensor(b), *ABSENT, *ABSENT, *encode.tensor(g_grad),
+                *encode.tensor(beta_grad), *encode.tensor(a_grad), *encode.tensor(a_bias_grad),
+                *encode.tensor(log_rate_grad), *encode.tensor(b_grad), encode.pointer(workspace),
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
 class MlpForward(Kernel):
     name, layout = "mlp_forward", Layout(abi.MlpForwardArgs)
     reads = ("x", "weight", "bias", "up_weight", "up_bias")

@@ -9,6 +9,7 @@ from mfuse._runtime.launch import launch_counts
 from mfuse.ops.activation import bias_activation, bias_gelu, gated_activation, geglu, swiglu
 from mfuse.ops.attention.flash import attention
 from mfuse.ops.attention.masks import document_spans
+from mfuse.ops.delta.conv import causal_conv
 from mfuse.ops.delta.rule import gated_delta_rule
 from mfuse.ops.experts.api import experts, sorted_experts
 from mfuse.ops.loss.cross_entropy import linear_cross_entropy
@@ -24,6 +25,7 @@ __all__ = [
     "attention",
     "bias_activation",
     "bias_gelu",
+    "causal_conv",
     "document_spans",
     "dropout_add",
     "experts",

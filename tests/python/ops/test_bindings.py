@@ -28,6 +28,8 @@ from mfuse.ops import norm
 from mfuse.ops.attention import flash, mask_guard
 from mfuse.ops.attention.masks import KeyRanges
 from mfuse.ops.attention.sm90 import Settings
+from mfuse.ops.delta.gated_norm import gated_norm
+from mfuse.ops.delta.gates import decay_gates
 from mfuse.ops.qk_norm_rope import qk_norm_rope
 
 ROOT = Path(__file__).parents[3]
@@ -236,6 +238,9 @@ def test_kernels_write_only_where_their_marks_say(kernels, watched):
         partial(qk_norm_rope, *leaves(heads, (64,)), table, table, norm.Formula(norm.RMS_NORM, 1e-6)),
         partial(ops.feed_forward, *leaves((5, 16), (32, 16), (16, 32)), "silu", bias=leaves((32,))[0]),
         partial(ops.linear_cross_entropy, *leaves((5, 16), (37, 16)), kernels.integers(37, (5,))),
+        partial(ops.causal_conv, *leaves((1, 5, 16), (16, 4), (16,))),
+        partial(gated_norm, *leaves((5, 16), (5, 16), (16,)), norm.Formula(norm.RMS_NORM, 1e-6)),
+        lambda: sum(decay_gates(*leaves((1, 5, 4), (4,), (4,), (1, 5, 4)), FP32)[0]),
     ]
     for is_sorted in (False, True):
         inputs = experts_cases.draw(kernels, "separate", BF16, is_sorted)
