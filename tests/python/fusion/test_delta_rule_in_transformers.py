@@ -16,6 +16,7 @@ from zoo.hugging_face import loss_and_logits, padded_step
 from zoo.records import kinds_within
 
 KIND = "linear-attention"
+AROUND = frozenset(["causal convolution + silu + L2 norm", "decay + beta"])
 TEXT = {
     "vocab_size": VOCAB,
     "hidden_size": 32,
@@ -27,7 +28,7 @@ TEXT = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 8,
-    "linear_value_head_dim": 12,
+    "linear_value_head_dim": 24,
     "pad_token_id": 0,
     "use_cache": False,
 }
@@ -64,19 +65,21 @@ def _convolutions_in_fp32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def assert_swapped(model):
+def assert_swapped(model, around=AROUND):
     report = mfuse.explain(model).to_dict()
-    layers = [each["module"] for each in report["fused"] if each["kind"] == KIND]
+    layers = [each["module"] for each in report["fused"] if each["detail"].startswith("gated delta rule")]
     assert len(set(layers)) == 2 and KIND not in kinds_within(report["skipped"]), mfuse.explain(model)
     assert not [each for each in report["graph_breaks"] if each["cost"] != []], mfuse.explain(model)
     for layer in layers:
-        assert layer.endswith(".linear_attn") and kinds_within(report["fused"], layer) >= {"norm", "mlp"}
+        details = {each["detail"] for each in report["fused"] if each["module"] == layer}
+        assert details >= around, mfuse.explain(model)
+        assert layer.endswith(".linear_attn") and "norm" in kinds_within(report["fused"], layer)
 
 
-def assert_trains_alike(eager, fused, step=padded_step):
+def assert_trains_alike(eager, fused, step=padded_step, around=AROUND):
     batch = make_batch(next(eager.parameters()).device, 70)
     assert_steps_agree(run_step(step, fused, batch), run_step(step, eager, batch))
-    assert_swapped(fused)
+    assert_swapped(fused, around)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen3_next", "qwen3_5"])
@@ -136,7 +139,7 @@ def test_a_cache_carries_the_state_on_and_generate_gives_the_same_tokens(device)
 
     for found, expected in zip(results(fused), results(eager), strict=True):
         assert_tensors_agree(found, expected)
-    assert_swapped(fused)
+    assert_swapped(fused, {"decay + beta"})
 
 
 @pytest.mark.filterwarnings("error:.*packs several documents")
@@ -162,4 +165,4 @@ def test_a_patch_of_the_fallback_is_noticed(monkeypatch):
 
     monkeypatch.setattr(modeling("qwen3_5"), "torch_chunk_gated_delta_rule", functools.wraps(fallback)(with_twice_beta))
 
-    assert_trains_alike(eager, fused)
+    assert_trains_alike(eager, fused, around={"decay"})

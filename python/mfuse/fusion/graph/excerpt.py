@@ -24,7 +24,7 @@ _KEPT = frozenset(("to", "contiguous", "clone", "detach", "exposed", "dropout", 
 _POINTWISE = evaluate.ELEMENTWISE.keys() | {
     *("log", "sin", "cos", "floor", "floordiv", "mod", "maximum", "minimum", "clamp", "clamp_min", "complex"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "invert", "logical_not", "logical_and", "logical_or"),
-    *("masked_fill", "where", "real", "imag"),
+    *("masked_fill", "where", "real", "imag", "softplus"),
 }
 _ALONG_AN_AXIS = spellings.SPLITS | {
     *("softmax", "log_softmax", "logsumexp", "mean", "sum", "max", "amax", "any", "all", "var", "std", "norm"),

@@ -54,6 +54,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "clamp": _takes("x", min=None, max=None),
     "clamp_min": _takes("x min"),
     "gelu": _takes("x", approximate="none"),
+    "softplus": _takes("x", beta=1, threshold=20),
     "dropout": _takes("x", p=0.5, training=True, inplace=False),
     "layer_norm": _takes("x shape", weight=None, bias=None, eps=1e-5, cudnn_enable=True),
     "rms_norm": _takes("x shape", weight=None, eps=None),
