@@ -34,6 +34,9 @@ EXPERTS_WORKSPACE = 16
 EXPERTS_PARTIAL_COLUMNS = 256
 WIDEST_NORMED_HEAD = 512
 WIDEST_REGROUPING_IN_PLACE = 512
+MOST_CONV_TAPS = 4
+MOST_CONV_PARTS = 3
+MOST_HEAD_BYTES = 512
 MOST_SAMPLES = 65535
 WIDEST_MODULATION = 8192
 WIDEST_GATED_NORM = 4096
@@ -288,6 +291,31 @@ class JoinHeadsArgs(Structure):
     )
 
 
+class CausalConvArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("bias", Tensor),
+        ("outs", Tensor * 3), ("out_grads", Tensor * 3), ("x_grad", Tensor), ("weight_grad", Tensor),
+        ("bias_grad", Tensor), ("positions", c_void_p), ("workspace", c_void_p), ("widths", c_int64 * 3),
+        ("head_widths", c_int64 * 3), ("taps", c_int64), ("silu", c_int64), ("eps", c_double),
+    )
+
+
+class GatedNormArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("gate", Tensor), ("weight", Tensor), ("out", Tensor),
+        ("out_grad", Tensor), ("x_grad", Tensor), ("gate_grad", Tensor), ("weight_grad", Tensor),
+        ("workspace", c_void_p), ("eps", c_double), ("weight_offset", c_double),
+    )
+
+
+class DecayGatesArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("a", Tensor), ("a_bias", Tensor), ("log_rate", Tensor),
+        ("b", Tensor), ("g", Tensor), ("beta", Tensor), ("g_grad", Tensor), ("beta_grad", Tensor), ("a_grad", Tensor),
+        ("a_bias_grad", Tensor), ("log_rate_grad", Tensor), ("b_grad", Tensor), ("workspace", c_void_p),
+    )
+
+
 class ModulationForwardArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("x_bias", Tensor), ("gate", Tensor),
@@ -414,6 +442,12 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mfuse_qk_norm_backward": (c_int, c_void_p, c_void_p),
     "mfuse_join_heads_forward": (c_int, c_void_p, c_void_p),
     "mfuse_join_heads_backward": (c_int, c_void_p, c_void_p),
+    "mfuse_causal_conv_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_causal_conv_backward": (c_int, c_void_p, c_void_p),
+    "mfuse_gated_norm_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_gated_norm_backward": (c_int, c_void_p, c_void_p),
+    "mfuse_decay_gates_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_decay_gates_backward": (c_int, c_void_p, c_void_p),
     "mfuse_meter_open": (c_void_p, c_char_p),
     "mfuse_meter_publish": (c_int, c_void_p, c_double, c_double, c_double),
     "mfuse_meter_close": (None, c_void_p),

@@ -29,6 +29,8 @@ from mfuse.ops import norm
 from mfuse.ops.attention import flash, mask_guard
 from mfuse.ops.attention.masks import KeyRanges
 from mfuse.ops.attention.sm90 import Settings
+from mfuse.ops.delta.gated_norm import gated_norm
+from mfuse.ops.delta.gates import decay_gates
 from mfuse.ops.head_parts import join_heads
 from mfuse.ops.output_gate import gate_output
 from mfuse.ops.qk_norm_rope import Spec, qk_norm_rope
@@ -244,6 +246,10 @@ def test_kernels_write_only_where_their_marks_say(kernels, watched):
         partial(gate_output, *leaves(heads, heads)),
         partial(ops.feed_forward, *leaves((5, 16), (32, 16), (16, 32)), "silu", bias=leaves((32,))[0]),
         partial(ops.linear_cross_entropy, *leaves((5, 16), (37, 16)), kernels.integers(37, (5,))),
+        partial(ops.causal_conv, *leaves((1, 5, 16), (16, 4), (16,))),
+        partial(ops.gated_delta_rule, *leaves(heads, heads, heads, heads[:3], heads[:3])),
+        partial(gated_norm, *leaves((5, 16), (5, 16), (16,)), norm.Formula(norm.RMS_NORM, 1e-6)),
+        lambda: sum(decay_gates(*leaves((1, 5, 4), (4,), (4,), (1, 5, 4)), FP32)[0]),
     ]
     for is_sorted in (False, True):
         inputs = experts_cases.draw(kernels, "separate", BF16, is_sorted)
