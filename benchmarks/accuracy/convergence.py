@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 import mfuse
 from benchmarks.common import harness
@@ -24,7 +25,8 @@ from mfuse.ops.linear import lm_head_epilogue
 BYTES, LAYERS, WIDTH, HEADS, SEQ, BATCH = 256, 4, 256, 4, 256, 32
 PEAK_LR, LAST_STEPS, LEAST_FALL = 6e-4, 50, 1 / 3
 ALLOWED_GAP = {0.0: 0.01, 0.1: 0.02}  # by dropout probability
-MODELS = ("gpt", "llama")
+MODELS = {"gpt": (0.0, 0.1), "llama": (0.0, 0.1), "moe": (0.0,)}  # and their dropout probabilities
+EXPERTS, TOP_K = 8, 2
 
 
 def _read_text(path: Path | None) -> bytes:
@@ -32,22 +34,40 @@ def _read_text(path: Path | None) -> bytes:
     return b"".join(file.read_bytes() for file in files)
 
 
+class _InBf16(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.bfloat16()
+
+
+def _build_moe(**sizes: Any) -> nn.Module:
+    """Transformers' experts ignore autocast, so their fp32 weights are cast here, as FSDP's `param_dtype` would."""
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    experts = {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "moe_intermediate_size": WIDTH}
+    config = Qwen3MoeConfig(**sizes, **experts, norm_topk_prob=True, experts_implementation="grouped_mm")
+    model = Qwen3MoeForCausalLM(config)
+    for layer in model.model.layers:
+        for name in ("gate_up_proj", "down_proj"):
+            parametrize.register_parametrization(layer.mlp.experts, name, _InBf16(), unsafe=True)
+    return model
+
+
 def _build(name: str, dropout: float) -> nn.Module:
     if name == "gpt":
         return workloads.Gpt(LAYERS, WIDTH, HEADS, SEQ, vocab=BYTES, dropout=dropout)
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    config = LlamaConfig(
-        vocab_size=BYTES,
-        hidden_size=WIDTH,
-        intermediate_size=3 * WIDTH,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=HEADS,
-        num_key_value_heads=HEADS // 2,
-        attention_dropout=dropout,
-        use_cache=False,
-    )
-    return LlamaForCausalLM(config)
+    sizes: dict[str, Any] = {
+        "vocab_size": BYTES,
+        "hidden_size": WIDTH,
+        "intermediate_size": 3 * WIDTH,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": HEADS // 2,
+        "attention_dropout": dropout,
+        "use_cache": False,
+    }
+    return _build_moe(**sizes) if name == "moe" else LlamaForCausalLM(LlamaConfig(**sizes))
 
 
 def _batches(path: Path | None, steps: int) -> Tensor:
@@ -93,11 +113,10 @@ def _compare(name: str, dropout: float, eager: dict[str, Any], fused: dict[str, 
     eager_mean, fused_mean = (statistics.fmean(run["losses"][-LAST_STEPS:]) for run in (eager, fused))
     fall, gap = 1 - eager_mean / eager["losses"][0], fused_mean / eager_mean - 1
     # Were nothing fused, the losses would agree and show nothing.
-    own = (
-        {"attention_backward", "mlp_backward", "head_loss"}
-        if harness.is_hopper()
-        else {"activation_backward", "cross_entropy"}
-    )
+    if harness.is_hopper():
+        own = {"attention_backward", "head_loss", "experts_hidden_grad" if name == "moe" else "mlp_backward"}
+    else:
+        own = {"cross_entropy", "combine" if name == "moe" else "activation_backward"}
     kernels_ran = {"norm_backward", "adamw", *own} <= fused["launches"].keys()
     return {
         "model": name,
@@ -128,6 +147,7 @@ def main() -> int:
     parser = harness.new_parser(__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: the sources of Python's standard library")
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     arguments = harness.parse(parser)
     harness.prefer_our_attention()
     if arguments.text and not (arguments.text.is_file() and arguments.text.stat().st_size > SEQ):
@@ -136,7 +156,7 @@ def main() -> int:
     records = []
     with ExitStack() as stack:
         # Nothing is timed, and models this small leave the GPU idle, so all the runs share it.
-        pairs = {(name, dropout): (Worker(), Worker()) for name in MODELS for dropout in ALLOWED_GAP}
+        pairs = {(name, dropout): (Worker(), Worker()) for name in arguments.models for dropout in MODELS[name]}
         for setting, workers in pairs.items():
             for worker, fused in zip(workers, (False, True), strict=True):
                 stack.callback(worker.close)
