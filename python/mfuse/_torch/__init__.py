@@ -27,6 +27,7 @@ from . import (
     probe,
     profiler,
     pytree,
+    statements,
     tensors,
     tracing,
 )
@@ -51,6 +52,7 @@ __all__ = [
     "probe",
     "profiler",
     "pytree",
+    "statements",
     "tensors",
     "tracing",
 ]

@@ -59,6 +59,7 @@ _found = functools.cache(find)
 _THROUGH_CHILDREN = re.compile(r"L\['\w+'\](\._modules\['[^']+'\])+")
 UNKNOWN: Any = type("Unknown", (), {})()  # such as a tensor that the trace has computed
 Compile = Callable[[], Any]
+before_steps: list[Callable[[Any], None]] = []  # each is given the translator; see statements.py
 
 
 class Untraceable(Exception):
@@ -360,6 +361,8 @@ def observed(code: types.CodeType, observer: Observer) -> Iterator[None]:
     def step(theirs: Any, translator: Any) -> Any:
         if not is_ours(translator.output):
             return theirs(translator)
+        for before_step in before_steps if translator.instruction_pointer is not None else ():
+            before_step(translator)
         operands = translator.stack[-2:]
         goes_on = theirs(translator)
         top = [object_of(each) for each in translator.stack[-2:]]

@@ -19,6 +19,8 @@ from mfuse.fusion.capture import user_compile
 from mfuse.fusion.capture.captured_forward import CapturedForwards
 from mfuse.fusion.capture.dynamo_capture import Call, Capture, collect_garbage
 from mfuse.fusion.checkpointing.first_passes import FirstPasses
+from mfuse.fusion.expert_loops import recognition as expert_loops
+from mfuse.fusion.expert_loops.roles import with_loops_captured
 from mfuse.fusion.explain import unseen_loss
 from mfuse.fusion.explain.fusion_log import NO_KERNELS, FusionError, FusionLog, Scope
 from mfuse.fusion.explain.report import GraphBreak
@@ -49,7 +51,7 @@ class FusedModel:
 
     def install(self, roles: Iterable[tuple[str, nn.Module, Role]]) -> list[nn.Module]:
         installed = []
-        for path, module, role in roles:
+        for path, module, role in with_loops_captured(roles):
             if find(module) is None:  # a module may be reached by two paths
                 module.forward = FusedForward(self, module, path, role, vars(module).get("forward"))
                 installed.append(module)
@@ -255,6 +257,7 @@ class FusedForward(bound_forward.BoundForward):
             return call.run()
         if outer[0] is None:
             collect_garbage()
+            expert_loops.report(self.module, scope)
             scope.fusion_log.settle_suspects()
             if not self.model.is_reviewed:
                 self._review()
@@ -316,3 +319,4 @@ class FusedForward(bound_forward.BoundForward):
 
 # Where torch.compile starts at a fused module, or gives up on tracing through it, the module runs its own graphs.
 _torch.dynamo.never_compile(FusedForward.__call__.__code__)
+_torch.statements.offer_to(expert_loops.recognise)

@@ -12,6 +12,7 @@ import mfuse
 from mfuse.fusion import rewrite
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.patterns import experts as pattern
+from mfuse.ops.experts import layer
 from zoo import HUGGING_FACE, make_batch
 from zoo.agreement import assert_steps_agree, run_step
 from zoo.bf16_rule import bf16_rule_violations
@@ -359,9 +360,8 @@ def test_other_batched_gemms_run_as_written(name):
     assert not details and len(reasons) == LAYERS and all("batched GEMMs" in each for each in reasons), reasons
 
 
-@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
-def test_transformers_other_implementations_name_the_one_that_is_fused(implementation):
-    model, fused = pair(functools.partial(QWEN, implementation))
+def test_transformers_batched_gemms_name_the_implementation_that_is_fused():
+    model, fused = pair(functools.partial(QWEN, "batched_mm"))
 
     assert_steps_agree(step(fused), step(model))
 
@@ -463,17 +463,17 @@ def test_explain_says_if_sorted_rows_met_no_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("make", "op"),
+    "make",
     [
-        (functools.partial(GPT_OSS, _is_expert_parallel=True), "experts"),
-        (lambda: Experts(**SPELLINGS["one_hot and index_add"]), "experts"),
-        (DenseExperts, "experts"),
-        (lambda: Dispatcher(breaks=False), "sorted_experts"),
+        functools.partial(GPT_OSS, _is_expert_parallel=True),
+        lambda: Experts(**SPELLINGS["one_hot and index_add"]),
+        DenseExperts,
+        lambda: Dispatcher(breaks=False),
     ],
 )
-def test_the_first_call_finds_a_faulty_op(make, op, monkeypatch):
-    real = getattr(mfuse.ops, op)
-    monkeypatch.setattr(mfuse.ops, op, lambda *given, **options: 1.2 * real(*given, **options))
+def test_the_first_call_finds_a_faulty_op(make, monkeypatch):
+    real = layer.run
+    monkeypatch.setattr(layer, "run", lambda *given: 1.2 * real(*given))
     model, fused = pair(make)
 
     with pytest.warns(UserWarning, match="differed from the model's own code"):

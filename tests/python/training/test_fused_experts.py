@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from zoo import expert_loops as loops
 from zoo.agreement import assert_gradients_agree, assert_steps_agree, assert_tensors_agree, gradients_of
 from zoo.mixtures import (
     LAYERS,
@@ -35,6 +36,31 @@ def test_a_tape_serves_every_routing(reentrant, taped_device, replays):
 
     assert len(replays) == LAYERS
     assert_wholly_fused(fused)
+
+
+@pytest.mark.parametrize("loop", [loops.where_and_continue, loops.one_hot_for_every_expert])
+def test_a_loop_is_replayed_unless_it_gives_idle_experts_no_gradient(loop, taped_device, replays, monkeypatch):
+    monkeypatch.setenv("MFUSE_COMPILE", "0")
+    model, fused = pair(lambda: loops.Looped(loop, loops.sequential), taped_device)
+    skips, with_gradients = loop is loops.where_and_continue, set()
+
+    for seed in range(3):  # two tokens leave an expert without any
+        actual = step(fused, 1, seed)
+        assert_agree_in_bf16(actual, step(model, 1, seed))
+        with_gradients.add(frozenset(actual.gradients))
+
+    assert (len(with_gradients) > 1, bool(replays)) == (skips, not skips)
+    assert_wholly_fused(fused, "bias + relu")
+
+
+def test_gemms_that_run_expert_by_expert_are_not_replayed(taped_device, replays, monkeypatch):
+    monkeypatch.setenv("MFUSE_COMPILE", "0")
+    model, fused = pair(functools.partial(QWEN, "eager"), taped_device, torch.float64)
+
+    for seed in range(2):
+        assert_steps_agree(step(fused, seed=seed), step(model, seed=seed))
+
+    assert not replays
 
 
 def test_one_graph_serves_every_length_after_the_second(captures):

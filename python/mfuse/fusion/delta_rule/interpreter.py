@@ -29,7 +29,7 @@ from mfuse.fusion.delta_rule.source import Definition, definition_of
 from mfuse.fusion.explain.source_lines import source_line
 from mfuse.fusion.graph.einops_calls import name_in_einops
 
-_OPERATORS: dict[type, str] = {
+OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul", ast.Pow: "pow"},
     **{ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.BitAnd: "and", ast.BitOr: "or"},
     **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"},
@@ -51,22 +51,22 @@ class Unread:
     """A tensor that is none of the rule's operands. The code may only pass it on."""
 
 
-class _Frame(NamedTuple):
+class Frame(NamedTuple):
     function: Any  # whose globals and closure the code sees
     variables: collections.ChainMap[str, Any]
     calls: tuple[Hashable, ...]
 
-    def inner(self) -> "_Frame":
+    def inner(self) -> "Frame":
         return self._replace(variables=self.variables.new_child())
 
 
 class _Closure(NamedTuple):
     definition: Definition
-    frame: _Frame
+    frame: Frame
     defaults: dict[str, Any]
 
 
-class _Method(NamedTuple):
+class Method(NamedTuple):
     owner: Any
     name: str
 
@@ -121,7 +121,7 @@ class Interpreter:
     def __init__(self, tracer: Tracer, reads: Reads, decisions: Decisions) -> None:
         self._tracer, self._reads, self._decisions = tracer, reads, decisions
         self._iterations = 0
-        self._frame: _Frame
+        self._frame: Frame
         self._node: ast.expr | ast.stmt | None = None  # the latest that has had an effect, or may fail
 
     def _source(self) -> str:
@@ -135,9 +135,16 @@ class Interpreter:
         self._decisions.add(place, self._source(), kind, repr(operands), outcome, reach)
 
     def run(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self._frame = _Frame(function, collections.ChainMap(), ())
-        try:
+        self._frame = Frame(function, collections.ChainMap(), ())
+        with self._refusing():
             return self._call(function, args, kwargs)
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """Turns any error into a refusal that has its line."""
+        try:
+            yield
+            return
         except Exception as error:
             if isinstance(error, TooLong) or exception_origin.is_from_a_signal(error):
                 raise
@@ -149,7 +156,7 @@ class Interpreter:
     # Calls
 
     def _enter(
-        self, definition: Definition, frame: _Frame, default: Callable[[str], Any], args: Any, kwargs: Any
+        self, definition: Definition, frame: Frame, default: Callable[[str], Any], args: Any, kwargs: Any
     ) -> Any:
         bound = _signature(definition.args).bind(*args, **kwargs)
         missing = {name: default(name) for name in _defaults(definition.args) if name not in bound.arguments}
@@ -201,7 +208,7 @@ class Interpreter:
         if function is bool:
             return self._truth(*args)
         if kwargs or not _is_among(function, (range, min, max, float, math.sqrt, *_ROUNDINGS)):
-            raise Unproved(f"it calls {getattr(function, '__name__', 'an object')}, which is no part of the rule")
+            raise Unproved(f"it calls {getattr(function, '__name__', 'an object')}, which mfuse does not follow")
         if not _is_constant(tuple(args)):
             raise Unproved("it reads a tensor's values")
         result = function(*args)
@@ -220,7 +227,7 @@ class Interpreter:
             return False
         if function is torch.autocast:
             return _Autocast(args, kwargs)
-        if type(function) is _Method:
+        if type(function) is Method:
             return self._call_method(*function, args, kwargs)
         if type(function) is _Closure:
             return self._enter(function.definition, function.frame.inner(), function.defaults.__getitem__, args, kwargs)
@@ -231,7 +238,10 @@ class Interpreter:
             return self._call(self._reads.attribute(function, "__wrapped__"), args, kwargs)
         if type(function) is not FunctionType or str(function.__globals__.get("__name__")).split(".")[0] == "torch":
             return self._call_builtin(function, args, kwargs)
-        frame = _Frame(function, collections.ChainMap(), ())
+        return self._interpret(function, args, kwargs)
+
+    def _interpret(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        frame = Frame(function, collections.ChainMap(), ())
         return self._enter(
             definition_of(function),
             frame,
@@ -273,9 +283,9 @@ class Interpreter:
                 return self._op(name, operator.attrgetter(name), [owner], {})
             if name not in _TENSOR_FIELDS and not inspect.isroutine(getattr(Tensor, name, None)):
                 raise Unproved(f"it reads a tensor's {name}")
-            return getattr(owner, name) if name in _TENSOR_FIELDS else _Method(owner, name)
+            return getattr(owner, name) if name in _TENSOR_FIELDS else Method(owner, name)
         if name in _METHODS.get(type(owner), ()):
-            return _Method(owner, name)
+            return Method(owner, name)
         if type(owner) is torch.device and name == "type":
             return owner.type
         if type(owner) is Unread:
@@ -285,7 +295,7 @@ class Interpreter:
         return self._outside(self._reads.attribute(owner, name))
 
     def _operate(self, symbol: ast.AST, operands: Sequence[Any], *, in_place: bool = False, part: int = 0) -> Any:
-        if (name := _OPERATORS.get(type(symbol))) is None:
+        if (name := OPERATORS.get(type(symbol))) is None:
             raise Unproved("it has an operator that is no part of the rule")
         function = getattr(operator, f"__{'i' * in_place}{name}__")
         if any(isinstance(each, Tensor) for each in operands):

@@ -6,6 +6,7 @@ import linecache
 import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
+from typing import Any
 
 from mfuse.fusion.delta_rule.refusal import Unproved
 
@@ -46,8 +47,12 @@ def _definition(text: str, code: CodeType) -> Definition | None:
 
 
 def definition_of(function: FunctionType) -> Definition:
-    code = function.__code__
-    found = _definition("".join(linecache.getlines(code.co_filename, function.__globals__)), code)
+    return definition_of_code(function.__code__, function.__globals__)
+
+
+def definition_of_code(code: CodeType, space: dict[str, Any]) -> Definition:
+    """`space` has its globals."""
+    found = _definition("".join(linecache.getlines(code.co_filename, space)), code)
     if found is None:
         raise Unproved(f"the source of {code.co_name} is missing, or is not what was imported")
     return found

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from mfuse import _torch
 from mfuse.fusion.graph import grouped_mm, nodes
 from mfuse.fusion.graph.nodes import op
-from mfuse.fusion.graph.spellings import UNKNOWN, Op
+from mfuse.fusion.graph.spellings import COPIES, RESHAPES, UNKNOWN, Op
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 _SORT = {"x": None, "dim": -1, "descending": False, "stable": False}
@@ -55,6 +56,31 @@ def is_index(node: Any) -> bool:
 def only_adds_axes(items: Any) -> bool:
     """For the items of an index."""
     return all(item in (None, Ellipsis, slice(None)) for item in items)
+
+
+def _top_k_behind(ids: Any) -> Op | None:
+    """The call whose indexes these are, in their order and as it made them. It ranks the last axis."""
+    while not _torch.tensors.version(nodes.value(ids)):
+        call = op(ids)
+        if call.name in RESHAPES | COPIES or (call.name == "to" and nodes.dtype(ids) in INDEX_DTYPES):
+            ids = call.x
+            continue
+        is_indexes = (call.name == "getitem" and call.index == 1) or ids.args[1:] == ("indices",)
+        top_k = read(ids.args[0] if is_indexes else None)
+        return top_k if top_k.name == "topk" and nodes.is_last_axis(top_k.dim, top_k.x) else None
+    return None
+
+
+def are_distinct(ids: Any, slots: int) -> bool:
+    """Whether no token has an id twice among its `slots`."""
+    top_k = _top_k_behind(ids)
+    return slots == 1 or (top_k is not None and nodes.equal(nodes.value(top_k.k), slots))
+
+
+def top_k_choices(ids: Any) -> int | None:
+    """The number of experts, if the ids are chosen from them."""
+    top_k = _top_k_behind(ids)
+    return top_k and int(nodes.shape(top_k.x)[-1])
 
 
 def gathered_rows(node: Node) -> tuple[Node, Node] | None:

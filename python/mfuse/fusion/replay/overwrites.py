@@ -73,7 +73,9 @@ def _saved_by_pytorch(captured: fx.Graph) -> set[int]:
     """The examples have been through autograd, except inside an op that is not PyTorch's, which may save anything."""
     found: list[Any] = []
     for node in captured.nodes:
-        if node.op.startswith("call_") and not nodes.is_native(node):
+        if nodes.MAY_SAVE in node.meta:
+            found += [example for at in node.meta[nodes.MAY_SAVE] for example in _examples(node.args[at])]
+        elif node.op.startswith("call_") and not nodes.is_native(node):
             found += [example for each in (node, *node.all_input_nodes) for example in _examples(each)]
     starts = [(example.grad_fn, ()) for node in captured.nodes for example in _examples(node)]
     for node, _ in _nodes_behind(starts, lambda _: True):

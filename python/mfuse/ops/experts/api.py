@@ -7,9 +7,8 @@ from mfuse.ops import _checks
 from mfuse.ops._layout import gemm_dtype
 from mfuse.ops.activation import FUNCTIONS
 from mfuse.ops.experts.activation import PACKINGS, Activation
-from mfuse.ops.experts.layer import run, spec_for
+from mfuse.ops.experts.layer import routing_by_counts, routing_by_ids, run, spec_for
 from mfuse.ops.experts.operands import Operands
-from mfuse.ops.experts.routing import Routing, route, route_in_pytorch
 from mfuse.ops.linear.grouped import has_values
 
 
@@ -95,9 +94,8 @@ def experts(
     scores = scores if scores.is_floating_point() else scores.float()
     given = Operands(tokens, scores, weight, bias, up_weight, up_bias, down_weight, down_bias)
     _check_weights(given, packing is not None)
-    spec, count = spec_for(gemm_dtype(x), gating, given, ids.numel()), weight.shape[0]
-    routing = route(ids, scores, count) if spec.routes_in_kernels else route_in_pytorch(ids, scores, count, spec.dtype)
-    out = run(spec, routing, given)
+    spec = spec_for(gemm_dtype(x), gating, given, ids.numel())
+    out = run(spec, routing_by_ids(spec, ids, given), given)
     return out.view(*x.shape[:-1], out.shape[1])
 
 
@@ -135,4 +133,4 @@ def sorted_experts(
     if can_read and (counts.min() < 0 or counts.sum() > x.shape[0]):
         raise ValueError(f"counts must not be negative, nor add up to more than the {x.shape[0]} rows of x")
     spec = spec_for(gemm_dtype(x), gating, given, x.shape[0])
-    return run(spec, Routing(counts.cumsum(0, dtype=torch.int32 if spec.routes_in_kernels else None)), given)
+    return run(spec, routing_by_counts(spec, counts), given)

@@ -13,7 +13,7 @@ from mfuse.ops._split_backward import splittable
 from mfuse.ops.experts import sm90, unfused
 from mfuse.ops.experts.activation import Activation
 from mfuse.ops.experts.operands import Operands, Spec
-from mfuse.ops.experts.routing import Routing, can_route
+from mfuse.ops.experts.routing import Routing, can_route, route, route_in_pytorch
 
 _SAVED_FROM = len(Operands._fields) + len(Routing._fields)
 _FIRST_OPERAND = 2 + len(Routing._fields)  # among the function's arguments
@@ -52,6 +52,16 @@ def spec_for(dtype: torch.dtype, activation: Activation, given: Operands, rows: 
         and not backend.is_selectively_checkpointed()
     )
     return Spec(dtype, activation, routes, multiplies)
+
+
+def routing_by_ids(spec: Spec, ids: Tensor, given: Operands) -> Routing:
+    assert given.routing_weights is not None
+    operands = ids, given.routing_weights, given.weight.shape[0]
+    return route(*operands) if spec.routes_in_kernels else route_in_pytorch(*operands, spec.dtype)
+
+
+def routing_by_counts(spec: Spec, counts: Tensor) -> Routing:
+    return Routing(counts.cumsum(0, dtype=torch.int32 if spec.routes_in_kernels else None))
 
 
 def _saved(ctx: Any) -> tuple[Operands, Routing, Sequence[Tensor]]:

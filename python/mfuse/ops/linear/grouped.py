@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from mfuse import _torch
 from mfuse._runtime.backend import PLAIN_TYPES
+from mfuse._runtime.context import this_thread
 from mfuse._runtime.launch import launcher
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -47,6 +48,8 @@ def _can_group(rows: Tensor, other: Tensor, ends: Tensor) -> bool:
 
 def _runs(rows: Tensor, ends: Tensor) -> tuple[Tensor, ...]:
     """Each group's rows, and then the rest."""
+    if this_thread.recorder is not None:  # `tolist` is no op, so a tape would keep these sizes for ever
+        this_thread.recorder.is_replayable = False
     # Without values, any split has the right shapes and FLOPs. But a tracer would keep it.
     is_estimate = not has_values(ends) and get_proxy_mode() is None
     bounds = [rows.shape[0]] * ends.shape[0] if is_estimate else ends.tolist()

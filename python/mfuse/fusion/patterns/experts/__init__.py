@@ -7,30 +7,30 @@ A row is one token's visit to one expert. The proof has three parts, and none of
     routing.py     the rows are gathered in that order, put back, weighted, and summed for each token
 
 With all three, the layer becomes `ops.experts`. With only the first, the MLP becomes `ops.sorted_experts`, and what
-moves its rows runs as written. dense.py proves the routing of batched GEMMs instead. The router is never touched.
+moves its rows runs as written. dense.py proves the routing of batched GEMMs instead, and loop.py takes the Python
+loops that the capture has proved. The router is never touched.
 """
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from mfuse import _torch, ops
-from mfuse._runtime import backend
+from mfuse import _torch
+from mfuse.fusion.expert_loops.loop import LOOP
 from mfuse.fusion.graph import nodes, routing_ops
 from mfuse.fusion.graph.nodes import value
 from mfuse.fusion.patterns.context import Context
+from mfuse.fusion.patterns.experts.call import Call, as_result
 from mfuse.fusion.patterns.experts.dense import match_dense
 from mfuse.fusion.patterns.experts.layer import Layer, match_grouped
+from mfuse.fusion.patterns.experts.loop import fuse_loop
 from mfuse.fusion.patterns.experts.near_miss import WHY_UNFUSED, NearMiss
 from mfuse.fusion.patterns.experts.routing import match_routing
 from mfuse.fusion.patterns.experts.sorted_ids import SortedIds
-from mfuse.ops.experts.activation import Activation
-from mfuse.ops.experts.layer import has_own_gemms, spec_for
-from mfuse.ops.experts.operands import Operands
+from mfuse.ops.experts.layer import has_own_gemms
 
 _FP32 = (
     "they ignore autocast and compute in fp32, at a 15th of bf16's rate on an H100, or half with TF32; keep their"
@@ -40,8 +40,6 @@ _NO_GAIN = (
     "mfuse is known to be faster only with its own GEMMs, which need a Hopper GPU, bf16 or fp16, widths that are"
     " multiples of 8, and no selective checkpointing"
 )
-_ONLY_ROUTING = backend.Choice("cuda", note="around PyTorch's grouped GEMM")
-_NO_KERNEL = backend.Choice("reference", "mfuse's kernels do not take this call, so it ran on PyTorch's")
 
 
 def is_a_gain(device: torch.device, layer: Layer, is_selective: Callable[[], bool]) -> bool:
@@ -50,21 +48,6 @@ def is_a_gain(device: torch.device, layer: Layer, is_selective: Callable[[], boo
         return True
     (experts, *down), (_, *up) = (nodes.shape(layer.parameters[name]) for name in ("down_weight", "weight"))
     return has_own_gemms(device, layer.dtype, int(experts), [*map(int, down + up)]) and not is_selective()
-
-
-def _choice(
-    dtype: torch.dtype, activation: Activation, inputs: Sequence[Tensor], parameters: dict[str, Tensor]
-) -> backend.Choice:
-    """What the op runs on. The inputs are the tokens, their ids and their scores, or sorted rows and their counts."""
-    x, is_routed = inputs[0], len(inputs) == 3
-    given = Operands._make([x, None, *map(parameters.get, Operands._fields[2:])])
-    spec = spec_for(dtype, activation, given, inputs[1].numel() if is_routed else len(x))
-    if spec.gemms_in_kernels:
-        return backend.KERNEL
-    if spec.routes_in_kernels and is_routed:
-        return _ONLY_ROUTING
-    general = backend.choose(*given)
-    return general if general.backend == "reference" else _NO_KERNEL
 
 
 def _is_under_autocast(node: Node) -> bool:
@@ -99,20 +82,14 @@ def _check_runnable(context: Context, layer: Layer) -> None:
 def _replace(
     context: Context, layer: Layer, result: Node, detail: str, compute: Callable[..., Tensor], inputs: Sequence[Node]
 ) -> Node:
-    """`compute` takes the inputs, and then the op's keywords."""
-    names, transposed, options = list(layer.parameters), layer.transposed, layer.activation._asdict()
+    """`compute` takes a `Call`, and then the inputs."""
+    names, transposed, dtype, activation = list(layer.parameters), layer.transposed, layer.dtype, layer.activation
     count, out_dtype, site = len(inputs), nodes.dtype(result), context.site("experts", detail, *layer.gemms)
-    dtype, activation = layer.dtype, Activation(*layer.activation)
 
     def fused_experts(*operands: Tensor) -> Tensor:
         given = zip(names, operands[count:], strict=True)
         parameters = {name: each.mT if name in transposed else each for name, each in given}
-        # The dtype is that of the model's GEMMs. A grouped one ignores autocast, which our ops would obey.
-        with _torch.modes.without_autocast():
-            out = compute(*operands[:count], **parameters, **options)
-        site.ran(_choice(dtype, activation, operands[:count], parameters))
-        # The model's result is no view. A write to one would drop the hook that FSDP puts on a module's output.
-        return _torch.aten.unsafe_view(out.to(out_dtype), out.shape)  # type: ignore[no-any-return]
+        return as_result(compute(Call(site, dtype, activation, parameters), *operands[:count]), out_dtype)
 
     behind = nodes.reachable([result], lambda node: node.all_input_nodes if routing_ops.read(node).name else ())
     operands = *inputs, *layer.parameters.values()
@@ -130,8 +107,8 @@ def _fuse_routed(context: Context, layer: Layer, ids: SortedIds | None) -> None:
     inputs, top_k, dtype = (routing.x, routing.ids, routing.weights), routing.top_k, layer.dtype
     _check_plain(inputs, layer.result)
 
-    def compute(x: Tensor, ids: Tensor, weights: Tensor, **keywords: Any) -> Tensor:
-        return ops.experts(x.to(dtype), ids.reshape(-1, top_k), weights.reshape(-1, top_k), **keywords)
+    def compute(call: Call, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return call.routed(x, ids.reshape(-1, top_k), weights.reshape(-1, top_k))
 
     fused = _replace(context, layer, routing.result, f"routing + {layer.detail}", compute, inputs)
     fused.meta[nodes.CASTS][routing.x] = dtype
@@ -143,10 +120,7 @@ def _fuse_sorted(context: Context, layer: Layer) -> None:
     has_counts = call.name == "cumsum" and routing_ops.is_index(call.x)
     counts = call.x if has_counts else context.splice(layer.result, lambda e: e.diff(prepend=e.new_zeros(1)), ends)
 
-    def compute(rows: Tensor, counts: Tensor, **keywords: Any) -> Tensor:
-        return ops.sorted_experts(rows.to(dtype), counts, **keywords)
-
-    fused = _replace(context, layer, layer.result, layer.detail, compute, (layer.rows, counts))
+    fused = _replace(context, layer, layer.result, layer.detail, Call.sorted, (layer.rows, counts))
     fused.meta[nodes.CASTS][layer.rows] = dtype
 
 
@@ -180,10 +154,10 @@ def _fuse_dense(context: Context, total: Node) -> None:
         return
     dtype = layer.dtype
 
-    def compute(x: Tensor, ids: Tensor, scores: Tensor, **keywords: Any) -> Tensor:
+    def compute(call: Call, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
         """Each scaled copy is a token with one expert."""
-        rows, ids = (x[:, None] * scores.gather(1, ids)[..., None]).to(dtype), ids[..., None]
-        return ops.experts(rows, ids, torch.ones_like(ids, dtype=dtype), **keywords).sum(1)
+        rows, ids = (x[:, None] * scores.gather(1, ids)[..., None]).flatten(0, 1), ids.reshape(-1, 1)
+        return call.routed(rows, ids, torch.ones_like(ids, dtype=dtype)).unflatten(0, (len(x), -1)).sum(1)
 
     _replace(context, layer, total, f"routing + {layer.detail}", compute, inputs)
 
@@ -191,7 +165,9 @@ def _fuse_dense(context: Context, total: Node) -> None:
 def fuse_experts(context: Context) -> None:
     """Each GEMM is tried as a down projection. `unfused/experts.py` lists those that are left, once for each layer."""
     for node in context.each():
-        if routing_ops.read(node).name == "grouped_mm":
+        if LOOP in node.meta:
+            fuse_loop(context, node, node.meta[LOOP])
+        elif routing_ops.read(node).name == "grouped_mm":
             try:
                 _fuse_grouped(context, node)
             except NearMiss as miss:

@@ -10,6 +10,7 @@ from mfuse.fusion.graph import algebra, formulas, nodes
 from mfuse.fusion.graph.algebra import Formula
 from mfuse.fusion.graph.formulas import X
 from mfuse.fusion.patterns.experts.near_miss import NearMiss
+from mfuse.ops.experts.activation import Activation
 
 _UP = algebra.Atom("", "up")
 
@@ -22,16 +23,6 @@ class Factor(NamedTuple):
     columns: range
     low: float | None
     high: float | None
-
-
-class Activation(NamedTuple):
-    """Its fields are the op's keywords."""
-
-    activation: str
-    packing: str | None
-    limit: float | None
-    alpha: float
-    up_offset: float
 
 
 def _up_offset(found: Formula) -> float:

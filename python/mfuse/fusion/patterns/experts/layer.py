@@ -9,9 +9,10 @@ from mfuse.fusion.graph import evaluate, nodes, routing_ops
 from mfuse.fusion.graph.nodes import op, shape
 from mfuse.fusion.graph.routing_ops import read
 from mfuse.fusion.graph.spellings import COPIES
-from mfuse.fusion.patterns.experts.activation import Activation, Factor, match_activation
+from mfuse.fusion.patterns.experts.activation import Factor, match_activation
 from mfuse.fusion.patterns.experts.near_miss import NearMiss
 from mfuse.fusion.patterns.experts.sorted_ids import SortedIds, ids_counted_by
+from mfuse.ops.experts.activation import Activation
 
 _MAX_GEMMS = 3
 
@@ -30,7 +31,7 @@ class Layer(NamedTuple):
         is_gated = self.activation.packing is not None or "up_weight" in self.parameters
         words = ["bias +"] * any(name.endswith("bias") for name in self.parameters)
         words += ["clamped"] * (self.activation.limit is not None) + ["gated"] * is_gated
-        return " ".join([*words, self.activation.activation])
+        return " ".join([*words, self.activation.name])
 
 
 def keeps_values(node: Node, dtype: torch.dtype) -> bool:
@@ -79,6 +80,10 @@ class Reader:
 
     def weight_of(self, gemm: Node) -> Any:
         return read(gemm).weight
+
+    def stack_of(self, gemm: Node) -> tuple[Node, bool]:
+        """Its weights as the model holds them, and whether their inputs come before their outputs."""
+        return routing_ops.stack_of(self.weight_of(gemm), self.dtype)
 
     def unchanged(self, node: Node, *, masks: bool = True) -> Node:
         """The earliest node with the same values in the rows of this rank's experts."""
@@ -150,13 +155,13 @@ class Reader:
         if not set(inner) <= set(nodes.reachable([down], lambda node: () if node in gemms else node.all_input_nodes)):
             raise NearMiss("a value between them is used elsewhere")
 
-        result, down_bias = down, None
+        result, (_, down_bias) = down, self.projection(down) or (down, None)
         while (user := nodes.only_user(result)) and (found := self.projection(user)) and found[0] is down:
             result, down_bias = user, found[1]
         parameters, transposed = {}, set()
         projections = {prefix: (each.gemm, each.bias) for prefix, each in firsts.items()} | {"down_": (down, down_bias)}
         for prefix, (gemm, bias) in projections.items():
-            parameters[f"{prefix}weight"], is_transposed = routing_ops.stack_of(self.weight_of(gemm), self.dtype)
+            parameters[f"{prefix}weight"], is_transposed = self.stack_of(gemm)
             transposed |= {f"{prefix}weight"} if is_transposed else set()
             parameters |= {} if bias is None else {f"{prefix}bias": bias}
         return Layer(rows, parameters, frozenset(transposed), activation, self.dtype, [*gemms, down], result)
