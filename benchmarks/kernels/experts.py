@@ -2,11 +2,17 @@
 
 The two take turns, each long enough for the clock to settle at the power limit. "Kept" is what the backward pass
 holds, the input included. Under the skewed routing, an expert's popularity falls with its rank, as by Zipf's law.
+
+--pytorch-gemms times what other GPUs than Hopper get: our routing and combine around PyTorch's grouped GEMM.
+--lora freezes the weights and adapts them. Its baseline is mfuse's own layer on W + BA, formed as PEFT does.
 """
 
+import argparse
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,6 +21,11 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from benchmarks.common import harness
 from mfuse import ops
+from mfuse._runtime import backend
+from mfuse.fusion.explain.fusion_log import Site
+from mfuse.fusion.patterns.experts.call import Call
+from mfuse.ops.experts.activation import Activation
+from mfuse.ops.experts.lora import Adapter
 
 
 class Shape(NamedTuple):
@@ -52,9 +63,9 @@ def inputs_of(shape: Shape, tokens: int, routing: str) -> tuple[Tensor, Tensor, 
 
 
 class Side:
-    def __init__(self, function: Callable[..., Tensor], layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def __init__(self, function: Callable[..., Tensor], learned: Sequence[Tensor], inputs: tuple[Tensor, ...]) -> None:
         self._function, self._inputs = function, inputs
-        self._learned = [inputs[0], inputs[2], *layer.parameters()]
+        self._learned = [inputs[0], inputs[2], *learned]
         self._out_grad = inputs[0].detach().roll(1, 0)
         self.results = self.both_passes()
         before = torch.cuda.memory_allocated()
@@ -77,19 +88,45 @@ class Side:
         return start.elapsed_time(end) / 1e3 / calls
 
 
-def race(shape: Shape, tokens: int, routing: str, seconds: float, rounds: int) -> dict[str, Any]:
-    layer, inputs = layer_of(shape), inputs_of(shape, tokens, routing)
+def _fused(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    return ops.experts(x, ids, weights, gate_up, down, "silu", packing="halves")
 
+
+def whole_sides(layer: torch.nn.Module, inputs: tuple[Tensor, ...], pytorch_gemms: bool) -> dict[str, Side]:
     def fused(*given: Tensor) -> Tensor:
-        return ops.experts(*given, layer.gate_up_proj, layer.down_proj, "silu", packing="halves")
+        with mock.patch.object(backend, "has_hopper_kernels", lambda _: False) if pytorch_gemms else nullcontext():
+            return _fused(*given, layer.gate_up_proj, layer.down_proj)
 
-    sides = {"compile": Side(torch.compile(layer, dynamic=False), layer, inputs), "mfuse": Side(fused, layer, inputs)}
-    for ours, theirs in zip(sides["mfuse"].results, sides["compile"].results, strict=True):
+    functions = {"baseline": torch.compile(layer, dynamic=False), "mfuse": fused}
+    return {name: Side(function, list(layer.parameters()), inputs) for name, function in functions.items()}
+
+
+def lora_sides(layer: torch.nn.Module, inputs: tuple[Tensor, ...], rank: int) -> dict[str, Side]:
+    stacks = {"weight": layer.gate_up_proj.detach(), "down_weight": layer.down_proj.detach()}
+    adapters = {
+        name: Adapter(*(part.clone().requires_grad_() for part in (each[:, :rank], each[:, :, :rank])))
+        for name, each in stacks.items()
+    }
+    call = Call(Site("experts", "", ""), torch.bfloat16, Activation("silu", "halves", None, 1, 0), stacks, adapters)
+
+    def formed(*given: Tensor) -> Tensor:
+        return _fused(*given, *(stacks[name].baddbmm(b, a) for name, (a, b) in adapters.items()))
+
+    factors = [factor for each in adapters.values() for factor in each]
+    return {"baseline": Side(formed, factors, inputs), "mfuse": Side(call.routed, factors, inputs)}
+
+
+def race(shape: Shape, tokens: int, routing: str, options: argparse.Namespace) -> dict[str, Any]:
+    layer, inputs = layer_of(shape), inputs_of(shape, tokens, routing)
+    sides = (
+        lora_sides(layer, inputs, options.lora) if options.lora else whole_sides(layer, inputs, options.pytorch_gemms)
+    )
+    for ours, theirs in zip(sides["mfuse"].results, sides["baseline"].results, strict=True):
         if not (ours.float() - theirs.float()).norm() < 0.02 * theirs.float().norm():
             raise RuntimeError("the two layers compute different things")
-    calls = max(2, round(seconds / sides["mfuse"].time(2)))
-    turns = [{name: side.time(calls) for name, side in sides.items()} for _ in range(rounds)]
-    flops = 18 * tokens * shape.top_k * shape.width * shape.hidden
+    calls = max(2, round(options.seconds / sides["mfuse"].time(2)))
+    turns = [{name: side.time(calls) for name, side in sides.items()} for _ in range(options.rounds)]
+    flops = (12 if options.lora else 18) * tokens * shape.top_k * shape.width * shape.hidden
     times = {name: statistics.median(turn[name] for turn in turns) for name in sides}
     return {
         name: {"ms": 1e3 * times[name], "tflops": flops / times[name] / 1e12, "kept_gib": side.kept_gib}
@@ -101,25 +138,25 @@ def main() -> None:
     parser = harness.new_parser(__doc__)
     parser.add_argument("--seconds", type=float, default=0.15, help="timed in each turn")
     parser.add_argument("--rounds", type=int, default=3)
+    variants = parser.add_mutually_exclusive_group()
+    variants.add_argument("--pytorch-gemms", action="store_true")
+    variants.add_argument("--lora", type=int, metavar="RANK")
     arguments = harness.parse(parser)
     torch.manual_seed(0)
     results, rows = {}, []
     for shape, goal in GOALS.items():
         for tokens, routing in LOADS:
             name = f"{', '.join(map(str, shape))}; {tokens} tokens, {routing}"
-            theirs, ours = results[name] = list(
-                race(shape, tokens, routing, arguments.seconds, arguments.rounds).values()
-            )
+            theirs, ours = results[name] = list(race(shape, tokens, routing, arguments).values())
             speedup = theirs["ms"] / ours["ms"]
+            has_goal = (tokens, routing) == LOADS[0] and not (arguments.lora or arguments.pytorch_gemms)
             met = speedup >= goal.speedup and ours["kept_gib"] <= goal.kept_gib
             figures = [
                 f"{theirs[key]:.{digits}f} / {ours[key]:.{digits}f}"
                 for key, digits in (("ms", 2), ("tflops", 0), ("kept_gib", 3))
             ]
-            rows.append(
-                [name, *figures, f"{speedup:.2f}", harness.verdict(met) if (tokens, routing) == LOADS[0] else ""]
-            )
-    harness.print_table(["compile / mfuse", "ms", "TFLOP/s", "kept GiB", "speed-up", ""], rows)
+            rows.append([name, *figures, f"{speedup:.2f}", harness.verdict(met) if has_goal else ""])
+    harness.print_table(["baseline / mfuse", "ms", "TFLOP/s", "kept GiB", "speed-up", ""], rows)
     harness.write_report(arguments.json, experts=results)
 
 

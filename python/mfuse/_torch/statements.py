@@ -102,7 +102,8 @@ class Position:
         if owner is self.globals and name in self._translator.symbolic_globals:
             return True
         state: Mapping[str, Any] = vars(owner) if isinstance(owner, torch.nn.Module) else {}
-        tables = [state[each] for each in (CHILDREN, PARAMETERS, BUFFERS) if each in state]
+        tables = [state[each] for each in (PARAMETERS, BUFFERS) if name in state.get(each, ())]
+        tables += [state[CHILDREN]] if CHILDREN in state else []
         if any(each in effects and effects.is_modified(effects[each]) for each in tables):
             return True
         return owner in effects and bool(effects.has_pending_mutation_of_attr(effects[owner], name))

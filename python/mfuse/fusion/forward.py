@@ -27,6 +27,7 @@ from mfuse.fusion.explain.report import GraphBreak
 from mfuse.fusion.install import bound_forward, decorators, fast_path, plan
 from mfuse.fusion.install.plan import Role
 from mfuse.fusion.logits import policy
+from mfuse.integrations import _peft
 
 PICKLE_VERSION = 1
 _FAILED = object()
@@ -132,6 +133,7 @@ class FusedForward(bound_forward.BoundForward):
 
     def _enrol(self, module: nn.Module) -> None:
         self.bind(module)
+        self._adapts_a_parameter = _peft.is_parameter_wrapper(module)
         if not self.removed:
             self.guard_copies()
         self.model.forwards[self.path] = weakref.ref(self)
@@ -169,6 +171,9 @@ class FusedForward(bound_forward.BoundForward):
 
     @functools.cached_property
     def captured(self) -> CapturedForwards:
+        # Only a module with a forward of ours can be traced through another function than its class's.
+        inside = self.module.named_modules(prefix=self.path)
+        self.model.install((path, each, self.role) for path, each in inside if _peft.is_parameter_wrapper(each))
         return CapturedForwards(self)
 
     def open(self, opens: bool) -> list["FusedForward"]:
@@ -196,7 +201,9 @@ class FusedForward(bound_forward.BoundForward):
         is_marked = not _is_our_trace() and id(self) and not self.removed
         if is_marked:
             _torch.dynamo.comptime(user_compile.enter)
-        if self.previous is None:
+        if self.previous is None and self._adapts_a_parameter and _is_our_trace():
+            result = _peft.forward(self.module, *args, **kwargs)
+        elif self.previous is None:
             result = type(self.module).forward(self.module, *args, **kwargs)
         else:
             result = self.previous(*args, **kwargs)
@@ -215,7 +222,7 @@ class FusedForward(bound_forward.BoundForward):
         if lack or self.removed or _is_transformed():
             return self.__wrapped__(*args, **kwargs)
         module, previous = self.module, self.previous
-        function = type(module).forward
+        function = _peft.forward if self._adapts_a_parameter else type(module).forward
         if isinstance(previous, types.MethodType) and previous.__self__ is module:
             function = previous.__func__
         elif previous is not None:

@@ -65,7 +65,7 @@ def in_pytorch(
 
 
 @launcher("(Tensor x, Tensor? x_bias, Tensor? up, Tensor? up_bias, int code, int packing) -> Tensor")
-def _activation_forward(
+def activation_forward(
     x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None, code: int, packing: int
 ) -> Tensor:
     gate, up = halves(even_rows(x), even_rows(up), packing)
@@ -79,7 +79,7 @@ def _activation_forward(
     "(Tensor out_grad, Tensor x, Tensor? x_bias, Tensor? up, Tensor? up_bias, int code, int packing,"
     " ScalarType? x_bias_dtype, ScalarType? up_bias_dtype) -> (Tensor, Tensor?, Tensor?, Tensor?)"
 )
-def _activation_backward(
+def activation_backward(
     out_grad: Tensor,
     x: Tensor,
     x_bias: Tensor | None,
@@ -126,14 +126,14 @@ class _Activation(torch.autograd.Function):
         ctx.save_for_backward(x, x_bias, up, up_bias)
         keep_none_grads(ctx)
         ctx.activation, ctx.packing = name, packing
-        return _activation_forward(x, x_bias, up, up_bias, CODES[name], packing)
+        return activation_forward(x, x_bias, up, up_bias, CODES[name], packing)
 
     @staticmethod
     @with_pytorch_backward(_backward_in_pytorch)
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         x, x_bias, up, up_bias = ctx.saved_tensors
         _, x_bias_dtype, _, up_bias_dtype = grad_dtypes(ctx.needs_input_grad, dtypes_of(x, x_bias, up, up_bias))
-        grads = _activation_backward(
+        grads = activation_backward(
             out_grad, x, x_bias, up, up_bias, CODES[ctx.activation], ctx.packing, x_bias_dtype, up_bias_dtype
         )
         return *grads, None, None

@@ -372,15 +372,15 @@ def test_transformers_batched_gemms_name_the_implementation_that_is_fused():
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, emulator):
     """The pattern takes the emulator for a GPU. It is a Hopper one while the result's `is_hopper` is true."""
-    gpu, is_a_gain = types.SimpleNamespace(is_hopper=True), pattern.is_a_gain
-    monkeypatch.setattr(pattern, "is_a_gain", lambda _, *others: is_a_gain(torch.device("cuda"), *others))
+    gpu, why_no_gain = types.SimpleNamespace(is_hopper=True), pattern.why_no_gain
+    monkeypatch.setattr(pattern, "why_no_gain", lambda _, *others: why_no_gain(torch.device("cuda"), *others))
     monkeypatch.setattr("mfuse._runtime.backend._is_hopper", lambda _: gpu.is_hopper)
     return gpu
 
 
 def assert_no_gain(model):
     details, reasons = records(model)
-    assert not details and len(reasons) == LAYERS and all("only with its own GEMMs" in each for each in reasons)
+    assert not details and len(reasons) == LAYERS and all("known to be faster" in each for each in reasons)
 
 
 def narrowed():
@@ -392,7 +392,7 @@ def narrowed():
 
 @pytest.mark.parametrize(
     ("make", "dtype", "is_hopper"),
-    [(QWEN, torch.bfloat16, False), (QWEN, torch.float32, True), (narrowed, torch.bfloat16, True)],
+    [(DenseExperts, torch.bfloat16, False), (QWEN, torch.float32, True), (narrowed, torch.bfloat16, True)],
 )
 def test_a_gpu_keeps_the_models_code_where_our_gemms_do_not_run(make, dtype, is_hopper, as_on_a_gpu):
     as_on_a_gpu.is_hopper = is_hopper
@@ -400,6 +400,14 @@ def test_a_gpu_keeps_the_models_code_where_our_gemms_do_not_run(make, dtype, is_
 
     assert_agree_in_bf16(step(fused), step(model))
     assert_no_gain(fused)
+
+
+def test_other_gpus_get_our_routing_around_pytorchs_grouped_gemm(as_on_a_gpu):
+    as_on_a_gpu.is_hopper = False
+    model, fused = pair(QWEN, dtype=torch.bfloat16)
+
+    assert_agree_in_bf16(step(fused), step(model))
+    assert_wholly_fused(fused, "gated silu (around PyTorch's grouped GEMM)")
 
 
 def selectively(block, *inputs):
@@ -417,7 +425,7 @@ def test_a_gpu_keeps_the_models_code_in_the_layers_that_are_selectively_checkpoi
 
     report = mfuse.explain(fused)
     assert [each.module for each in report.fused if each.kind == "experts"] == ["blocks.0.experts"]
-    assert [each.module for each in report.skipped if "only with its own" in each.reason] == ["blocks.1.experts"]
+    assert [each.module for each in report.skipped if "known to be faster" in each.reason] == ["blocks.1.experts"]
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")

@@ -89,7 +89,7 @@ def test_gradient_checkpointing_keeps_every_fusion(device):
 
 
 def test_experts_that_are_left_run_the_grouped_gemm_that_they_do_unfused(kernel_device, monkeypatch):
-    monkeypatch.setattr("mfuse.fusion.patterns.experts.is_a_gain", lambda *_: False)
+    monkeypatch.setattr("mfuse.fusion.patterns.experts.why_no_gain", lambda *_: "it is slower")
     mixtral = HUGGING_FACE["mixtral-sdpa"]
     model, eager = mfuse.fuse(mixtral.build(kernel_device)), mixtral.build(kernel_device)
 

@@ -19,7 +19,7 @@ UNDER_AUTOCAST = [*IN_HOUSE, "gpt2-eager", "qwen3-sdpa", "gemma2-eager", "bert-e
 def test_fp32_steps_agree_with_eager_and_every_layer_is_fused(name, device, monkeypatch):
     if name == "gemma2-sdpa" and not pytest.importorskip("transformers").Gemma2ForCausalLM._supports_sdpa:
         pytest.skip("this transformers refuses SDPA for Gemma 2, because SDPA has no soft cap")
-    monkeypatch.setattr("mfuse.fusion.patterns.experts.is_a_gain", lambda *_: True)  # a GPU would leave fp32 experts
+    monkeypatch.setattr("mfuse.fusion.patterns.experts.why_no_gain", lambda *_: None)  # a GPU leaves fp32 experts
     specimen = SPECIMENS[name]
     eager = specimen.build(device)
     fused = mfuse.fuse(copy.deepcopy(eager))

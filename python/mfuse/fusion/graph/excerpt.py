@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 
 from mfuse.fusion.graph import boxes, evaluate, nodes, routing_ops, spellings
 from mfuse.fusion.graph.boxes import Box
+from mfuse.fusion.graph.low_rank import low_rank_sum
 from mfuse.fusion.graph.spellings import Op
 
 _MAX_ELEMENTS = 1 << 22  # of any one value: a head's keys, up to 32k of them
@@ -215,12 +216,20 @@ class Excerpt:
             return [sum((row(call.source, each) for each in sent_to(at)), row(call.x, at)) for at in box[0]]
         return None
 
+    def _matrix(self, stack: Node, expert: int) -> Any:
+        """One expert's, where the weights are."""
+        if (whole := self._view(stack)) is not None or (terms := low_rank_sum(stack)) is None:
+            return whole[expert]
+        base, left, right = (self._view(each)[expert].to(nodes.dtype(stack)) for each in terms[:3])
+        return base.addmm(left, right, alpha=terms.scale)
+
     def _grouped_row(self, node: Node, call: Op, row: int, columns: range) -> Tensor:
         stack, is_transposed = routing_ops.stack_of(call.weight, dtype := nodes.dtype(node))
-        weights, expert = self._view(stack), int((self._whole(call.offs) <= row).sum())
-        if expert == len(weights):  # no GEMM writes this row, so it has no value to be held to
+        expert = int((self._whole(call.offs) <= row).sum())
+        if expert == self.shape(stack)[0]:  # no GEMM writes this row, so it has no value to be held to
             return torch.full((1, len(columns)), math.nan, device="cpu")
-        weight = boxes.cut(weights[expert].t() if is_transposed else weights[expert], (columns,))
+        matrix = self._matrix(stack, expert)
+        weight = boxes.cut(matrix.t() if is_transposed else matrix, (columns,))
         x = self.of(call.x, (range(row, row + 1), range(weight.shape[1])))
         return F.linear(x.to(dtype).to(weight.device), weight.to(dtype)).cpu()
 

@@ -27,14 +27,9 @@ def _must_run_in_pytorch() -> bool:
     return not torch.compiler.is_compiling() and is_transformed()
 
 
-def has_own_gemms(device: torch.device, dtype: torch.dtype, experts: int, widths: Sequence[int]) -> bool:
-    """As far as a layer's weights tell. A call can still be one that the kernels do not take."""
-    return (
-        dtype in limits.EXPERTS_DTYPES
-        and can_route(0, experts)
-        and all(map(_is_aligned, widths))
-        and backend.has_hopper_kernels(device)
-    )
+def fits_own_gemms(dtype: torch.dtype, experts: int, widths: Sequence[int]) -> bool:
+    """On Hopper, and as far as a layer's weights tell. A call can still be one that the kernels do not take."""
+    return dtype in limits.EXPERTS_DTYPES and can_route(0, experts) and all(map(_is_aligned, widths))
 
 
 def spec_for(dtype: torch.dtype, activation: Activation, given: Operands, rows: int) -> Spec:
@@ -48,7 +43,8 @@ def spec_for(dtype: torch.dtype, activation: Activation, given: Operands, rows: 
     )
     multiplies = (
         routes
-        and has_own_gemms(given.x.device, dtype, experts, (*widths, hidden_width))
+        and fits_own_gemms(dtype, experts, (*widths, hidden_width))
+        and backend.has_hopper_kernels(given.x.device)
         and not backend.is_selectively_checkpointed()
     )
     return Spec(dtype, activation, routes, multiplies)

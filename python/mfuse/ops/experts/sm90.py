@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from mfuse._runtime import limits
 from mfuse.ops._layout import as_dtype
 from mfuse.ops.activation import CODES
 from mfuse.ops.experts.activation import BOUND_HAS_GRADIENT, Activation
@@ -14,7 +15,7 @@ from mfuse.ops.experts.routing import Routing, routing_weights_grad
 from mfuse.ops.linear import grouped_sm90 as gemms
 
 _PACKINGS = {None: gemms.UNPACKED, "halves": gemms.HALVES, "interleaved": gemms.INTERLEAVED}
-_AFTER_THE_ACTIVATION = ("routing_weights", "down_weight", "down_bias")
+AFTER_THE_ACTIVATION = ("routing_weights", "down_weight", "down_bias")
 
 
 def _first_weights(given: Operands, dtype: torch.dtype) -> list[Tensor]:
@@ -26,10 +27,10 @@ def _numbers(activation: Activation) -> list[float]:
     return [float(activation.alpha), float(limit), float(activation.up_offset)]
 
 
-def forward(spec: Spec, routing: Routing, given: Operands, for_backward: bool) -> tuple[Tensor, list[Tensor]]:
-    """The result, and the pre-activations."""
+def up(spec: Spec, routing: Routing, given: Operands, *, for_backward: bool) -> tuple[Tensor, list[Tensor]]:
+    """The hidden values, and the pre-activations."""
     dtype, activation, ends = spec.dtype, spec.activation, routing.ends
-    hidden, pre_activations = gemms.experts_up(
+    return gemms.experts_up(
         as_dtype(given.x, dtype),
         routing.tokens,
         ends,
@@ -41,13 +42,44 @@ def forward(spec: Spec, routing: Routing, given: Operands, for_backward: bool) -
         _numbers(activation),
         for_backward,
     )
-    weight, bias = as_dtype(given.down_weight, dtype), as_dtype(given.down_bias, dtype)
-    outs = gemms.experts_linear([hidden], ends, [weight], bias, routing.slots is None, True)
-    del hidden, weight
+
+
+def _down_rows(spec: Spec, routing: Routing, given: Operands, hidden: Tensor) -> Tensor:
+    weight, bias = as_dtype(given.down_weight, spec.dtype), as_dtype(given.down_bias, spec.dtype)
+    return gemms.experts_linear([hidden], routing.ends, [weight], bias, routing.slots is None, True)
+
+
+def down(spec: Spec, routing: Routing, given: Operands, hidden: Tensor) -> Tensor:
+    return routing.combine(_down_rows(spec, routing, given, hidden), is_weighted=True)
+
+
+def forward(spec: Spec, routing: Routing, given: Operands, for_backward: bool) -> tuple[Tensor, list[Tensor]]:
+    """The result, and the pre-activations."""
+    hidden, pre_activations = up(spec, routing, given, for_backward=for_backward)
+    outs = _down_rows(spec, routing, given, hidden)
+    del hidden
     return routing.combine(outs, is_weighted=True), pre_activations
 
 
-def _down_backward(
+def gathered_linear(x: Tensor, routing: Routing, weight: Tensor) -> Tensor:
+    """Each row's token, times its expert's weight. Only the first GEMM's kernel can gather."""
+    rest = None, None, CODES["relu"], gemms.UNPACKED, [1.0, math.inf, 0.0], True
+    return gemms.experts_up(x, routing.tokens, routing.ends, [weight], *rest)[1][0]
+
+
+def activate(spec: Spec, routing: Routing, given: Operands, pre_activations: list[Tensor]) -> Tensor:
+    """The hidden values, which the backward pass's GEMM gives as it recomputes them. It multiplies next to nothing."""
+    (experts, _, width), first, activation = given.down_weight.shape, pre_activations[0], spec.activation
+    depth = limits.GEMM_WIDTH_MULTIPLE
+    gating = CODES[activation.name], _PACKINGS[activation.packing], BOUND_HAS_GRADIENT, _numbers(activation)
+    zeros, weight = first.new_zeros(len(first), depth), first.new_zeros(experts, depth, width)
+    wanted = [False, True, False]
+    hidden = gemms.experts_hidden_grad(zeros, None, routing.ends, None, weight, pre_activations, *gating, wanted)[1]
+    assert hidden is not None
+    return hidden
+
+
+def down_backward(
     spec: Spec, routing: Routing, given: Operands, saved: Sequence[Tensor], out_grad: Tensor, wanted: Collection[str]
 ) -> tuple[list[Tensor], dict[str, Tensor]]:
     """The pre-activations' gradients, if any is wanted that depends on them, and the gradients that end here."""
@@ -56,7 +88,7 @@ def _down_backward(
         grads["down_bias"] = gemms.expert_sums(out_grad, tokens, ends, row_weights)
     if len(grads) == len(wanted):
         return [], grads
-    goes_on = any(name not in _AFTER_THE_ACTIVATION for name in wanted)
+    goes_on = any(name not in AFTER_THE_ACTIVATION for name in wanted)
     pre_grads, weighted_hidden, partials = gemms.experts_hidden_grad(
         out_grad,
         tokens,
@@ -80,10 +112,10 @@ def _down_backward(
     return pre_grads, grads
 
 
-def backward(
-    spec: Spec, routing: Routing, given: Operands, saved: Sequence[Tensor], out_grad: Tensor, wanted: Collection[str]
+def up_backward(
+    spec: Spec, routing: Routing, given: Operands, pre_grads: list[Tensor], wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    pre_grads, grads = _down_backward(spec, routing, given, saved, out_grad, wanted)
+    grads = {}
     if "x" in wanted:  # first, so that its rows are freed before the weights' gradients are allocated
         weights = [weight.mT for weight in _first_weights(given, spec.dtype)]
         rows = gemms.experts_linear(pre_grads, routing.ends, weights, None, routing.slots is None, False)
@@ -97,3 +129,10 @@ def backward(
         if prefix + "bias" in wanted:
             grads[prefix + "bias"] = gemms.expert_sums(grad, None, routing.ends, None)
     return grads
+
+
+def backward(
+    spec: Spec, routing: Routing, given: Operands, saved: Sequence[Tensor], out_grad: Tensor, wanted: Collection[str]
+) -> dict[str, Tensor]:
+    pre_grads, grads = down_backward(spec, routing, given, saved, out_grad, wanted)
+    return grads | up_backward(spec, routing, given, pre_grads, wanted)

@@ -19,8 +19,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from mfuse import _torch
+from mfuse._runtime import backend
 from mfuse.fusion.expert_loops.loop import LOOP
 from mfuse.fusion.graph import nodes, routing_ops
+from mfuse.fusion.graph.low_rank import LowRankSum, low_rank_sum
 from mfuse.fusion.graph.nodes import value
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.experts.call import Call, as_result
@@ -30,24 +32,37 @@ from mfuse.fusion.patterns.experts.loop import fuse_loop
 from mfuse.fusion.patterns.experts.near_miss import WHY_UNFUSED, NearMiss
 from mfuse.fusion.patterns.experts.routing import match_routing
 from mfuse.fusion.patterns.experts.sorted_ids import SortedIds
-from mfuse.ops.experts.layer import has_own_gemms
+from mfuse.ops.experts.layer import fits_own_gemms
+from mfuse.ops.experts.lora import Adapter
 
 _FP32 = (
     "they ignore autocast and compute in fp32, at a 15th of bf16's rate on an H100, or half with TF32; keep their"
     " weights in 16 bits, as with `model.bfloat16()` or FSDP's `param_dtype`"
 )
 _NO_GAIN = (
-    "mfuse is known to be faster only with its own GEMMs, which need a Hopper GPU, bf16 or fp16, widths that are"
-    " multiples of 8, and no selective checkpointing"
+    "mfuse is known to be faster only in bf16 or fp16, with widths that are multiples of 8, and without selective"
+    " checkpointing"
 )
+_NOT_HOPPER = "on this GPU, mfuse is not known to be faster"
+_FORMED = "its LoRA adapters are added to the weights in each pass, as only mfuse's GEMMs for Hopper take them apart"
+# Whether other GPUs than Hopper get our routing around PyTorch's grouped GEMM. benchmarks/kernels/experts.py times it.
+ROUTES_ON_OTHER_GPUS = True
 
 
-def is_a_gain(device: torch.device, layer: Layer, is_selective: Callable[[], bool]) -> bool:
-    """Whether our ops beat the model's own GEMMs, with compiled regions between them. The CPU runs every rewrite."""
-    if device.type == "cpu":
-        return True
+def _sizes(layer: Layer) -> tuple[int, list[int]]:
     (experts, *down), (_, *up) = (nodes.shape(layer.parameters[name]) for name in ("down_weight", "weight"))
-    return has_own_gemms(device, layer.dtype, int(experts), [*map(int, down + up)]) and not is_selective()
+    return int(experts), [*map(int, down + up)]
+
+
+def why_no_gain(device: torch.device, layer: Layer, is_selective: Callable[[], bool]) -> str | None:
+    """None if our ops beat the model's own GEMMs, with compiled regions between them. The CPU runs every rewrite."""
+    if device.type == "cpu":
+        return None
+    # PyTorch's grouped GEMM may wait for the GPU, which batched GEMMs never do.
+    is_grouped = routing_ops.read(layer.gemms[-1]).name == "grouped_mm"
+    if not backend.has_hopper_kernels(device) and not (ROUTES_ON_OTHER_GPUS and is_grouped):
+        return _NOT_HOPPER
+    return None if fits_own_gemms(layer.dtype, *_sizes(layer)) and not is_selective() else _NO_GAIN
 
 
 def _is_under_autocast(node: Node) -> bool:
@@ -75,8 +90,23 @@ def _check_runnable(context: Context, layer: Layer) -> None:
     _check_plain((layer.rows, *layer.parameters.values()), down)
     if layer.dtype == torch.float32 and _is_under_autocast(down):
         raise NearMiss(_FP32)
-    if not is_a_gain(value(down).device, layer, context.surroundings.is_selective):
-        raise NearMiss(_NO_GAIN)
+    if reason := why_no_gain(value(down).device, layer, context.surroundings.is_selective):
+        raise NearMiss(reason)
+
+
+def _adapted(context: Context, layer: Layer) -> dict[str, LowRankSum]:
+    """The weights that are W + BA, and need not be formed."""
+    sums = {name: low_rank_sum(each) for name, each in layer.parameters.items() if name.endswith("weight")}
+    found = {name: each for name, each in sums.items() if each and len(layer.parameters[name].users) == 1}
+    device = value(layer.result).device
+    if found and device.type != "cpu" and not backend.has_hopper_kernels(device):
+        context.skips.append((context.site("experts", "", *layer.gemms), _FORMED))
+        return {}
+    return found
+
+
+def _adapter(left: Tensor, right: Tensor, scale: float, is_transposed: bool) -> Adapter:
+    return Adapter(left.mT, right.mT * scale) if is_transposed else Adapter(right, left * scale)
 
 
 def _replace(
@@ -84,15 +114,19 @@ def _replace(
 ) -> Node:
     """`compute` takes a `Call`, and then the inputs."""
     names, transposed, dtype, activation = list(layer.parameters), layer.transposed, layer.dtype, layer.activation
-    count, out_dtype, site = len(inputs), nodes.dtype(result), context.site("experts", detail, *layer.gemms)
+    adapted, count, out_dtype = _adapted(context, layer), len(inputs), nodes.dtype(result)
+    site = context.site("experts", detail + " + LoRA" * bool(adapted), *layer.gemms)
+    scales = {name: each.scale for name, each in adapted.items()}
 
     def fused_experts(*operands: Tensor) -> Tensor:
-        given = zip(names, operands[count:], strict=True)
+        given, factors = zip(names, operands[count:], strict=False), iter(operands[count + len(names) :])
         parameters = {name: each.mT if name in transposed else each for name, each in given}
-        return as_result(compute(Call(site, dtype, activation, parameters), *operands[:count]), out_dtype)
+        adapters = {name: _adapter(next(factors), next(factors), by, name in transposed) for name, by in scales.items()}
+        return as_result(compute(Call(site, dtype, activation, parameters, adapters), *operands[:count]), out_dtype)
 
     behind = nodes.reachable([result], lambda node: node.all_input_nodes if routing_ops.read(node).name else ())
-    operands = *inputs, *layer.parameters.values()
+    weights = (adapted[name].base if name in adapted else each for name, each in layer.parameters.items())
+    operands = *inputs, *weights, *(factor for each in adapted.values() for factor in (each.left, each.right))
     fused = context.call(result, fused_experts, operands, value(result), module=site.module)
     context.replace_fused(result, fused)
     # Pruning stops at the ops that only `routing_ops` reads. Counts that the model also uses stay.

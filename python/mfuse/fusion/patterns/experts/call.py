@@ -9,9 +9,10 @@ from torch import Tensor
 from mfuse import _torch
 from mfuse._runtime import backend
 from mfuse.fusion.explain.fusion_log import Site
-from mfuse.ops.experts import layer, listed
+from mfuse.ops.experts import layer, listed, lora
 from mfuse.ops.experts.activation import Activation
 from mfuse.ops.experts.operands import Operands, Spec
+from mfuse.ops.experts.routing import Routing
 
 _ONLY_ROUTING = backend.Choice("cuda", note="around PyTorch's grouped GEMM")
 _NO_KERNEL = backend.Choice("reference", "mfuse's kernels do not take this call, so it ran on PyTorch's")
@@ -38,6 +39,7 @@ class Call(NamedTuple):
     dtype: torch.dtype
     activation: Activation
     parameters: Mapping[str, Tensor]  # by the op's keywords
+    adapters: Mapping[str, lora.Adapter]  # by their weights'
 
     def _prepare(self, x: Tensor, weights: Tensor | None, rows: int) -> tuple[Spec, Operands]:
         given = Operands._make([x.to(self.dtype), weights, *map(self.parameters.get, Operands._fields[2:])])
@@ -45,15 +47,18 @@ class Call(NamedTuple):
         self.site.ran(_choice(spec, given))
         return spec, given
 
+    def _run(self, spec: Spec, routing: Routing, given: Operands) -> Tensor:
+        return lora.run(spec, routing, given, self.adapters) if self.adapters else layer.run(spec, routing, given)
+
     def routed(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         with _torch.modes.without_autocast():
             spec, given = self._prepare(x, weights, ids.numel())
-            return layer.run(spec, layer.routing_by_ids(spec, ids, given), given)
+            return self._run(spec, layer.routing_by_ids(spec, ids, given), given)
 
     def sorted(self, rows: Tensor, counts: Tensor) -> Tensor:
         with _torch.modes.without_autocast():
             spec, given = self._prepare(rows, None, len(rows))
-            return layer.run(spec, layer.routing_by_counts(spec, counts), given)
+            return self._run(spec, layer.routing_by_counts(spec, counts), given)
 
     def listed(
         self,

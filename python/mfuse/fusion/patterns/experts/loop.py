@@ -37,7 +37,7 @@ def _total(loop: Loop, site: Site, operands: Sequence[Any], inputs: tuple[Tensor
             members[name] = [operands[at] for at in place]
             stack = members[name][0].detach().expand(len(place), *members[name][0].shape)
         stacks[name] = stack.mT if name in loop.transposed else stack
-    call = Call(site, loop.dtype, loop.activation, stacks)
+    call = Call(site, loop.dtype, loop.activation, stacks, {})
     return call.listed(inputs, members, loop.transposed, loop.skips_empty) if members else call.routed(*inputs)
 
 
