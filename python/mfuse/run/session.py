@@ -225,6 +225,7 @@ class Session:
     def _end_trial(self, fusion: trial.Trial) -> None:
         fusion.end(keep=self._status["outcome"] in ("kept", "unfinished"))
         self._status |= fusion.counts()
+        self._notes += fusion.advice()
         if self._peers.rank == 0:
             status.write_whole(self._folder / "explain.txt", f"{fusion.explanation()}\n")
 

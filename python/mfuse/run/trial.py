@@ -12,6 +12,7 @@ import mfuse
 from mfuse._runtime import exception_origin
 from mfuse._runtime.annotation import in_backward
 from mfuse.fusion import forward
+from mfuse.fusion.patterns.experts.near_miss import IN_FP32
 
 
 def obstacle(model: nn.Module) -> str | None:
@@ -63,6 +64,11 @@ class Trial:
 
     def explanation(self) -> mfuse.Explanation:
         return self._shared.fusion_log.explain("")
+
+    def advice(self) -> list[str]:
+        """The skips that cost too much to be left to explain.txt."""
+        is_slow = any(IN_FP32 in each.reason for each in self.explanation().skipped)
+        return [f"The experts are not fused: {IN_FP32}."] * is_slow
 
     def counts(self) -> dict[str, Any]:
         """For the rank's status file."""

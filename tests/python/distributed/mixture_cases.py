@@ -1,5 +1,7 @@
 """Fused experts under DDP and FSDP2, and with the experts sharded over the ranks."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from zoo.agreement import StepResult
+from zoo.expert_loops import Looped, one_hot_for_every_expert, where_and_continue
 from zoo.mixtures import (
     EXPERTS,
     LAYERS,
@@ -23,9 +26,9 @@ from zoo.mixtures import (
 )
 
 
-def _compare(rank, models):
+def _compare(rank, models, length=12):
     def local_step(model, seed):
-        result = step(model, seed=10 * seed + rank.index)
+        result = step(model, length, seed=10 * seed + rank.index)
         gradients = {
             name: each.to_local() if isinstance(each, DTensor) else each for name, each in result.gradients.items()
         }
@@ -50,6 +53,25 @@ def experts_under_fsdp2(rank):
             for unit in (*(block.experts for block in model.blocks if has_own_unit), *model.blocks, model):
                 fully_shard(unit, mesh=rank.mesh(), mp_policy=policy)
         _compare(rank, models)
+        assert_wholly_fused(models[1])
+
+
+def a_loop_with_idle_experts_under_ddp_and_fsdp2(rank):
+    """With two tokens, each rank leaves other experts without a gradient."""
+
+    def under_fsdp2(model):
+        for unit in (*model.blocks, model):
+            fully_shard(unit, mesh=rank.mesh())
+        return model
+
+    # FSDP2 needs the same gradients on all ranks, which a loop gives only if it runs every expert.
+    wrappings = {
+        where_and_continue: functools.partial(DistributedDataParallel, find_unused_parameters=True),
+        one_hot_for_every_expert: under_fsdp2,
+    }
+    for loop, wrap in wrappings.items():
+        models = pair(functools.partial(Looped, loop), rank.device)
+        _compare(rank, list(map(wrap, models)), length=1)
         assert_wholly_fused(models[1])
 
 
@@ -90,4 +112,9 @@ def experts_behind_an_all_to_all(rank):
     assert records(models[1]) == (["gated silu"] * LAYERS, [])
 
 
-CASES = [experts_under_ddp, experts_under_fsdp2, experts_behind_an_all_to_all]
+CASES = [
+    experts_under_ddp,
+    experts_under_fsdp2,
+    a_loop_with_idle_experts_under_ddp_and_fsdp2,
+    experts_behind_an_all_to_all,
+]

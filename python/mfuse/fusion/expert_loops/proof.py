@@ -224,6 +224,8 @@ def prove(writes: Sequence[Write], outside: Outside) -> Loop:
         raise Unproved("it does not run each expert once")
     slots = int(ids.whole.shape[-1] if by_column else first.write.axis.stride)
     columns = columns if by_column else range(slots)
+    if len(columns) < slots and any(each.ids.column is None for write in writes for each in write.conditions):
+        raise Unproved("whether an expert runs depends on slots that it does not take")
     if first.write.kind == "put" and len(columns) > 1:
         raise Unproved("a token's experts overwrite each other's results")
     if any(t.counts_once for t in terms) and not routing_ops.are_distinct(outside.node_of(ids.path), slots):

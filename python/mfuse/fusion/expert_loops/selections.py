@@ -51,6 +51,8 @@ def _of_ids(ids: Given, name: str, args: Sequence[Any]) -> Any:
 
 
 def _reduced(mask: Mask, name: str, args: Sequence[Any]) -> Any:
+    if any(type(axis) is not int for axis in _flat(args)):  # `keepdim`
+        return None
     rank = len(mask.axes)
     reduced = {range(rank)[axis] for axis in _flat(args)} or set(range(rank))
     left = tuple(each for at, each in enumerate(mask.axes) if at not in reduced)

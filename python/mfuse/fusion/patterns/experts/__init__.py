@@ -29,16 +29,12 @@ from mfuse.fusion.patterns.experts.call import Call, as_result
 from mfuse.fusion.patterns.experts.dense import match_dense
 from mfuse.fusion.patterns.experts.layer import Layer, match_grouped
 from mfuse.fusion.patterns.experts.loop import fuse_loop
-from mfuse.fusion.patterns.experts.near_miss import WHY_UNFUSED, NearMiss
+from mfuse.fusion.patterns.experts.near_miss import IN_FP32, WHY_UNFUSED, NearMiss
 from mfuse.fusion.patterns.experts.routing import match_routing
 from mfuse.fusion.patterns.experts.sorted_ids import SortedIds
 from mfuse.ops.experts.layer import fits_own_gemms
 from mfuse.ops.experts.lora import Adapter
 
-_FP32 = (
-    "they ignore autocast and compute in fp32, at a 15th of bf16's rate on an H100, or half with TF32; keep their"
-    " weights in 16 bits, as with `model.bfloat16()` or FSDP's `param_dtype`"
-)
 _NO_GAIN = (
     "mfuse is known to be faster only in bf16 or fp16, with widths that are multiples of 8, and without selective"
     " checkpointing"
@@ -89,7 +85,7 @@ def _check_runnable(context: Context, layer: Layer) -> None:
     down = layer.gemms[-1]
     _check_plain((layer.rows, *layer.parameters.values()), down)
     if layer.dtype == torch.float32 and _is_under_autocast(down):
-        raise NearMiss(_FP32)
+        raise NearMiss(IN_FP32)
     if reason := why_no_gain(value(down).device, layer, context.surroundings.is_selective):
         raise NearMiss(reason)
 
