@@ -28,6 +28,7 @@ from . import (
     probe,
     profiler,
     pytree,
+    statements,
     tensors,
     tracing,
 )
@@ -53,6 +54,7 @@ __all__ = [
     "probe",
     "profiler",
     "pytree",
+    "statements",
     "tensors",
     "tracing",
 ]

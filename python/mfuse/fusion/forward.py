@@ -19,12 +19,15 @@ from mfuse.fusion.capture import user_compile
 from mfuse.fusion.capture.captured_forward import CapturedForwards
 from mfuse.fusion.capture.dynamo_capture import Call, Capture, collect_garbage
 from mfuse.fusion.checkpointing.first_passes import FirstPasses
+from mfuse.fusion.expert_loops import recognition as expert_loops
+from mfuse.fusion.expert_loops.roles import with_loops_captured
 from mfuse.fusion.explain import unseen_loss
 from mfuse.fusion.explain.fusion_log import NO_KERNELS, FusionError, FusionLog, Scope
 from mfuse.fusion.explain.report import GraphBreak
 from mfuse.fusion.install import bound_forward, decorators, fast_path, plan
 from mfuse.fusion.install.plan import Role
 from mfuse.fusion.logits import policy
+from mfuse.integrations import _peft
 
 PICKLE_VERSION = 1
 _FAILED = object()
@@ -49,7 +52,7 @@ class FusedModel:
 
     def install(self, roles: Iterable[tuple[str, nn.Module, Role]]) -> list[nn.Module]:
         installed = []
-        for path, module, role in roles:
+        for path, module, role in with_loops_captured(roles):
             if find(module) is None:  # a module may be reached by two paths
                 module.forward = FusedForward(self, module, path, role, vars(module).get("forward"))
                 installed.append(module)
@@ -130,6 +133,7 @@ class FusedForward(bound_forward.BoundForward):
 
     def _enrol(self, module: nn.Module) -> None:
         self.bind(module)
+        self._adapts_a_parameter = _peft.is_parameter_wrapper(module)
         if not self.removed:
             self.guard_copies()
         self.model.forwards[self.path] = weakref.ref(self)
@@ -167,6 +171,9 @@ class FusedForward(bound_forward.BoundForward):
 
     @functools.cached_property
     def captured(self) -> CapturedForwards:
+        # Only a module with a forward of ours can be traced through another function than its class's.
+        inside = self.module.named_modules(prefix=self.path)
+        self.model.install((path, each, self.role) for path, each in inside if _peft.is_parameter_wrapper(each))
         return CapturedForwards(self)
 
     def open(self, opens: bool) -> list["FusedForward"]:
@@ -194,7 +201,9 @@ class FusedForward(bound_forward.BoundForward):
         is_marked = not _is_our_trace() and id(self) and not self.removed
         if is_marked:
             _torch.dynamo.comptime(user_compile.enter)
-        if self.previous is None:
+        if self.previous is None and self._adapts_a_parameter and _is_our_trace():
+            result = _peft.forward(self.module, *args, **kwargs)
+        elif self.previous is None:
             result = type(self.module).forward(self.module, *args, **kwargs)
         else:
             result = self.previous(*args, **kwargs)
@@ -213,7 +222,7 @@ class FusedForward(bound_forward.BoundForward):
         if lack or self.removed or _is_transformed():
             return self.__wrapped__(*args, **kwargs)
         module, previous = self.module, self.previous
-        function = type(module).forward
+        function = _peft.forward if self._adapts_a_parameter else type(module).forward
         if isinstance(previous, types.MethodType) and previous.__self__ is module:
             function = previous.__func__
         elif previous is not None:
@@ -256,6 +265,7 @@ class FusedForward(bound_forward.BoundForward):
             return call.run()
         if outer[0] is None:
             collect_garbage()
+            expert_loops.report(self.module, scope)
             scope.fusion_log.settle_suspects()
             if not self.model.is_reviewed:
                 self._review()
@@ -317,3 +327,4 @@ class FusedForward(bound_forward.BoundForward):
 
 # Where torch.compile starts at a fused module, or gives up on tracing through it, the module runs its own graphs.
 _torch.dynamo.never_compile(FusedForward.__call__.__code__)
+_torch.statements.offer_to(expert_loops.recognise)

@@ -12,6 +12,7 @@ import mfuse
 from mfuse.fusion import rewrite
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.patterns import experts as pattern
+from mfuse.ops.experts import layer
 from zoo import HUGGING_FACE, make_batch
 from zoo.agreement import assert_steps_agree, run_step
 from zoo.bf16_rule import bf16_rule_violations
@@ -359,9 +360,8 @@ def test_other_batched_gemms_run_as_written(name):
     assert not details and len(reasons) == LAYERS and all("batched GEMMs" in each for each in reasons), reasons
 
 
-@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
-def test_transformers_other_implementations_name_the_one_that_is_fused(implementation):
-    model, fused = pair(functools.partial(QWEN, implementation))
+def test_transformers_batched_gemms_name_the_implementation_that_is_fused():
+    model, fused = pair(functools.partial(QWEN, "batched_mm"))
 
     assert_steps_agree(step(fused), step(model))
 
@@ -372,15 +372,15 @@ def test_transformers_other_implementations_name_the_one_that_is_fused(implement
 @pytest.fixture
 def as_on_a_gpu(monkeypatch, emulator):
     """The pattern takes the emulator for a GPU. It is a Hopper one while the result's `is_hopper` is true."""
-    gpu, is_a_gain = types.SimpleNamespace(is_hopper=True), pattern.is_a_gain
-    monkeypatch.setattr(pattern, "is_a_gain", lambda _, *others: is_a_gain(torch.device("cuda"), *others))
+    gpu, why_no_gain = types.SimpleNamespace(is_hopper=True), pattern.why_no_gain
+    monkeypatch.setattr(pattern, "why_no_gain", lambda _, *others: why_no_gain(torch.device("cuda"), *others))
     monkeypatch.setattr("mfuse._runtime.backend._is_hopper", lambda _: gpu.is_hopper)
     return gpu
 
 
 def assert_no_gain(model):
     details, reasons = records(model)
-    assert not details and len(reasons) == LAYERS and all("only with its own GEMMs" in each for each in reasons)
+    assert not details and len(reasons) == LAYERS and all("known to be faster" in each for each in reasons)
 
 
 def narrowed():
@@ -392,7 +392,7 @@ def narrowed():
 
 @pytest.mark.parametrize(
     ("make", "dtype", "is_hopper"),
-    [(QWEN, torch.bfloat16, False), (QWEN, torch.float32, True), (narrowed, torch.bfloat16, True)],
+    [(DenseExperts, torch.bfloat16, False), (QWEN, torch.float32, True), (narrowed, torch.bfloat16, True)],
 )
 def test_a_gpu_keeps_the_models_code_where_our_gemms_do_not_run(make, dtype, is_hopper, as_on_a_gpu):
     as_on_a_gpu.is_hopper = is_hopper
@@ -400,6 +400,14 @@ def test_a_gpu_keeps_the_models_code_where_our_gemms_do_not_run(make, dtype, is_
 
     assert_agree_in_bf16(step(fused), step(model))
     assert_no_gain(fused)
+
+
+def test_other_gpus_get_our_routing_around_pytorchs_grouped_gemm(as_on_a_gpu):
+    as_on_a_gpu.is_hopper = False
+    model, fused = pair(QWEN, dtype=torch.bfloat16)
+
+    assert_agree_in_bf16(step(fused), step(model))
+    assert_wholly_fused(fused, "gated silu (around PyTorch's grouped GEMM)")
 
 
 def selectively(block, *inputs):
@@ -417,7 +425,7 @@ def test_a_gpu_keeps_the_models_code_in_the_layers_that_are_selectively_checkpoi
 
     report = mfuse.explain(fused)
     assert [each.module for each in report.fused if each.kind == "experts"] == ["blocks.0.experts"]
-    assert [each.module for each in report.skipped if "only with its own" in each.reason] == ["blocks.1.experts"]
+    assert [each.module for each in report.skipped if "known to be faster" in each.reason] == ["blocks.1.experts"]
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
@@ -463,17 +471,17 @@ def test_explain_says_if_sorted_rows_met_no_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("make", "op"),
+    "make",
     [
-        (functools.partial(GPT_OSS, _is_expert_parallel=True), "experts"),
-        (lambda: Experts(**SPELLINGS["one_hot and index_add"]), "experts"),
-        (DenseExperts, "experts"),
-        (lambda: Dispatcher(breaks=False), "sorted_experts"),
+        functools.partial(GPT_OSS, _is_expert_parallel=True),
+        lambda: Experts(**SPELLINGS["one_hot and index_add"]),
+        DenseExperts,
+        lambda: Dispatcher(breaks=False),
     ],
 )
-def test_the_first_call_finds_a_faulty_op(make, op, monkeypatch):
-    real = getattr(mfuse.ops, op)
-    monkeypatch.setattr(mfuse.ops, op, lambda *given, **options: 1.2 * real(*given, **options))
+def test_the_first_call_finds_a_faulty_op(make, monkeypatch):
+    real = layer.run
+    monkeypatch.setattr(layer, "run", lambda *given: 1.2 * real(*given))
     model, fused = pair(make)
 
     with pytest.warns(UserWarning, match="differed from the model's own code"):

@@ -13,7 +13,7 @@ from mfuse.ops._split_backward import splittable
 from mfuse.ops.experts import sm90, unfused
 from mfuse.ops.experts.activation import Activation
 from mfuse.ops.experts.operands import Operands, Spec
-from mfuse.ops.experts.routing import Routing, can_route
+from mfuse.ops.experts.routing import Routing, can_route, route, route_in_pytorch
 
 _SAVED_FROM = len(Operands._fields) + len(Routing._fields)
 _FIRST_OPERAND = 2 + len(Routing._fields)  # among the function's arguments
@@ -27,14 +27,9 @@ def _must_run_in_pytorch() -> bool:
     return not torch.compiler.is_compiling() and is_transformed()
 
 
-def has_own_gemms(device: torch.device, dtype: torch.dtype, experts: int, widths: Sequence[int]) -> bool:
-    """As far as a layer's weights tell. A call can still be one that the kernels do not take."""
-    return (
-        dtype in limits.EXPERTS_DTYPES
-        and can_route(0, experts)
-        and all(map(_is_aligned, widths))
-        and backend.has_hopper_kernels(device)
-    )
+def fits_own_gemms(dtype: torch.dtype, experts: int, widths: Sequence[int]) -> bool:
+    """On Hopper, and as far as a layer's weights tell. A call can still be one that the kernels do not take."""
+    return dtype in limits.EXPERTS_DTYPES and can_route(0, experts) and all(map(_is_aligned, widths))
 
 
 def spec_for(dtype: torch.dtype, activation: Activation, given: Operands, rows: int) -> Spec:
@@ -48,10 +43,21 @@ def spec_for(dtype: torch.dtype, activation: Activation, given: Operands, rows: 
     )
     multiplies = (
         routes
-        and has_own_gemms(given.x.device, dtype, experts, (*widths, hidden_width))
+        and fits_own_gemms(dtype, experts, (*widths, hidden_width))
+        and backend.has_hopper_kernels(given.x.device)
         and not backend.is_selectively_checkpointed()
     )
     return Spec(dtype, activation, routes, multiplies)
+
+
+def routing_by_ids(spec: Spec, ids: Tensor, given: Operands) -> Routing:
+    assert given.routing_weights is not None
+    operands = ids, given.routing_weights, given.weight.shape[0]
+    return route(*operands) if spec.routes_in_kernels else route_in_pytorch(*operands, spec.dtype)
+
+
+def routing_by_counts(spec: Spec, counts: Tensor) -> Routing:
+    return Routing(counts.cumsum(0, dtype=torch.int32 if spec.routes_in_kernels else None))
 
 
 def _saved(ctx: Any) -> tuple[Operands, Routing, Sequence[Tensor]]:

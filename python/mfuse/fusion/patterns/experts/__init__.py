@@ -7,64 +7,58 @@ A row is one token's visit to one expert. The proof has three parts, and none of
     routing.py     the rows are gathered in that order, put back, weighted, and summed for each token
 
 With all three, the layer becomes `ops.experts`. With only the first, the MLP becomes `ops.sorted_experts`, and what
-moves its rows runs as written. dense.py proves the routing of batched GEMMs instead. The router is never touched.
+moves its rows runs as written. dense.py proves the routing of batched GEMMs instead, and loop.py takes the Python
+loops that the capture has proved. The router is never touched.
 """
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from mfuse import _torch, ops
+from mfuse import _torch
 from mfuse._runtime import backend
+from mfuse.fusion.expert_loops.loop import LOOP
 from mfuse.fusion.graph import nodes, routing_ops
+from mfuse.fusion.graph.low_rank import LowRankSum, low_rank_sum
 from mfuse.fusion.graph.nodes import value
 from mfuse.fusion.patterns.context import Context
+from mfuse.fusion.patterns.experts.call import Call, as_result
 from mfuse.fusion.patterns.experts.dense import match_dense
 from mfuse.fusion.patterns.experts.layer import Layer, match_grouped
-from mfuse.fusion.patterns.experts.near_miss import WHY_UNFUSED, NearMiss
+from mfuse.fusion.patterns.experts.loop import fuse_loop
+from mfuse.fusion.patterns.experts.near_miss import IN_FP32, WHY_UNFUSED, NearMiss
 from mfuse.fusion.patterns.experts.routing import match_routing
 from mfuse.fusion.patterns.experts.sorted_ids import SortedIds
-from mfuse.ops.experts.activation import Activation
-from mfuse.ops.experts.layer import has_own_gemms, spec_for
-from mfuse.ops.experts.operands import Operands
+from mfuse.ops.experts.layer import fits_own_gemms
+from mfuse.ops.experts.lora import Adapter
 
-_FP32 = (
-    "they ignore autocast and compute in fp32, at a 15th of bf16's rate on an H100, or half with TF32; keep their"
-    " weights in 16 bits, as with `model.bfloat16()` or FSDP's `param_dtype`"
-)
 _NO_GAIN = (
-    "mfuse is known to be faster only with its own GEMMs, which need a Hopper GPU, bf16 or fp16, widths that are"
-    " multiples of 8, and no selective checkpointing"
+    "mfuse is known to be faster only in bf16 or fp16, with widths that are multiples of 8, and without selective"
+    " checkpointing"
 )
-_ONLY_ROUTING = backend.Choice("cuda", note="around PyTorch's grouped GEMM")
-_NO_KERNEL = backend.Choice("reference", "mfuse's kernels do not take this call, so it ran on PyTorch's")
+_NOT_HOPPER = "on this GPU, mfuse is not known to be faster"
+_FORMED = "its LoRA adapters are added to the weights in each pass, as only mfuse's GEMMs for Hopper take them apart"
+# Whether other GPUs than Hopper get our routing around PyTorch's grouped GEMM. benchmarks/kernels/experts.py times it.
+ROUTES_ON_OTHER_GPUS = True
 
 
-def is_a_gain(device: torch.device, layer: Layer, is_selective: Callable[[], bool]) -> bool:
-    """Whether our ops beat the model's own GEMMs, with compiled regions between them. The CPU runs every rewrite."""
-    if device.type == "cpu":
-        return True
+def _sizes(layer: Layer) -> tuple[int, list[int]]:
     (experts, *down), (_, *up) = (nodes.shape(layer.parameters[name]) for name in ("down_weight", "weight"))
-    return has_own_gemms(device, layer.dtype, int(experts), [*map(int, down + up)]) and not is_selective()
+    return int(experts), [*map(int, down + up)]
 
 
-def _choice(
-    dtype: torch.dtype, activation: Activation, inputs: Sequence[Tensor], parameters: dict[str, Tensor]
-) -> backend.Choice:
-    """What the op runs on. The inputs are the tokens, their ids and their scores, or sorted rows and their counts."""
-    x, is_routed = inputs[0], len(inputs) == 3
-    given = Operands._make([x, None, *map(parameters.get, Operands._fields[2:])])
-    spec = spec_for(dtype, activation, given, inputs[1].numel() if is_routed else len(x))
-    if spec.gemms_in_kernels:
-        return backend.KERNEL
-    if spec.routes_in_kernels and is_routed:
-        return _ONLY_ROUTING
-    general = backend.choose(*given)
-    return general if general.backend == "reference" else _NO_KERNEL
+def why_no_gain(device: torch.device, layer: Layer, is_selective: Callable[[], bool]) -> str | None:
+    """None if our ops beat the model's own GEMMs, with compiled regions between them. The CPU runs every rewrite."""
+    if device.type == "cpu":
+        return None
+    # PyTorch's grouped GEMM may wait for the GPU, which batched GEMMs never do.
+    is_grouped = routing_ops.read(layer.gemms[-1]).name == "grouped_mm"
+    if not backend.has_hopper_kernels(device) and not (ROUTES_ON_OTHER_GPUS and is_grouped):
+        return _NOT_HOPPER
+    return None if fits_own_gemms(layer.dtype, *_sizes(layer)) and not is_selective() else _NO_GAIN
 
 
 def _is_under_autocast(node: Node) -> bool:
@@ -91,31 +85,44 @@ def _check_runnable(context: Context, layer: Layer) -> None:
     down = layer.gemms[-1]
     _check_plain((layer.rows, *layer.parameters.values()), down)
     if layer.dtype == torch.float32 and _is_under_autocast(down):
-        raise NearMiss(_FP32)
-    if not is_a_gain(value(down).device, layer, context.surroundings.is_selective):
-        raise NearMiss(_NO_GAIN)
+        raise NearMiss(IN_FP32)
+    if reason := why_no_gain(value(down).device, layer, context.surroundings.is_selective):
+        raise NearMiss(reason)
+
+
+def _adapted(context: Context, layer: Layer) -> dict[str, LowRankSum]:
+    """The weights that are W + BA, and need not be formed."""
+    sums = {name: low_rank_sum(each) for name, each in layer.parameters.items() if name.endswith("weight")}
+    found = {name: each for name, each in sums.items() if each and len(layer.parameters[name].users) == 1}
+    device = value(layer.result).device
+    if found and device.type != "cpu" and not backend.has_hopper_kernels(device):
+        context.skips.append((context.site("experts", "", *layer.gemms), _FORMED))
+        return {}
+    return found
+
+
+def _adapter(left: Tensor, right: Tensor, scale: float, is_transposed: bool) -> Adapter:
+    return Adapter(left.mT, right.mT * scale) if is_transposed else Adapter(right, left * scale)
 
 
 def _replace(
     context: Context, layer: Layer, result: Node, detail: str, compute: Callable[..., Tensor], inputs: Sequence[Node]
 ) -> Node:
-    """`compute` takes the inputs, and then the op's keywords."""
-    names, transposed, options = list(layer.parameters), layer.transposed, layer.activation._asdict()
-    count, out_dtype, site = len(inputs), nodes.dtype(result), context.site("experts", detail, *layer.gemms)
-    dtype, activation = layer.dtype, Activation(*layer.activation)
+    """`compute` takes a `Call`, and then the inputs."""
+    names, transposed, dtype, activation = list(layer.parameters), layer.transposed, layer.dtype, layer.activation
+    adapted, count, out_dtype = _adapted(context, layer), len(inputs), nodes.dtype(result)
+    site = context.site("experts", detail + " + LoRA" * bool(adapted), *layer.gemms)
+    scales = {name: each.scale for name, each in adapted.items()}
 
     def fused_experts(*operands: Tensor) -> Tensor:
-        given = zip(names, operands[count:], strict=True)
+        given, factors = zip(names, operands[count:], strict=False), iter(operands[count + len(names) :])
         parameters = {name: each.mT if name in transposed else each for name, each in given}
-        # The dtype is that of the model's GEMMs. A grouped one ignores autocast, which our ops would obey.
-        with _torch.modes.without_autocast():
-            out = compute(*operands[:count], **parameters, **options)
-        site.ran(_choice(dtype, activation, operands[:count], parameters))
-        # The model's result is no view. A write to one would drop the hook that FSDP puts on a module's output.
-        return _torch.aten.unsafe_view(out.to(out_dtype), out.shape)  # type: ignore[no-any-return]
+        adapters = {name: _adapter(next(factors), next(factors), by, name in transposed) for name, by in scales.items()}
+        return as_result(compute(Call(site, dtype, activation, parameters, adapters), *operands[:count]), out_dtype)
 
     behind = nodes.reachable([result], lambda node: node.all_input_nodes if routing_ops.read(node).name else ())
-    operands = *inputs, *layer.parameters.values()
+    weights = (adapted[name].base if name in adapted else each for name, each in layer.parameters.items())
+    operands = *inputs, *weights, *(factor for each in adapted.values() for factor in (each.left, each.right))
     fused = context.call(result, fused_experts, operands, value(result), module=site.module)
     context.replace_fused(result, fused)
     # Pruning stops at the ops that only `routing_ops` reads. Counts that the model also uses stay.
@@ -130,8 +137,8 @@ def _fuse_routed(context: Context, layer: Layer, ids: SortedIds | None) -> None:
     inputs, top_k, dtype = (routing.x, routing.ids, routing.weights), routing.top_k, layer.dtype
     _check_plain(inputs, layer.result)
 
-    def compute(x: Tensor, ids: Tensor, weights: Tensor, **keywords: Any) -> Tensor:
-        return ops.experts(x.to(dtype), ids.reshape(-1, top_k), weights.reshape(-1, top_k), **keywords)
+    def compute(call: Call, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return call.routed(x, ids.reshape(-1, top_k), weights.reshape(-1, top_k))
 
     fused = _replace(context, layer, routing.result, f"routing + {layer.detail}", compute, inputs)
     fused.meta[nodes.CASTS][routing.x] = dtype
@@ -143,10 +150,7 @@ def _fuse_sorted(context: Context, layer: Layer) -> None:
     has_counts = call.name == "cumsum" and routing_ops.is_index(call.x)
     counts = call.x if has_counts else context.splice(layer.result, lambda e: e.diff(prepend=e.new_zeros(1)), ends)
 
-    def compute(rows: Tensor, counts: Tensor, **keywords: Any) -> Tensor:
-        return ops.sorted_experts(rows.to(dtype), counts, **keywords)
-
-    fused = _replace(context, layer, layer.result, layer.detail, compute, (layer.rows, counts))
+    fused = _replace(context, layer, layer.result, layer.detail, Call.sorted, (layer.rows, counts))
     fused.meta[nodes.CASTS][layer.rows] = dtype
 
 
@@ -180,10 +184,10 @@ def _fuse_dense(context: Context, total: Node) -> None:
         return
     dtype = layer.dtype
 
-    def compute(x: Tensor, ids: Tensor, scores: Tensor, **keywords: Any) -> Tensor:
+    def compute(call: Call, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
         """Each scaled copy is a token with one expert."""
-        rows, ids = (x[:, None] * scores.gather(1, ids)[..., None]).to(dtype), ids[..., None]
-        return ops.experts(rows, ids, torch.ones_like(ids, dtype=dtype), **keywords).sum(1)
+        rows, ids = (x[:, None] * scores.gather(1, ids)[..., None]).flatten(0, 1), ids.reshape(-1, 1)
+        return call.routed(rows, ids, torch.ones_like(ids, dtype=dtype)).unflatten(0, (len(x), -1)).sum(1)
 
     _replace(context, layer, total, f"routing + {layer.detail}", compute, inputs)
 
@@ -191,7 +195,9 @@ def _fuse_dense(context: Context, total: Node) -> None:
 def fuse_experts(context: Context) -> None:
     """Each GEMM is tried as a down projection. `unfused/experts.py` lists those that are left, once for each layer."""
     for node in context.each():
-        if routing_ops.read(node).name == "grouped_mm":
+        if LOOP in node.meta:
+            fuse_loop(context, node, node.meta[LOOP])
+        elif routing_ops.read(node).name == "grouped_mm":
             try:
                 _fuse_grouped(context, node)
             except NearMiss as miss:
