@@ -18,8 +18,8 @@ from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.delta_net import conv, gated_norm, gates, operands
 from mfuse.ops._layout import working_dtype
 from mfuse.ops.delta.l2_norm import L2_EPSILON
+from mfuse.ops.delta.rule import kernel_obstacle
 
-_CHOICE = backend.Choice("reference", note="on PyTorch's kernels")
 _TOKENS = 133  # two chunks and a part of a third
 _FINEST = 2.0**-10  # TF32's; in fp32, a difference of running sums of strong decays is not much finer
 
@@ -89,7 +89,8 @@ def _fuse(context: Context, call: Node, swap: Swap, convolutions: Sequence[conv.
         swap, written = _prepare(context, call, swap, convolutions)
 
     def gated_delta_rule(*tensors: Tensor) -> Any:
-        site.ran(_CHOICE)
+        obstacle = kernel_obstacle(*swap.options.operands(tensors))
+        site.ran(backend.Choice("reference", note=f"on PyTorch's kernels: {obstacle}") if obstacle else backend.KERNEL)
         # The op saves its operands, where the function may have saved copies.
         return swap.with_the_op(*(map(Tensor.clone, tensors) if is_overwritten else tensors))
 

@@ -117,7 +117,7 @@ def _state_shape(q: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[int, 
 def kernel_obstacle(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None) -> str | None:
     """Why our kernels will not run on these, if they will not."""
     if torch.compiler.is_compiling() or is_transformed():
-        return "our delta rule's kernels do not run under torch.compile or torch.func"
+        return "ours do not run under torch.compile or torch.func"
     return sm90.obstacle(q, k, v, g, beta, initial)
 
 

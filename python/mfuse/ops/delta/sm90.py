@@ -24,9 +24,9 @@ def obstacle(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: 
     """Why the kernels cannot take these, if they cannot."""
     fits = q.shape[3] <= abi.DELTA_MOST_KEY_COLUMNS and not (q.shape[3] | v.shape[3]) % _PACK
     if not (fits and q.dtype == k.dtype == v.dtype == torch.bfloat16):
-        return "our delta rule's kernels take bf16, heads in multiples of 8 columns, and keys of up to 128"
+        return "ours take bf16, heads in multiples of 8 columns, and keys of up to 128"
     if not backend.has_hopper_kernels(q.device):
-        return "our delta rule's kernels need a Hopper GPU"
+        return "ours need a Hopper GPU"
     return backend.choose(q, k, v, g, beta, initial).fallback_reason
 
 

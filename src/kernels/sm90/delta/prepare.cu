@@ -54,26 +54,36 @@ __device__ __forceinline__ void fill_gates(Gates& gates, const Problem& problem,
   fill((2 * lane()) + 1, sums.y, betas.y);
 }
 
+// A thread finds its column 16 rows at a time.
 __device__ __forceinline__ void invert(SharedStorage& shared, int column) {
-  float solution[kChunk];
+  constexpr int kRows = 16;
+  const auto entry = [&](int part, int row) -> Stored<kType, 1>& {
+    char* pack = shared.results.matrices.inverse[part].rows[0][0] + swizzled_offset(row, column / 8);
+    return reinterpret_cast<Stored<kType, 1>*>(pack)[column % 8];
+  };
+#pragma unroll 1
+  for (int first = 0; first < kChunk; first += kRows) {
+    Floats<kRows> solution;
 #pragma unroll
-  for (int row = 0; row < kChunk; ++row) solution[row] = row == column ? 1 : 0;
+    for (int i = 0; i < kRows; ++i) solution[i] = first + i == column ? 1 : 0;
+    const auto eliminate = [&](int row, float known, int first_unknown) {
 #pragma unroll
-  for (int known = 0; known < kChunk; ++known) {
-    float rest = solution[known];
+      for (int pack = first_unknown / 4 * 4; pack < kRows; pack += 4) {
+        const Floats<4> factors = decode(load<Dtype::kFloat32, 4>(shared.results.system[row], first + pack));
 #pragma unroll
-    for (auto& part : shared.results.matrices.inverse) {
-      const Stored<kType, 1> rounded = encode<kType>(Floats<1>{rest});
-      reinterpret_cast<Stored<kType, 1>*>(part.rows[0][0] + swizzled_offset(known, column / 8))[column % 8] = rounded;
-      rest -= decode(rounded)[0];
+        for (int i = 0; i < 4; ++i) solution[pack + i] -= pack + i < first_unknown ? 0 : factors[i] * known;
+      }
+    };
+#pragma unroll 4
+    for (int row = column / kWarp * kWarp; row < first; ++row) {  // T is zero above its diagonal
+      eliminate(row, decode(entry(0, row))[0] + decode(entry(1, row))[0], 0);
     }
 #pragma unroll
-    for (int first = (known + 1) / 4 * 4; first < kChunk; first += 4) {
-      const Floats<4> factors = decode(load<Dtype::kFloat32, 4>(shared.results.system[known], first));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (first + i > known) solution[first + i] -= factors[i] * solution[known];
-      }
+    for (int i = 0; i < kRows; ++i) {
+      const Stored<kType, 1> rounded = encode<kType>(Floats<1>{solution[i]});
+      entry(0, first + i) = rounded;
+      entry(1, first + i) = encode<kType>(Floats<1>{solution[i] - decode(rounded)[0]});
+      eliminate(first + i, solution[i], i + 1);
     }
   }
 }
