@@ -13,7 +13,7 @@ from mfuse._runtime import abi
 from zoo.agreement import assert_steps_agree, run_step
 from zoo.bf16_rule import bf16_rule_violations
 
-WIDTH, TOKENS = 32, 16
+WIDTH, TOKENS = 64, 8
 LONE, JOINED, LAST = "LayerNorm + modulation", "bias + gate + add + LayerNorm + modulation", "bias + gate + add"
 
 
@@ -145,10 +145,9 @@ def records_of(explanation, *kinds):
 
 def assert_runs_as(explanation, expected):
     records = records_of(explanation, "norm", "dropout-add", "compiled")
-    assert sorted((each["detail"], each["backend"]) for each in records) == [
-        (each, "cuda") for each in sorted(expected)
-    ]
-    assert "2 of 2 captured, 2 replayed" in str(explanation)
+    assert sorted(each["detail"] for each in records) == sorted(expected)
+    assert "inductor" not in {each["backend"] for each in records}
+    assert explanation.not_replayed == explanation.skipped == ()
 
 
 @pytest.mark.parametrize(
@@ -164,8 +163,8 @@ def assert_runs_as(explanation, expected):
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
-def test_spellings(body, expected, kernel_device):
-    assert_runs_as(fused_like_eager(body, kernel_device), expected)
+def test_spellings(body, expected, device):
+    assert_runs_as(fused_like_eager(body, device), expected)
 
 
 def dit_with_wide_norms(self, x, vectors):
@@ -175,13 +174,21 @@ def dit_with_wide_norms(self, x, vectors):
     return x + gate2 * self.second(normed(x.float()) * (1 + scale2) + shift2)
 
 
-@pytest.mark.parametrize("body", [dit, dit_with_wide_norms, wan])
-def test_under_autocast(body, kernel_device):
-    assert_runs_as(fused_like_eager(body, kernel_device, autocast=True), [LONE, JOINED, LAST])
+@pytest.mark.parametrize("body", [dit_with_wide_norms, wan])
+def test_under_autocast(body, device):
+    assert_runs_as(fused_like_eager(body, device, autocast=True), [LONE, JOINED, LAST])
 
 
-def test_a_stream_that_the_gate_widens(kernel_device):
-    explanation = fused_like_eager(pixart, kernel_device, autocast=True)
+def test_a_dit_block_is_replayed_on_our_kernels(kernel_device):
+    explanation = fused_like_eager(dit, kernel_device, autocast=True)
+
+    assert_runs_as(explanation, [LONE, JOINED, LAST])
+    assert {each.backend for each in explanation.fused} == {"cuda"}
+    assert explanation.to_dict()["coverage"] == {"blocks": 2, "captured": 2, "replayed": 2}
+
+
+def test_a_stream_that_the_gate_widens(device):
+    explanation = fused_like_eager(pixart, device, autocast=True)
 
     assert_runs_as(explanation, ["bias + add + LayerNorm + modulation", LAST])
 
@@ -193,10 +200,10 @@ def test_one_sample(kernel_device):
     assert_runs_as(explanation, ["LayerNorm", "bias + gate + add + LayerNorm", LAST])
 
 
-def test_rows_too_wide_for_one_kernel_take_two(kernel_device, monkeypatch):
+def test_rows_too_wide_for_one_kernel_take_two(device, monkeypatch):
     monkeypatch.setattr(abi, "WIDEST_GATED_NORM", WIDTH - 1)
 
-    assert_runs_as(fused_like_eager(lambda *given: dit(*given), kernel_device), [LONE, LAST, LONE, LAST])
+    assert_runs_as(fused_like_eager(lambda *given: dit(*given), device), [LONE, LAST, LONE, LAST])
 
 
 def near_misses(self, x, vectors):
@@ -208,22 +215,22 @@ def near_misses(self, x, vectors):
     return x + gated + self.first(rows * (1 + scale) + shift) * rows * gated  # the parts are used again
 
 
-def test_near_misses_stay_as_written(kernel_device):
-    records = records_of(fused_like_eager(near_misses, kernel_device), "norm", "dropout-add")
+def test_near_misses_stay_as_written(device):
+    records = records_of(fused_like_eager(near_misses, device), "norm", "dropout-add")
 
     assert records
     assert not [each for each in records if "modulation" in each["detail"] or "gate" in each["detail"]]
 
 
-def test_a_branch_that_is_its_own_stream_keeps_its_bias(kernel_device):
+def test_a_branch_that_is_its_own_stream_keeps_its_bias(device):
     def body(self, x, vectors):
         branch = self.first(x)
         return torch.addcmul(branch, branch, vectors[:, None, :WIDTH])
 
-    assert not records_of(fused_like_eager(body, kernel_device), "dropout-add")
+    assert not records_of(fused_like_eager(body, device), "dropout-add")
 
 
-def test_a_stream_that_stays_transposed_is_not_copied_for_each_op(emulator):
+def test_a_stream_that_stays_transposed_is_not_copied_for_each_op():
     def body(self, x, vectors):
         return dit(self, x.mT.contiguous().mT, vectors)
 
