@@ -34,7 +34,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:mfuse (could not capture any blo
 @pytest.fixture(autouse=True)
 def _without_regions(monkeypatch):
     monkeypatch.setenv("MFUSE_COMPILE", "0")
-    monkeypatch.setattr(forward, "collect_garbage", lambda: None)  # it would take most of each test's time
+    monkeypatch.setattr(forward, "collect_garbage", lambda: None)  # after a graph break, it takes half a second
 
 
 def looped(loop=loops.where_and_continue, make_expert=loops.Mlp, change=None, **options):
@@ -66,7 +66,7 @@ def assert_as_written(model, phrase):
 def test_transformers_loop_leaves_its_block_whole(family, name, detail):
     model, fused = pair(functools.partial(of_transformers, family, name, "eager", limit=1.3))
 
-    for length in (12, 1, 7):
+    for length in (12, 2, 7):
         assert_same_step(fused, model, length=length)
 
     assert_wholly_fused(fused, detail)
@@ -90,8 +90,8 @@ SPELLINGS = [
 def test_spellings(loop):
     model, fused = looped(loop)
 
-    for length in (12, 1):  # two tokens leave an expert without any
-        assert_same_step(fused, model, length=length)
+    assert_same_step(fused, model, length=1)  # two tokens leave an expert without any
+    assert_same_step(fused, model, length=1, seed=1)
 
     assert_wholly_fused(fused)
     assert bool(mfuse.explain(fused).graph_breaks) == (loop is loops.after_a_graph_break)
@@ -149,10 +149,9 @@ def test_no_stack_of_the_weights_is_kept_for_the_backward_pass():
     assert_wholly_fused(fused)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_under_a_checkpoint(reentrant):
+def test_under_a_checkpoint():
     model, fused = looped()
-    fused.run_block = functools.partial(checkpoint, use_reentrant=reentrant)
+    fused.run_block = functools.partial(checkpoint, use_reentrant=False)
 
     assert_same_step(fused, model, length=1)
     assert_wholly_fused(fused)

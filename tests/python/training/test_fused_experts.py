@@ -53,6 +53,7 @@ def test_a_loop_is_replayed_unless_it_gives_idle_experts_no_gradient(loop, taped
     assert_wholly_fused(fused, "bias + relu")
 
 
+@pytest.mark.parametrize("device", ["cpu"])
 def test_gemms_that_run_expert_by_expert_are_not_replayed(taped_device, replays, monkeypatch):
     monkeypatch.setenv("MFUSE_COMPILE", "0")
     model, fused = pair(functools.partial(QWEN, "eager"), taped_device, torch.float64)

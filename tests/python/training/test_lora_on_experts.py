@@ -36,7 +36,9 @@ from zoo.specimen import build_randomised
 peft = pytest.importorskip("peft")
 
 QWEN = functools.partial(of_transformers, "qwen3_moe", "Qwen3MoeExperts")
-GPT_OSS = functools.partial(of_transformers, "gpt_oss", "GptOssExperts", limit=99.0)  # rounding would move values over it
+GPT_OSS = functools.partial(
+    of_transformers, "gpt_oss", "GptOssExperts", limit=99.0
+)  # rounding would move values over it
 TOKENS, RANK = 200, 4
 
 
@@ -68,7 +70,7 @@ def test_pefts_target_parameters(make, kernel_device, spy):
 
     explanation = mfuse.explain(fused)
     assert [each.detail.endswith("+ LoRA") for each in explanation.fused if each.kind == "experts"] == [True] * LAYERS
-    assert calls and not explanation.graph_breaks
+    assert calls and explanation.coverage.replayed == LAYERS
     assert_wholly_fused(fused)
 
 

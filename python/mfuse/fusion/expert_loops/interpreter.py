@@ -1,4 +1,4 @@
-"""Runs a loop over experts on values that stand for any routing, and collects its writes."""
+"""Runs a loop over experts on values that stand for any routing, and collects what its writes add."""
 
 import ast
 import collections
@@ -16,6 +16,7 @@ from mfuse.fusion.capture.assumptions import is_literal
 from mfuse.fusion.delta_rule import interpreter as base
 from mfuse.fusion.delta_rule.refusal import Unproved
 from mfuse.fusion.expert_loops.outside import LISTS, Outside
+from mfuse.fusion.expert_loops.proof import Term, term_of
 from mfuse.fusion.expert_loops.statements import stored_names
 from mfuse.fusion.expert_loops.tensor_ops import TensorOps
 from mfuse.fusion.expert_loops.values import Count, Hit, Hits, IsEmpty, Selection, Symbolic
@@ -53,7 +54,8 @@ class LoopInterpreter(base.Interpreter):
 
     def __init__(self, outside: Outside) -> None:
         self._reads = self._outside_values = outside
-        self.tensors = TensorOps(outside)
+        self.terms = terms = list[Term]()
+        self.tensors = TensorOps(outside, lambda write: terms.append(term_of(write)))
         self.variables: collections.ChainMap[str, Any] = collections.ChainMap({}, outside)  # type: ignore[arg-type]
         self._frame, self._node = base.Frame(outside.function, self.variables, ()), None
         self._last: ast.stmt | None = None  # of the innermost loop's body

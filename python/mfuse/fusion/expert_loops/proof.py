@@ -17,6 +17,7 @@ from mfuse.fusion.expert_loops.values import ROWS, Axis, Given, Path
 from mfuse.fusion.graph import evaluate, nodes, routing_ops
 from mfuse.fusion.graph.nodes import op, shape
 from mfuse.fusion.patterns.experts.layer import Layer, Reader, keeps_values
+from mfuse.fusion.patterns.experts.near_miss import NearMiss
 from mfuse.fusion.patterns.experts.sorted_ids import keeps_order
 
 _NOT_ALIKE = "its experts differ in more than their weights"
@@ -88,7 +89,10 @@ def _layer(write: Write) -> tuple[Layer, Node | None]:
     found = reader.projection(result)
     if found is None or found[0] is not down or shape(down) != (ROWS, width):
         raise Unproved(_NOT_AN_MLP)
-    layer = reader.layer(down)
+    try:
+        layer = reader.layer(down)
+    except NearMiss as miss:
+        raise Unproved(str(miss)) from None
     if reader.projection(layer.result) != found:
         raise Unproved(_NOT_AN_MLP)
     return layer, factor
@@ -110,7 +114,7 @@ def _column(factor: Node, dtype: torch.dtype) -> tuple[Node, int | None]:
     return rows, chosen if type(chosen) is int else chosen[0]
 
 
-class _Term(NamedTuple):
+class Term(NamedTuple):
     """What one write adds."""
 
     write: Write
@@ -142,7 +146,8 @@ def _readings(write: Write, factor: Node, dtype: torch.dtype) -> tuple[Gathered,
     return origin, {(name, int(width)) for name, is_right in fits.items() if is_right}
 
 
-def _term(write: Write) -> _Term:
+def term_of(write: Write) -> Term:
+    """Each write is read as it comes, so that most other loops are refused at their first expert."""
     layer, factor = _layer(write)
     rows, (slots, tokens), ids = _source(layer.rows, layer.dtype), write.axis, write.selection.ids
     x = _gathered(rows, write, layer.dtype)
@@ -156,7 +161,7 @@ def _term(write: Write) -> _Term:
     selections = write.selection, x.selection, *([scores.selection] if scores else [])
     counts_once = any(each.is_by_token for each in selections) or bool(scores and scores.source.masked)
     counts_once |= write.kind != "add" and bool(slots != 1)
-    return _Term(write, layer, x.source, scores and scores.source, readings, counts_once)
+    return Term(write, layer, x.source, scores and scores.source, readings, counts_once)
 
 
 def _alike(values: Sequence[Any], reason: str = _NOT_ALIKE) -> Any:
@@ -176,10 +181,10 @@ def _parameter(members: Sequence[Node], dtype: torch.dtype, places: dict[Path, i
     if len(known) < len(members):
         raise Unproved("an expert's weights are computed inside the loop")
     _alike([(each.source.whole.dtype, each.source.whole.device, each.source.example.shape) for each in known])
-    if all(each.index is None and each.source.example.shape == each.source.whole.shape for each in known):
+    if all(each.at is None and each.source.example.shape == each.source.whole.shape for each in known):
         return tuple(places[each.source.path] for each in known)
     stack = known[0].source
-    if [(each.source.path, each.index) for each in known] != [(stack.path, at) for at in range(len(stack.example))]:
+    if [(each.source.path, each.at) for each in known] != [(stack.path, at) for at in range(len(stack.example))]:
         raise Unproved("its experts do not take the matrices of one stack in their order")
     return Stack(places[stack.path], tuple(map(int, stack.example.shape)))
 
@@ -207,11 +212,10 @@ def _check_target(write: Write, outside: Outside, read: set[int]) -> None:
         raise Unproved("its result is not a contiguous tensor of floats")
 
 
-def prove(writes: Sequence[Write], outside: Outside) -> Loop:
-    """Raises `Unproved` or `NearMiss`."""
-    if not writes:
+def prove(terms: Sequence[Term], outside: Outside) -> Loop:
+    if not terms:
         raise Unproved("it writes nothing")
-    terms, places = list(map(_term, writes)), {path: at for at, path in enumerate(outside.operands)}
+    writes, places = [each.write for each in terms], {path: at for at, path in enumerate(outside.operands)}
     first, layer, ids = terms[0], terms[0].layer, writes[0].selection.ids
     _alike([(t.layer.activation, t.layer.dtype, t.layer.transposed, list(t.layer.parameters)) for t in terms])
     _alike([(w.kind, id(w.target), w.rebinds, w.axis, bool(w.conditions)) for w in writes], "its writes are not alike")
@@ -239,7 +243,7 @@ def prove(writes: Sequence[Write], outside: Outside) -> Loop:
     parameters = _parameters(
         [[layers[expert, at] for at in (columns if by_column else [0])] for expert in experts], places
     )
-    scores = first.scores and Scores(places[first.scores.path], *max(readings))
+    scores = None if first.scores is None else Scores(places[first.scores.path], *max(readings))
     x, target = places[first.x.path], places.get(first.write.target.path)
     read = {x, places[ids.path], *positions_of(parameters), *([scores.position] if scores else [])}
     _check_target(first.write, outside, read)

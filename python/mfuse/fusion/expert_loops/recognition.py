@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -24,7 +24,6 @@ from mfuse.fusion.expert_loops.tensor_ops import Write
 from mfuse.fusion.explain.fusion_log import FusionLog, Scope
 from mfuse.fusion.explain.source_lines import source_line
 from mfuse.fusion.graph import nodes
-from mfuse.fusion.patterns.experts.near_miss import NearMiss
 from mfuse.fusion.patterns.unfused.experts import site_of_layer
 
 
@@ -42,7 +41,7 @@ class _Findings:
     def __init__(self) -> None:
         self.guards: list[_Guard] = []  # Dynamo never frees a guard, and so holds these weakly
         self.refusals: dict[type, tuple[int, str]] = {}  # by the module's class: how far the proof got, and why
-        self.has_news = False
+        self.tried: set[Hashable] = set()  # in vain, in this forward pass; a graph break makes Dynamo come again
 
 
 _findings: weakref.WeakKeyDictionary[FusionLog, _Findings] = weakref.WeakKeyDictionary()
@@ -51,9 +50,9 @@ _findings: weakref.WeakKeyDictionary[FusionLog, _Findings] = weakref.WeakKeyDict
 def report(model: nn.Module, scope: Scope) -> None:
     """Call after a forward pass. Only one layer is traced, and a loop that is left as written is in no graph."""
     found = _findings.get(scope.fusion_log)
-    if found is None or not found.has_news:
+    if found is None or not found.tried:
         return
-    found.has_news = False
+    found.tried.clear()
     fused = {each.module for each in scope.fusion_log.fused.values() if each.kind == "experts"}
     for path, module in model.named_modules():
         if type(module) in found.refusals and scope.path_of(path) not in fused:
@@ -95,7 +94,7 @@ def _result_name(interpreter: LoopInterpreter, run: Run, position: Position, loo
 def _proved(interpreter: LoopInterpreter, outside: Outside, run: Run, position: Position, at: int) -> tuple[Loop, str]:
     """Also gives the result's name."""
     interpreter.run_statements(run.statements)
-    loop, like = prove(interpreter.tensors.writes, outside), interpreter.tensors.writes[0].target.whole
+    loop, like = prove(interpreter.terms, outside), interpreter.tensors.writes[0].target.whole
     if backend.device_choice(like.device).fallback_reason or not outside.roots or like.numel() == 0:
         raise Unproved("mfuse takes only a module's loop, with tokens, on a device that its kernels run on")
     return loop, _result_name(interpreter, run, position, at)
@@ -125,8 +124,8 @@ def _has_experts(module: nn.Module) -> bool:
 
 
 def _reason(error: Exception, start: str) -> str:
-    if isinstance(error, Unproved | NearMiss):
-        return f"{error} ({getattr(error, 'source', '') or start})"
+    if isinstance(error, Unproved):
+        return f"{error} ({error.source or start})"
     return f"mfuse failed to read it: {exception_origin.headline(error)} ({start})"
 
 
@@ -135,21 +134,23 @@ def recognise(position: Position) -> None:
     runs, scope, attempt = runs_in(position.code, position.globals), this_thread.scope, this_thread.capture
     if not runs or scope is None or attempt is None or (run := runs.get(position.instruction)) is None:
         return
-    if (at := position.loop_at(run.header)) is None:
+    root, findings = attempt.call.module, _findings.setdefault(scope.fusion_log, _Findings())
+    owner = next((each for each in root.modules() if id(each) == position.module_id), root)
+    key = id(owner), position.code, position.instruction
+    if key in findings.tried or (at := position.loop_at(run.header)) is None:
         return
-    outside, findings = Outside(position), _findings.setdefault(scope.fusion_log, _Findings())
-    interpreter = LoopInterpreter(outside)
+    interpreter = LoopInterpreter(outside := Outside(position))
     try:
         loop, name = _proved(interpreter, outside, run, position, at)
     except Exception as error:
         if exception_origin.is_from_a_signal(error):
             raise
-        tensors, root = interpreter.tensors, attempt.call.module
-        owner = next((each for each in root.modules() if id(each) == position.module_id), root)
+        findings.tried.add(key)
+        tensors = interpreter.tensors
         progress = tensors.selections and tensors.selections + len(tensors.rows.graph.nodes)
         if _has_experts(owner) and progress > findings.refusals.get(type(owner), (0, ""))[0]:
             start = source_line([(position.code.co_filename, run.header.start)])
-            findings.refusals[type(owner)], findings.has_news = (progress, _reason(error, start)), True
+            findings.refusals[type(owner)] = progress, _reason(error, start)
         return
     finally:
         outside.seal()

@@ -28,10 +28,10 @@ class Gathered(NamedTuple):
 
 
 class Member(NamedTuple):
-    """`source[index]`, or all of it."""
+    """`source[at]`, or all of it."""
 
     source: Given
-    index: int | None
+    at: int | None
 
 
 @dataclass(eq=False)

@@ -98,7 +98,7 @@ def _find(code: types.CodeType, space: dict[str, Any]) -> dict[tuple[str, Any], 
     except Unproved:
         return {}
     instructions: list[Any] = list(dis.get_instructions(code))
-    keys, found = [(each.opname, each.positions) for each in instructions], {}
+    keys, found = [(each.opname, each.positions) for each in instructions], dict[tuple[str, Any], Run]()
     for run in _runs(definition) if isinstance(definition, ast.FunctionDef) else ():
         first = next((at for at, each in enumerate(instructions) if _is_in(each, run.statements[0])), None)
         if first is not None and keys.count(keys[first]) == 1:

@@ -1,7 +1,7 @@
 """Sorts each op of the loop into one of four kinds: a view of an input, a selection, arithmetic on rows, or a write."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -60,8 +60,8 @@ def _column(given: Given, items: Sequence[Any]) -> int | None:
 
 
 class TensorOps:
-    def __init__(self, outside: Outside) -> None:
-        self._outside = outside
+    def __init__(self, outside: Outside, on_write: Callable[[Write], None]) -> None:
+        self._outside, self._on_write = outside, on_write
         self.rows, self.writes = Recorder(), list[Write]()
         self.conditions: list[Selection] = []
         self.takes_gradients = True
@@ -79,6 +79,7 @@ class TensorOps:
         if not self.takes_gradients:
             raise Unproved("it writes without gradients")
         self.writes.append(Write(kind, target, rebinds, selection, axis, node, self.conditions))
+        self._on_write(self.writes[-1])
 
     @staticmethod
     def _addend(total: Node, rows: Gathered) -> Node | None:
@@ -131,7 +132,7 @@ class TensorOps:
             classes = routing_ops.top_k_choices(self._outside.node_of(given.path))
             return classes and Hits(given, classes, False)
         if name == "sum" and given.masked and not given.is_summed and kwargs.keys() <= {"dim", "keepdim"}:
-            is_last = nodes.equal([*args, kwargs.get("dim")][0] % given.example.dim(), given.example.dim() - 1)
+            is_last = [*args, kwargs.get("dim")][0] in (-1, given.example.dim() - 1)
             return replace(given, example=given.example.sum(*args, **kwargs), is_summed=True) if is_last else None
         if name == "getitem" and (column := _column(given, items)) is not None:
             return replace(given, example=given.example[args[0]], column=column)

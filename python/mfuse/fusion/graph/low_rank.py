@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.nodes import op, shape
+from mfuse.fusion.graph.spellings import Op
 
 
 class LowRankSum(NamedTuple):
@@ -25,7 +26,7 @@ def _scaled_product(node: Node) -> tuple[Node, Node, float] | None:
     return None
 
 
-def _terms(call: nodes.Op) -> LowRankSum | None:
+def _terms(call: Op) -> LowRankSum | None:
     if call.name == "baddbmm":
         is_plain = call.beta == 1 and isinstance(call.alpha, int | float)
         return LowRankSum(call.bias, call.x, call.other, call.alpha) if is_plain else None

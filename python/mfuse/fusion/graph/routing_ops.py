@@ -80,7 +80,7 @@ def are_distinct(ids: Any, slots: int) -> bool:
 def top_k_choices(ids: Any) -> int | None:
     """The number of experts, if the ids are chosen from them."""
     top_k = _top_k_behind(ids)
-    return top_k and int(nodes.shape(top_k.x)[-1])
+    return None if top_k is None else int(nodes.shape(top_k.x)[-1])
 
 
 def gathered_rows(node: Node) -> tuple[Node, Node] | None:

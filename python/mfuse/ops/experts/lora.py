@@ -82,8 +82,8 @@ def _backward(
     further = (
         {"x"} if any(name not in (*sm90.AFTER_THE_ACTIVATION, (_DOWN, "a"), (_DOWN, "b")) for name in wanted) else set()
     )
-    grads: dict[Any, Tensor]
-    pre_grads, grads = sm90.down_backward(spec, routing, given, pre_activations, out_grad, own | further)
+    pre_grads, ending_here = sm90.down_backward(spec, routing, given, pre_activations, out_grad, own | further)
+    grads = dict[Any, Tensor](ending_here)
     if (_DOWN, "b") in wanted:
         rows = narrow[_DOWN] if routing.row_weights is None else narrow[_DOWN] * routing.row_weights[:, None]
         grads[_DOWN, "b"] = gemms.experts_weight_grad(out_grad, routing.tokens, ends, rows.to(spec.dtype), True).mT

@@ -187,7 +187,8 @@ def _fuse_dense(context: Context, total: Node) -> None:
     def compute(call: Call, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
         """Each scaled copy is a token with one expert."""
         rows, ids = (x[:, None] * scores.gather(1, ids)[..., None]).flatten(0, 1), ids.reshape(-1, 1)
-        return call.routed(rows, ids, torch.ones_like(ids, dtype=dtype)).unflatten(0, (len(x), -1)).sum(1)
+        out = call.routed(rows, ids, torch.ones_like(ids, dtype=dtype))
+        return torch.unflatten(out, 0, (len(x), -1)).sum(1)
 
     _replace(context, layer, total, f"routing + {layer.detail}", compute, inputs)
 
