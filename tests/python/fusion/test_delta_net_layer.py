@@ -194,7 +194,7 @@ def test_near_misses_stay_as_written(layer, reason):
     explanation = trained_alike(layer, "cpu")
 
     assert not fused_here(explanation), explanation
-    assert [reason in each.reason for each in explanation.skipped if each.kind == "linear-attention"] == [True] * 2
+    assert [reason in each.reason for each in explanation.skipped if each.kind == "convolution"] == [True] * 2
 
 
 @pytest.mark.parametrize("module", [conv, gated_norm, gates], ids=lambda module: module.__name__)

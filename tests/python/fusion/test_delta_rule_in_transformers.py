@@ -68,7 +68,7 @@ def _convolutions_in_fp32(monkeypatch):
 def assert_swapped(model, around=AROUND):
     report = mfuse.explain(model).to_dict()
     layers = [each["module"] for each in report["fused"] if each["detail"].startswith("gated delta rule")]
-    assert len(set(layers)) == 2 and KIND not in kinds_within(report["skipped"]), mfuse.explain(model)
+    assert len(set(layers)) == 2 and not {KIND, "convolution"} & kinds_within(report["skipped"]), mfuse.explain(model)
     assert not [each for each in report["graph_breaks"] if each["cost"] != []], mfuse.explain(model)
     for layer in layers:
         details = {each["detail"] for each in report["fused"] if each["module"] == layer}

@@ -115,7 +115,7 @@ def _read_convolutions(context: Context, calls: Sequence[Node]) -> list[conv.Con
         if isinstance(outcome, conv.Convolution):
             found.append(outcome)
         elif outcome is not None and node in feeding:
-            context.skip(KIND, node, outcome)
+            context.skip(conv.KIND, node, outcome)
     return found
 
 

@@ -18,7 +18,7 @@ from mfuse.ops._layout import aligned_rows, dtypes_of, empty_vector, even_rows, 
 from mfuse.ops._split_backward import splittable
 from mfuse.ops.delta.l2_norm import L2_EPSILON, plain_l2_norm
 
-_LABEL = Label("causal_conv", "linear-attention")
+_LABEL = Label("causal_conv", "convolution")
 _FORWARD = kernels.CausalConvForward(_LABEL, aligned=True)
 _BACKWARD = kernels.CausalConvBackward(_LABEL, aligned=True)
 _INPUTS = "Tensor x, Tensor weight, Tensor? bias, Tensor? positions, int[] widths, int[] head_widths, bool silu"
@@ -65,7 +65,7 @@ def finish(activated: Tensor, spec: Spec, dtype: torch.dtype) -> list[Tensor]:
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return aligned_rows(even_rows(tensor)).unflatten(0, tensor.shape[:2])
+    return aligned_rows(even_rows(tensor)).view(tensor.shape)
 
 
 def _operands(

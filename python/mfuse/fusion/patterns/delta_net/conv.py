@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from mfuse._runtime import abi
-from mfuse.fusion.delta_rule.swap import KIND
 from mfuse.fusion.graph import evaluate, formulas, nodes
 from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.graph.spellings import RESHAPES
@@ -19,6 +18,7 @@ from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.delta_net.operands import is_plain
 from mfuse.ops.delta import conv
 
+KIND = "convolution"
 _CONV = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _PAD = {"input": None, "pad": (), "mode": "constant", "value": None}
 _SWAP = [0, 2, 1]  # between [batch, channels, length] and [batch, length, channels]
@@ -67,7 +67,7 @@ def _left_padding(node: Node, time_axis: int) -> int | None:
 
 def _input_of(call: Node) -> _Input:
     given = _arguments(call, _CONV)
-    x, time_axis, paddings, padding = given["input"], 2, [], _single(given["padding"])
+    x, time_axis, paddings, padding = given["input"], 2, list[Node](), _single(given["padding"])
     padding = 0 if padding == "valid" else padding
     while type(padding) is int:
         if (left := _left_padding(x, time_axis)) is not None:
