@@ -106,8 +106,9 @@ def test_any_strides_give_the_same_bits(kernels, layout):
     inputs |= {"k": inputs["k"] / 12, "g": inputs["g"].to(BF16), "beta": inputs["beta"].to(FP32)}
     rule = partial(ours, use_qk_l2norm_in_kernel=False, scale=0.3)
     moved = {name: layout(x) if x.dim() == 4 else x.mT.contiguous().mT for name, x in inputs.items()}
+    plain = {name: x.contiguous() for name, x in moved.items()}
 
-    torch.testing.assert_close(results(rule, moved), results(rule, inputs), rtol=0, atol=0)
+    torch.testing.assert_close(results(rule, moved), results(rule, plain), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("result", [0, 1])
