@@ -10,6 +10,7 @@ from accuracy_rule import assert_accurate, both_passes
 from op_target import BF16, FP16, FP32, every_dtype
 from tensor_layouts import unaligned
 
+import mfuse
 from mfuse import ops
 from mfuse.ops import projection
 from mfuse.ops.delta.conv import Spec, convolve
@@ -155,6 +156,17 @@ def test_convolution_falls_back(kernels, channels, taps, reason):
 def test_convolution_names_a_wrong_argument(change, message):
     with pytest.raises(ValueError, match=message):
         ops.causal_conv(**{"x": torch.zeros(1, 5, 8), "weight": torch.zeros(8, 4)} | change)
+
+
+def test_the_meter_counts_a_model_that_passes_boundaries():
+    class Model(torch.nn.Linear):
+        def forward(self, x, boundaries):
+            return ops.causal_conv(super().forward(x), torch.ones(8, 4), cu_seqlens=boundaries)
+
+    meter = mfuse.Meter(model := Model(8, 8))
+    model(torch.ones(1, 5, 8), torch.tensor([0, 2, 5])).sum().backward()
+    meter.step(5)
+    assert meter.flops_per_token == 4 * 8 * 8
 
 
 def test_convolution_under_torch_compile(kernels):

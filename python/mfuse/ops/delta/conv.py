@@ -170,17 +170,23 @@ def convolve(
     return run(x, weight, bias, positions, spec), backend.counted("causal_conv", choice)
 
 
-def _positions(cu_seqlens: Tensor, x: Tensor) -> Tensor:
-    length = x.shape[1]
+@torch.library.custom_op("mfuse::document_positions", mutates_args=())
+def _positions(cu_seqlens: Tensor, length: int, device: torch.device) -> Tensor:
+    """An operator, so that neither a graph nor the Meter meets the check of the values."""
     is_valid = (cu_seqlens[0] == 0) & (cu_seqlens[-1] == length) & (cu_seqlens.diff() >= 0).all()
-    message = "cu_seqlens must run from 0 to the length of x, and never decrease"
-    if not cu_seqlens.is_cpu or torch.compiler.is_compiling():
+    message = f"cu_seqlens must run from 0 to {length}, the length of x, and never decrease"
+    if not cu_seqlens.is_cpu:
         _torch.aten.assert_async(is_valid, message)
     elif not is_valid:
         raise ValueError(message)
-    starts = cu_seqlens.to(x.device, torch.int32, non_blocking=x.is_cuda).contiguous()
-    tokens = torch.arange(length, dtype=torch.int32, device=x.device)
-    return (tokens - starts[torch.searchsorted(starts, tokens, right=True) - 1])[None]
+    starts = cu_seqlens.to(device, torch.int32, non_blocking=device.type == "cuda").contiguous()
+    tokens = torch.arange(length, dtype=torch.int32, device=device)
+    return tokens[None] - starts[torch.searchsorted(starts, tokens, right=True) - 1]
+
+
+@_positions.register_fake
+def _fake_positions(_cu_seqlens: Tensor, length: int, device: torch.device) -> Tensor:
+    return torch.empty((1, length), dtype=torch.int32, device=device)
 
 
 def causal_conv(
@@ -206,5 +212,5 @@ def causal_conv(
             raise ValueError(f"cu_seqlens must have at least 2 boundaries, not {cu_seqlens.shape[0]}")
         if x.shape[0] != 1:
             raise ValueError(f"cu_seqlens needs the documents in a batch of one row, but x has {x.shape[0]}")
-    positions = None if cu_seqlens is None else _positions(cu_seqlens, x)
+    positions = None if cu_seqlens is None else _positions(cu_seqlens, x.shape[1], x.device)
     return convolve(x, weight, bias, positions, Spec((x.shape[2],), (0,), bool(silu)))[0][0]
