@@ -25,7 +25,7 @@ from mfuse.ops.linear import lm_head_epilogue
 BYTES, LAYERS, WIDTH, HEADS, SEQ, BATCH = 256, 4, 256, 4, 256, 32
 PEAK_LR, LAST_STEPS, LEAST_FALL = 6e-4, 50, 1 / 3
 ALLOWED_GAP = {0.0: 0.01, 0.1: 0.02}  # by dropout probability
-MODELS = {"gpt": (0.0, 0.1), "llama": (0.0, 0.1), "moe": (0.0,)}  # and their dropout probabilities
+MODELS = {"gpt": (0.0, 0.1), "llama": (0.0, 0.1), "moe": (0.0,), "hybrid": (0.0,)}  # and their dropout probabilities
 EXPERTS, TOP_K = 8, 2
 
 
@@ -52,6 +52,14 @@ def _build_moe(**sizes: Any) -> nn.Module:
     return model
 
 
+def _build_hybrid(**sizes: Any) -> nn.Module:
+    """Three Gated DeltaNet layers, and one of attention."""
+    from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
+
+    heads: dict[str, Any] = {"head_dim": WIDTH // HEADS, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    return Qwen3_5ForCausalLM(Qwen3_5TextConfig(**sizes, **heads))
+
+
 def _build(name: str, dropout: float) -> nn.Module:
     if name == "gpt":
         return workloads.Gpt(LAYERS, WIDTH, HEADS, SEQ, vocab=BYTES, dropout=dropout)
@@ -67,6 +75,8 @@ def _build(name: str, dropout: float) -> nn.Module:
         "attention_dropout": dropout,
         "use_cache": False,
     }
+    if name == "hybrid":
+        return _build_hybrid(**sizes)
     return _build_moe(**sizes) if name == "moe" else LlamaForCausalLM(LlamaConfig(**sizes))
 
 
@@ -117,6 +127,8 @@ def _compare(name: str, dropout: float, eager: dict[str, Any], fused: dict[str, 
         own = {"attention_backward", "head_loss", "experts_hidden_grad" if name == "moe" else "mlp_backward"}
     else:
         own = {"cross_entropy", "combine" if name == "moe" else "activation_backward"}
+    if name == "hybrid":
+        own |= {"causal_conv_backward", "decay_gates_backward", "gated_norm_backward"}
     kernels_ran = {"norm_backward", "adamw", *own} <= fused["launches"].keys()
     return {
         "model": name,
