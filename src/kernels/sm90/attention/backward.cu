@@ -42,7 +42,6 @@ struct Params {
   Problem problem;
   TileOrder order, local_order;
   BackwardWorkspace workspace;
-  int hints;
   Divisor query_tiles{static_cast<std::uint32_t>(workspace.query_tiles)};
   Divisor heads{static_cast<std::uint32_t>(problem.heads)};
 };
@@ -167,7 +166,7 @@ class Producer {
 template <int kHeadDim>
 __device__ __forceinline__ void reduce_dq(const Params& params, SharedStorage<kHeadDim>& shared, int warpgroup) {
   DqReducer reducer(params.workspace, params.problem.deterministic, warpgroup, shared.dq_accum[warpgroup],
-                    shared.dq_buffers[warpgroup], params.hints);
+                    shared.dq_buffers[warpgroup]);
   for (std::uint32_t entry = 0;; ++entry) {
     shared.step_pipeline.consumer_wait(entry);
     const BackwardStep step = shared.steps[entry % kStepStages];
@@ -399,8 +398,7 @@ void launch_backward(const Problem& problem, const BackwardWorkspace& workspace,
                       problem,
                       order_with(1),
                       order_with(4),
-                      workspace,
-                      knob("X", 0)};
+                      workspace};
   with_variant(problem, [&](auto type, auto head_dim) {
     if constexpr (!variant_for(head_dim()).is_wide()) {
       auto* kernel = attention_backward<type(), head_dim(), Extras::kNone>;

@@ -15,14 +15,15 @@ int kv_parts_for(const Sizes& sizes) {
   // And Q, dO and dQ of all those heads must stay in L2 until the next KV tile comes by. A miss costs more than the
   // reduction, unless the sequences are short.
   constexpr int kCachedColumns = 256;
-  const bool must_fit = !variant.is_wide() && !sizes.has_short_window && sizes.queries >= 2048;
+  const int short_length = sizes.group_size * variant.head_dim > 2 * kCachedColumns ? 1024 : 2048;
+  const bool must_fit = !variant.is_wide() && !sizes.has_short_window && sizes.queries >= short_length;
   const auto serves = [&](int parts) {
     const bool fits = !must_fit || sizes.group_size / parts * variant.head_dim <= kCachedColumns;
     return sizes.group_size % parts == 0 && tiles * parts >= enough && fits;
   };
   int parts = 1;
   while (parts < sizes.group_size && !serves(parts)) ++parts;
-  return knob("PARTS", parts);
+  return parts;
 }
 
 }  // namespace

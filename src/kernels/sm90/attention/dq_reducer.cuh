@@ -24,13 +24,8 @@ struct DqBuffer {
 class DqReducer {
  public:
   __device__ DqReducer(const BackwardWorkspace& workspace, bool deterministic, int warpgroup, DqAccum& staged,
-                       DqBuffer& buffer, int hints)
-      : workspace_(workspace),
-        deterministic_(deterministic),
-        warpgroup_(warpgroup),
-        staged_(staged),
-        buffer_(buffer),
-        hints_(hints) {}
+                       DqBuffer& buffer)
+      : workspace_(workspace), deterministic_(deterministic), warpgroup_(warpgroup), staged_(staged), buffer_(buffer) {}
 
   __device__ __forceinline__ void reduce(const BackwardStep& step, std::uint32_t index) {
     const std::int64_t half = (std::int64_t{step.index} * kBackwardConsumers) + warpgroup_;
@@ -42,15 +37,7 @@ class DqReducer {
     // The last one needs the sum in shared memory.
     if (step.rank > 0 && step.is_last_contribution()) {
       buffer_.fetched.arrive_and_expect_tx(sizeof(DqAccum));
-      if (hints_ & 1)
-        asm volatile(
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], "
-            "%4;" ::"r"(cute::cast_smem_ptr_to_uint(&staged_)),
-            "l"(sum), "n"(sizeof(DqAccum)), "r"(cute::cast_smem_ptr_to_uint(&buffer_.fetched)),
-            "l"(static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST))
-            : "memory");
-      else
-        tma_load(staged_, buffer_.fetched, sum);
+      tma_load(staged_, buffer_.fetched, sum);
     }
 
     // Wait for the consumer. If it has written dQ itself, nothing is left to do.
@@ -62,17 +49,7 @@ class DqReducer {
 
     // Store or add the contribution, free the buffer, and count the contribution once it is visible.
     const std::uint32_t source = cute::cast_smem_ptr_to_uint(&staged_);
-    const auto last = static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_LAST);
-    if ((hints_ & 2) && step.rank == 0) {
-      asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(sum),
-                   "r"(source), "n"(sizeof(DqAccum)), "l"(last)
-                   : "memory");
-    } else if (hints_ & 2) {
-      asm volatile(
-          "cp.reduce.async.bulk.global.shared::cta.bulk_group.L2::cache_hint.add.f32 [%0], [%1], %2, %3;" ::"l"(sum),
-          "r"(source), "n"(sizeof(DqAccum)), "l"(last)
-          : "memory");
-    } else if (step.rank == 0) {
+    if (step.rank == 0) {
       cute::SM90_BULK_COPY_S2G::copy(&staged_, sum, sizeof(DqAccum));
     } else {
       asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(sum), "r"(source),
@@ -109,7 +86,6 @@ class DqReducer {
   const int warpgroup_;
   DqAccum& staged_;
   DqBuffer& buffer_;
-  int hints_;
 };
 
 }  // namespace mfuse::kernels::attention

@@ -9,11 +9,6 @@ namespace mfuse::kernels::attention {
 
 using namespace sm90;
 
-inline int knob(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text == nullptr ? otherwise : std::atoi(text);
-}
-
 // Their coordinates are column, position, head and batch.
 inline CUtensorMap map_of(const Problem& problem, const HeadTensor& tensor, int heads, int positions, int columns,
                           int tile_rows) {

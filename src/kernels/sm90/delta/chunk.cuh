@@ -59,14 +59,39 @@ struct Chunks {
   Gates* gates;
 };
 
+// dg has the term sum(S * dS'). Where the decay is slow, that term is large, and bf16 would double dg's error. So each
+// element keeps the next four bits of its mantissa too, in the order of the scan's accumulator.
+struct LowBits {
+  static constexpr int kPerWord = 8;
+
+  static __device__ __forceinline__ std::uint32_t of(const float* elements) {
+    const auto second_bytes = [](const float* four) {
+      const auto of_two = [](const float* two) {
+        return __byte_perm(__float_as_uint(two[0]), __float_as_uint(two[1]), 0x51);
+      };
+      return __byte_perm(of_two(four), of_two(four + 2), 0x5410);
+    };
+    return ((second_bytes(elements) >> 4) & 0x0F0F0F0FU) | (second_bytes(elements + 4) & 0xF0F0F0F0U);
+  }
+
+  // Read with a sign, the bits also undo a rounding up. What lies below them is taken at its mean.
+  static __device__ __forceinline__ float restored(float rounded, std::uint32_t word, int i) {
+    const int bits = static_cast<int>(word << (28 - (8 * (i % 4)) - (4 * (i / 4)))) >> 28;
+    return __int_as_float(__float_as_int(rounded) + (bits * 0x1000) + 0x800);
+  }
+
+  uint4 of_thread[StateTile::kPanels][kWarpgroup];
+};
+
 // The backward workspace has slots x heads x slices of these.
 struct Scanned {
   StateTile state, state_grad;       // S and dS'
   SmemTile<kSlice, kChunk> updates;  // U^T
+  LowBits state_bits, state_grad_bits;
 };
 
-// dg has the term sum(S * dS'), which dominates in a sequence of a few tokens. So in a first or last chunk, where one
-// factor is the user's, the scan computes it in fp32. These follow the Scanned in the workspace, one for each.
+// In a sequence of a few tokens that term is nearly all of dg. So in a first or last chunk, where one factor is the
+// user's, the scan computes it in fp32. These follow the Scanned in the workspace, one for each.
 struct EdgeTerms {
   float of_warp[kWarpsPerWarpgroup];
 };

@@ -163,12 +163,8 @@ class Block {
       const int column = (slice * kSlice) + (pack * kPack);
       if (row < chunk_.rows && column < problem_.value_size) store<kType>(target, column, grad);
     }
-#pragma unroll 1
-    for (int first = threadIdx.x * kPack; first < (chunk_.is_edge ? 0 : kSlice * kKeyColumns);
-         first += kThreads * kPack) {
-      sums.states += dot(decode(load<kType, kPack>(&stage.scanned.state, first)),
-                         decode(load<kType, kPack>(&stage.scanned.state_grad, first)));
-    }
+    __syncwarp();
+    if (!chunk_.is_edge) sums.states += dot_of_states(stage.scanned);
     if (chunk_.is_edge && threadIdx.x < kWarpsPerWarpgroup) {
       const int index = (((slot_ * problem_.heads) + head_of(member)) * problem_.slices) + slice;
       sums.states += edge_terms(problem_, index).of_warp[threadIdx.x];
@@ -181,17 +177,41 @@ class Block {
     __syncwarp();
   }
 
+  // Eight of the thread's elements of the warpgroup's panel, in an accumulator's order.
+  __device__ __forceinline__ Floats<kPack> elements_of(const KeyTile& tile, int step) const {
+    const char* source =
+        tile.rows[warpgroup()][warp_in_group() * kWarpRows] + swizzled_offset(lane() % 16, (2 * step) + (lane() / 16));
+    Stored<kType, kPack> stored;
+    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(source), stored.words[0], stored.words[1],
+                                  stored.words[2], stored.words[3]);
+    return decode(stored);
+  }
+
+  // The thread's part of sum(S * dS').
+  __device__ __forceinline__ float dot_of_states(const Scanned& scanned) const {
+    const auto restored = [&](const StateTile& tile, const LowBits& bits, int step) {
+      const uint4& words = bits.of_thread[warpgroup()][threadIdx.x % kWarpgroup];
+      const std::uint32_t word = reinterpret_cast<const std::uint32_t*>(&words)[step];
+      Floats<kPack> elements = elements_of(tile, step);
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) elements[i] = LowBits::restored(elements[i], word, i);
+      return elements;
+    };
+    float sum = 0;
+#pragma unroll 1
+    for (int step = 0; step < kPanelColumns / 16; ++step) {
+      sum += dot(restored(scanned.state, scanned.state_bits, step),
+                 restored(scanned.state_grad, scanned.state_grad_bits, step));
+    }
+    return sum;
+  }
+
   // The sums of the thread's two rows of `factors` times the warpgroup's columns of Q or K, over its quad.
   __device__ __forceinline__ float2 row_dots(const Square& factors, const KeyTile& tile) const {
-    const char* rows = tile.rows[warpgroup()][warp_in_group() * kWarpRows];
     float sums[2]{};
 #pragma unroll
     for (int step = 0; step < kPanelColumns / 16; ++step) {
-      Stored<kType, kPack> stored;
-      const char* source = rows + swizzled_offset(lane() % 16, (2 * step) + (lane() / 16));
-      cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(source), stored.words[0], stored.words[1],
-                                    stored.words[2], stored.words[3]);
-      const Floats<kPack> elements = decode(stored);
+      const Floats<kPack> elements = elements_of(tile, step);
 #pragma unroll
       for (int i = 0; i < kPack; ++i) sums[i / 2 % 2] += elements[i] * factors[(kPack * step) + i];
     }

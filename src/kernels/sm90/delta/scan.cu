@@ -109,6 +109,7 @@ class Consumer {
       Square predicted{};
       shared_.pipeline.consumer_wait(step);
       wgmma_async<kType>(predicted, state, stage.k.operand<Major::K>());
+      if constexpr (kScan != Scan::kOutput) store_low_bits(kScan, step);
       if constexpr (kScan == Scan::kReverse) {
         reverse_step(stage, gates, step, state, predicted);
       } else {
@@ -291,6 +292,15 @@ class Consumer {
     sum = sum_over_lanes(sum, 1, kWarp);
     if (lane() == 0) edge_terms(problem_, index_of(scan, step)).of_warp[warp_] = sum;
     __syncwarp();
+  }
+
+  __device__ __forceinline__ void store_low_bits(Scan scan, int step) const {
+    LowBits& target = scan == Scan::kReverse ? scanned(scan, step).state_grad_bits : scanned(scan, step).state_bits;
+#pragma unroll
+    for (int panel = 0; panel < StateTile::kPanels; ++panel) {
+      const auto word = [&](int i) { return LowBits::of(state_.values + (((4 * panel) + i) * LowBits::kPerWord)); };
+      target.of_thread[panel][threadIdx.x] = {word(0), word(1), word(2), word(3)};
+    }
   }
 
   // Also waits until the previous chunk's U has left its buffer.
