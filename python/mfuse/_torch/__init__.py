@@ -28,6 +28,7 @@ from . import (
     profiler,
     pytree,
     tensors,
+    traced_contexts,
     tracing,
 )
 
@@ -52,5 +53,6 @@ __all__ = [
     "profiler",
     "pytree",
     "tensors",
+    "traced_contexts",
     "tracing",
 ]

@@ -70,5 +70,10 @@ def is_ddp_sink(node: Any) -> bool:
     return bool(node.name() == "_DDPSinkBackward")
 
 
+def is_of_a_traced_function(node: Any) -> bool:
+    """Of an autograd function that Dynamo has traced. What it keeps goes past the saved-tensor hooks."""
+    return bool(node.name() == "ApplyTemplateBackward")
+
+
 def is_of_an_aten_op(node: Any) -> bool:
     return bool(node.name().endswith(("Backward0", "Backward1")))

@@ -13,7 +13,7 @@ from .names import Attribute, Entry, MissingName, find
 
 _MODULES = """
     aten autograd blas checkpoint cuda dtensor dynamo fake fsdp fx modes modules optim profiler pytree tensors tracing
-    opaque_calls
+    opaque_calls traced_contexts
 """
 
 _LAUNCHES = """

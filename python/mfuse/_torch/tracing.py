@@ -10,7 +10,7 @@ import random
 import re
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -80,6 +80,7 @@ class Load(NamedTuple):
 
     name: str
     is_from_outside: bool  # a global, or a closure's variable
+    is_in_a_cell: bool
     kind: Callable[[], type | None]  # of its value; None for what the trace has made itself
 
 
@@ -95,7 +96,7 @@ class Observer(Protocol):
 
     def has_loaded(self, code: types.CodeType, package: str, load: Load) -> None: ...
 
-    def has_read_global(self, space: Mapping[str, Any], name: str) -> None:
+    def has_read_global(self, space: dict[str, Any], name: str) -> None:
         """If Dynamo has met its object before, among the locals, it guards only that other way there."""
 
     def calls(self, package: str, function: Any, call: "TracedCall") -> None:
@@ -145,7 +146,7 @@ def refusing_breaks(refuses: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """`wrapper` gets the original before its arguments."""
     original = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
@@ -183,7 +184,7 @@ def other_threads_draws_kept() -> Iterator[None]:
     _rewinding.add(ours)
     random.setstate = _setstate_unless_dynamos
     try:
-        with _replaced(torch.random, "set_rng_state", set_rng_state):
+        with replaced(torch.random, "set_rng_state", set_rng_state):
             yield
     finally:
         # Newer releases rewind Python's from C++, after this, and for every frame.
@@ -227,8 +228,9 @@ def _loads(translator: Any) -> Iterator[Load]:
     opname, names = translator.current_instruction.opname, translator.current_instruction.argval
     names = names if isinstance(names, tuple) else (names,)
     for name, variable in zip(names, translator.stack[-len(names) :], strict=False):
-        is_from_outside = opname == "LOAD_GLOBAL" or (opname == "LOAD_DEREF" and name in translator.f_code.co_freevars)
-        yield Load(name, is_from_outside, functools.partial(_type_of, variable, object_of(variable)))
+        is_in_a_cell = opname == "LOAD_DEREF" and name in translator.f_code.co_freevars
+        kind = functools.partial(_type_of, variable, object_of(variable))
+        yield Load(name, is_in_a_cell or opname == "LOAD_GLOBAL", is_in_a_cell, kind)
 
 
 def _package(translator: Any) -> str:
@@ -421,9 +423,9 @@ def observed(code: types.CodeType, observer: Observer) -> Iterator[None]:
 
     with (
         contextlib.ExitStack() as changes,
-        _replaced(_found(_TRANSLATOR), "step", step),
-        _replaced(_found(_TRANSLATOR), "call_function", call_function),
-        _replaced(_found(_GRAPH_BUILDER), "create_node", create_node),
+        replaced(_found(_TRANSLATOR), "step", step),
+        replaced(_found(_TRANSLATOR), "call_function", call_function),
+        replaced(_found(_GRAPH_BUILDER), "create_node", create_node),
     ):
         try:
             yield

@@ -50,9 +50,12 @@ def arrived(grads: Sequence[Any]) -> list[Any]:
     return [grad.wait() if _torch.dtensor.is_in_flight(grad) else grad for grad in grads]
 
 
-def with_pytorch_backward(in_pytorch: Callable[..., Any]) -> Callable[[Backward], Backward]:
+def with_pytorch_backward(
+    in_pytorch: Callable[..., Any], also_if: Callable[[Any], bool] | None = None
+) -> Callable[[Backward], Backward]:
     """Decorates a backward pass in kernels. `in_pytorch` takes the same arguments, where the kernels cannot serve.
 
+    `also_if(ctx)` may give another reason for that.
     If no result has a gradient, neither is called. For that, the forward pass must call `keep_none_grads`.
     """
 
@@ -63,7 +66,8 @@ def with_pytorch_backward(in_pytorch: Callable[..., Any]) -> Callable[[Backward]
                 return backward(ctx, *grads)
             if grads[0] is None and all(grad is None for grad in grads):
                 return (None,) * len(ctx.needs_input_grad)
-            if kernels_can_take(grads) or kernels_can_take(grads := arrived(grads)):  # type: ignore[assignment]
+            is_plain = kernels_can_take(grads) or kernels_can_take(grads := arrived(grads))  # type: ignore[assignment]
+            if is_plain and not (also_if and also_if(ctx)):
                 return backward(ctx, *grads)
             with _torch.modes.without_autocast():
                 return in_pytorch(ctx, *grads)

@@ -15,6 +15,7 @@ from mfuse.ops import _checks
 from mfuse.ops._autograd import fast_apply, gradients_by_rerun, keep_none_grads, with_pytorch_backward
 from mfuse.ops._fallback import lacks_kernels, plus
 from mfuse.ops._layout import dtypes_of, empty_vector, even_rows, grad_dtypes, strided_rows, working_dtype
+from mfuse.ops._own_activation import OwnActivation, is_stale
 from mfuse.ops._split_backward import splittable
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,6 +36,10 @@ _FORWARD = kernels.ActivationForward(Label("activation", "mlp"))
 _BACKWARD = kernels.ActivationBackward(Label("activation", "mlp"))
 
 
+def _function_of(name: str) -> Callable[[Tensor], Tensor]:
+    return name if isinstance(name, OwnActivation) else FUNCTIONS[name]
+
+
 def halves(x: Tensor, up: Tensor | None, packing: int) -> tuple[Tensor, Tensor | None]:
     if packing == UNPACKED:
         return x, up
@@ -47,7 +52,7 @@ def reference(
 ) -> Tensor:
     dtype = working_dtype(x.dtype)
     gate, up = halves(x, up, packing)
-    out = FUNCTIONS[name](gate.to(dtype) if x_bias is None else gate.to(dtype) + x_bias)
+    out = _function_of(name)(gate.to(dtype) if x_bias is None else gate.to(dtype) + x_bias)
     if up is not None:
         out = out * (up.to(dtype) if up_bias is None else up.to(dtype) + up_bias)
     return out.to(x.dtype)
@@ -60,7 +65,7 @@ def in_pytorch(
         # The gradient of a split is one concatenation. That of two slices fills and adds two whole tensors.
         first, second = x.split_with_sizes([x.shape[-1] // 2] * 2, -1)
         x, up = (first, second) if packing == GATE_FIRST else (second, first)
-    out = FUNCTIONS[name](plus(x, x_bias)).to(x.dtype)  # autocast squares in fp32
+    out = _function_of(name)(plus(x, x_bias)).to(x.dtype)  # autocast squares in fp32
     return out if up is None else out * plus(up, up_bias)
 
 
@@ -129,7 +134,7 @@ class _Activation(torch.autograd.Function):
         return _activation_forward(x, x_bias, up, up_bias, CODES[name], packing)
 
     @staticmethod
-    @with_pytorch_backward(_backward_in_pytorch)
+    @with_pytorch_backward(_backward_in_pytorch, also_if=lambda ctx: is_stale(ctx.activation))
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         x, x_bias, up, up_bias = ctx.saved_tensors
         _, x_bias_dtype, _, up_bias_dtype = grad_dtypes(ctx.needs_input_grad, dtypes_of(x, x_bias, up, up_bias))

@@ -27,6 +27,7 @@ from mfuse.ops._autograd import (
 )
 from mfuse.ops._fallback import lacks_kernels
 from mfuse.ops._layout import dtypes_of, even_rows, gemm_dtype, grad_dtypes, without_autocast
+from mfuse.ops._own_activation import is_stale
 from mfuse.ops._split_backward import splittable
 from mfuse.ops.activation import CODES, FUNCTIONS, GATE_FIRST, UNPACKED, activate
 from mfuse.ops.activation import reference as activated
@@ -70,8 +71,8 @@ def _down_proj_backward_in_pytorch(ctx: Any, out_grad: Tensor) -> tuple[Tensor |
         pre_activations = even_rows(operands[0]).to(ctx.spec.dtype) @ torch.cat(operands[1:]).t()
 
     def reference(pre_activations: Tensor, bias: Tensor | None, up_bias: Tensor | None, weight: Tensor) -> list[Tensor]:
-        hidden = activated(pre_activations, bias, None, up_bias, ctx.spec.activation, ctx.spec.packing)
-        return [(hidden @ weight.t()).view(out_grad.shape)]
+        given = pre_activations.view(*out_grad.shape[:-1], pre_activations.shape[-1])
+        return [activated(given, bias, None, up_bias, ctx.spec.activation, ctx.spec.packing) @ weight.t()]
 
     pre_activations = with_edge(pre_activations, act_grad if act_grad.requires_grad else None)
     inputs = pre_activations, bias, up_bias, with_edge(weight, ctx.weight_edge)
@@ -152,7 +153,7 @@ class _DownProj(torch.autograd.Function):
         return result
 
     @staticmethod
-    @with_pytorch_backward(_down_proj_backward_in_pytorch)
+    @with_pytorch_backward(_down_proj_backward_in_pytorch, also_if=lambda ctx: is_stale(ctx.spec.activation))
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         act_grad, weight, rows = ctx.saved_tensors[:3]
         _, bias_dtype, up_bias_dtype, weight_dtype, down_bias_dtype = grad_dtypes(ctx.needs_input_grad, ctx.dtypes)

@@ -320,14 +320,14 @@ def by_mode(x):
 # Each with whether the block stays one graph.
 WITH_STATE = {
     "a library's constant": (scaled_by(lambda _: math.sqrt(2 / math.pi)), True),
-    "a global": (scaled_by(lambda _: FACTOR), False),
+    "a global": (scaled_by(lambda _: FACTOR), True),
     "a global tensor": (scaled_by(lambda _: VECTOR), False),
-    "a module's global": (scaled_by(lambda _: this_module.FACTOR), False),
+    "a module's global": (scaled_by(lambda _: this_module.FACTOR), True),
     "a global by its name": (scaled_by(lambda _, name="FACTOR": getattr(this_module, name)), False),
-    "a closure's variable": (scaled_by(ENCLOSED), False),
+    "a closure's variable": (scaled_by(ENCLOSED), True),
     "a default argument": (scaled_by(lambda _, options=OPTIONS: options["factor"]), False),
     "an item": (scaled_by(lambda _: OPTIONS["factor"]), False),
-    "an attribute": (scaled_by(lambda _: SETTINGS.factor), False),
+    "an attribute": (scaled_by(lambda _: SETTINGS.factor), True),
     "a buffer": (scaled_by(lambda ctx: ctx.count), True),
     "a checkpointed counter": (lambda block, x: checkpoint(counting, block, x, use_reentrant=False), True),
     "a reentrant counter": (lambda block, x: checkpoint(counting, block, x, use_reentrant=True), True),

@@ -4,7 +4,7 @@ captured_forward.py    in each call: capture the module whole, in pieces, or onl
 dynamo_capture.py      drives Dynamo; layers of one class share their graphs
 audit.py               follows the trace, and breaks the graph where no guard could hold
 assumptions.py         the guards that Dynamo lacks
-backward_state.py      what an autograd function's backward pass may read in a graph
+backward_state.py      what an autograd function's backward pass reads from outside
 direct_ops.py          the model's own calls of `mfuse.ops`
 exception_handlers.py  finds ops inside a `try` or `with` block that may catch their errors
 recompiles.py          gives up on a module that keeps needing new graphs

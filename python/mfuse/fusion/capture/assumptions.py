@@ -8,9 +8,12 @@ import copy
 import operator
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+
+if TYPE_CHECKING:
+    from mfuse.fusion.capture.backward_state import BackwardState
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _LITERALS = (bool, int, float, str, bytes, types.NoneType, torch.dtype, torch.device)
@@ -23,7 +26,7 @@ def is_literal(value: Any, containers: tuple[type, ...] = (tuple,)) -> bool:
     return type(value) in _LITERALS
 
 
-def _can_change(kind: type) -> bool:
+def can_change(kind: type) -> bool:
     is_mutable = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
     is_pythons = kind.__module__ in ("abc", "collections.abc", "contextlib", "enum", "functools", "typing")
     return is_mutable and not (is_pythons or issubclass(kind, torch.Tensor) or kind.__module__.startswith("torch._"))
@@ -47,6 +50,7 @@ class TraceAssumptions:
         self._names = {"forward", "__call__", "__getattr__", "__getattribute__"}
         self._traced: set[types.CodeType] = set()
         self._calls: list[tuple[Callable[[], Any], Any]] = []
+        self.backward_states: list[BackwardState] = []
 
     def add_names(self, *names: str) -> None:
         self._names.update(names)
@@ -66,7 +70,7 @@ class TraceAssumptions:
                 self._modules[id(value)] = vars(value)
             return
         for each in (*kind.__mro__, *(value.__mro__ if issubclass(kind, type) else ())):
-            if id(each) not in self._classes and _can_change(each):
+            if id(each) not in self._classes and can_change(each):
                 self._classes[id(each)] = vars(each)
 
     def add_global(self, space: Mapping[str, Any], name: str) -> None:
@@ -74,6 +78,10 @@ class TraceAssumptions:
 
     def add_call(self, call: Callable[[], Any], result: Any) -> None:
         self._calls.append((call, result))
+
+    def add_backward_state(self, state: "BackwardState") -> None:
+        self.backward_states.append(state)
+        self.add_call(state.is_stale, False)
 
     def seal(self) -> None:
         """Call when the trace has ended."""

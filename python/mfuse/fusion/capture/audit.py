@@ -7,7 +7,9 @@ calls a memoised function                            a constant result becomes a
 draws from one of Python's generators                breaks the graph
 has an op whose error it would catch                 breaks the graph
 calls an autograd function                           is noted: only with gradients is its backward pass traced
-reads state that can change in such a backward pass  breaks the graph
+reads code or a literal in such a backward pass      is noted, and compared when that pass comes (backward_state.py)
+reads other state there, or a literal that changes   breaks the graph
+puts one of its own objects on that function's ctx   breaks the graph
 asks or sets whether gradients are on in that pass   breaks the graph: it was traced for a first derivative
 calls another autograd function in that pass         the same
 changes such a function's inputs, or takes None      breaks the graph
@@ -25,19 +27,22 @@ import os
 import random
 import types
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from mfuse import _torch
+from mfuse._runtime import annotation
+from mfuse._torch.traced_contexts import noting_context
 from mfuse._torch.tracing import UNKNOWN, Frame, Load, TracedCall, Untraceable
 from mfuse.fusion.capture import backward_state, direct_ops, exception_handlers
 from mfuse.fusion.capture.assumptions import TraceAssumptions, is_literal
 from mfuse.fusion.delta_rule.recognition import DeltaRules
 from mfuse.fusion.explain.source_lines import is_installed
 from mfuse.fusion.graph import function_bodies
+from mfuse.fusion.graph.live_backward import LIVE, LiveBackward
 from mfuse.integrations import _hub_kernels, _traceable
 
 _TRACEABLE_PACKAGES = ("torch", "mfuse", *_traceable.PACKAGES)
@@ -48,6 +53,7 @@ _LOST_IN_TRACING = ("mark_dirty", "set_materialize_grads")
 _GRAD_MODES = (torch.is_grad_enabled, torch.set_grad_enabled, torch.no_grad, torch.enable_grad, torch.inference_mode)
 _IN_A_GRAD_MODE = torch.no_grad()(print).__code__
 _STATE_IN_BACKWARD = "an autograd function's backward reads {}, which may change after the forward pass"
+_OBJECT_ON_CONTEXT = "an autograd function keeps an object on ctx that is neither a tensor nor a constant"
 _GRAD_MODE_IN_BACKWARD = "an autograd function's backward asks or sets whether gradients are on"
 
 
@@ -64,7 +70,15 @@ def _is_a_generator(value: Any) -> bool:
 
 
 class Audit:
-    def __init__(self, module: nn.Module, delta_rules: DeltaRules, *, breaks_at_functions: bool) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        delta_rules: DeltaRules,
+        earlier: Sequence[TraceAssumptions],
+        *,
+        breaks_at_functions: bool,
+    ) -> None:
+        self._earlier = earlier  # those of the graphs that this code already has
         # Their paths. `observers.py` looks for their hooks.
         self._descendants = {id(each): path for path, each in module.named_modules()}
         self._delta_rules = delta_rules
@@ -74,13 +88,18 @@ class Audit:
     def starts(self) -> None:
         self.assumptions = TraceAssumptions()
         self.asks_about_gradients = self.has_function = self.is_in_function = False
-        self._backward_codes: Sequence[types.CodeType] = ()  # of that function
-        self._is_in_backward = False
+        self._backward: backward_state.BackwardState | None = None  # while that function's backward pass is traced
+        self._forward_codes: set[types.CodeType] = set()
+        self._forward_names: set[str] = set()
         self._variables: set[str] = set()  # of the environment
         self._generators_catch = False
 
     def has_run(self, code: types.CodeType, package: str, top: Sequence[Any]) -> None:
-        self._is_in_backward |= bool(self._backward_codes) and code is self._backward_codes[-1]
+        if self._backward is not None:
+            self._backward.add_code(code)
+        elif code not in self._forward_codes:
+            self._forward_codes.add(code)
+            self._forward_names.update(code.co_names, code.co_freevars, [code.co_name])
         if self.assumptions.add_code(code):
             self._generators_catch |= package not in _TRACEABLE_PACKAGES and exception_handlers.catches_at_yield(code)
         if not top or top[-1] is UNKNOWN:
@@ -97,14 +116,16 @@ class Audit:
         if package in _TRACEABLE_PACKAGES:
             return
         self.asks_about_gradients |= name in _ABOUT_GRADIENTS
-        if self._is_in_backward and backward_state.is_a_setting(owner, name, value, _TRACEABLE_PACKAGES):
+        if self._backward is not None and not self._backward.add_attribute(owner, name):
             raise Untraceable(_STATE_IN_BACKWARD.format(name))
 
     def has_loaded(self, code: types.CodeType, package: str, load: Load) -> None:
-        if self._is_in_backward and package not in _TRACEABLE_PACKAGES and backward_state.is_a_variable(code, load):
+        if self._backward is not None and package not in _TRACEABLE_PACKAGES and not self._backward.covers(load):
             raise Untraceable(_STATE_IN_BACKWARD.format(load.name))
 
-    def has_read_global(self, space: Mapping[str, Any], name: str) -> None:
+    def has_read_global(self, space: dict[str, Any], name: str) -> None:
+        if self._backward is not None:
+            self._backward.add_global(space, name)
         # Hugging Face's `kernels` makes a module of a function, and a layer's forward holds that too.
         if issubclass(type(space.get(name)), nn.Module):
             self.assumptions.add_global(space, name)
@@ -117,14 +138,29 @@ class Audit:
     def _trace_function(self, function: Any, call: TracedCall) -> None:
         if self._breaks_at_functions:
             raise Untraceable("it calls an autograd function that Dynamo cannot trace")
-        outer = self._backward_codes, self.is_in_function
+        outer = self.is_in_function
         self.has_function = self.is_in_function = True
-        self._backward_codes = function_bodies.backward_codes(function)
-        if _IN_A_GRAD_MODE in self._backward_codes:
+        if _IN_A_GRAD_MODE in function_bodies.backward_codes(function):
             raise Untraceable(_GRAD_MODE_IN_BACKWARD)
-        function_bodies.trace(function, call, is_ours=False)
-        self._backward_codes, self.is_in_function = outer
-        self._is_in_backward = False
+        # One that follows a schedule would need a graph for each step. A recomputation must go its first pass's way.
+        states = (state for each in self._earlier for state in each.backward_states)
+        if not annotation.in_backward() and any(state.has_a_new_literal() for state in states):
+            raise Untraceable(_STATE_IN_BACKWARD.format("a value that has changed before"))
+        state = backward_state.BackwardState(_TRACEABLE_PACKAGES, self._forward_names)
+
+        def before_backward() -> None:
+            self._backward = state
+            state.add_attribute(function, "backward")
+
+        with noting_context(call, before_backward) as contexts:
+            traced = function_bodies.trace(function, call, is_ours=False)
+        self._backward = None
+        for node, context in zip(traced, contexts, strict=True) if state else ():
+            if context is None:
+                raise Untraceable(_OBJECT_ON_CONTEXT)
+            node.meta[LIVE] = LiveBackward(function, context, state.is_stale)
+            self.assumptions.add_backward_state(state)
+        self.is_in_function = outer
 
     def calls(self, package: str, function: Any, call: TracedCall) -> None:
         owner = _self_of(function) if call.receiver is UNKNOWN else call.receiver
@@ -135,7 +171,7 @@ class Audit:
         if owner is os.environ and (arguments := call.constant_arguments()) is not None:
             self._add_variables(arguments[0][:1])
         if type(owner) is type(torch.autograd.Function):
-            if self._is_in_backward:
+            if self._backward is not None:
                 raise Untraceable("an autograd function's backward calls another, whose own backward would be lost")
             if _package_of(owner) != "mfuse" and call.repeats_a_tensor:
                 raise Untraceable("it gives one tensor to an autograd function twice")
@@ -146,9 +182,10 @@ class Audit:
             return
         if issubclass(type(function), nn.Module):
             call.guard_hooks(is_a_descendant=id(function) in self._descendants)
-        if self._is_in_backward and package != "torch" and any(function is each for each in _GRAD_MODES):
+        is_in_backward = self._backward is not None
+        if is_in_backward and package != "torch" and any(function is each for each in _GRAD_MODES):
             raise Untraceable(_GRAD_MODE_IN_BACKWARD)
-        if self._is_in_backward and package not in _TRACEABLE_PACKAGES and backward_state.reads_a_setting(function):
+        if is_in_backward and package not in _TRACEABLE_PACKAGES and backward_state.reads_a_setting(function):
             raise Untraceable(_STATE_IN_BACKWARD.format(f"a setting through {function.__name__}"))
         if not self.is_in_function and self._delta_rules.take(call, self._descendants):
             return

@@ -21,6 +21,7 @@ from mfuse._runtime.context import this_thread
 from mfuse._runtime.fused_lookup import CAPTURE_FILE
 from mfuse.fusion.capture.assumptions import TraceAssumptions
 from mfuse.fusion.capture.audit import Audit
+from mfuse.fusion.capture.backward_state import BackwardState
 from mfuse.fusion.capture.direct_ops import drop_replaced_nodes
 from mfuse.fusion.capture.recompiles import CaptureHistory, Loops, NotWorthCapturing
 from mfuse.fusion.checkpointing.non_reentrant import NO_GRAPHS, as_in_first_pass, graphs_of_call, hooks_put_aside
@@ -157,6 +158,13 @@ def _compiled(entry: Callable[..., Any], name: str) -> Callable[..., Any]:
     )
 
 
+def _as_traced(states: Sequence[BackwardState], entry: Callable[..., Any], call: Call) -> Any:
+    with contextlib.ExitStack() as stack:
+        for state in states:
+            stack.enter_context(state.as_traced())
+        return entry(*call)
+
+
 class _LookAgain(Exception):
     """Another thread has been compiling, and may have made the graph that this call needs."""
 
@@ -182,7 +190,8 @@ class Capture:
         outer, this_thread.capture = this_thread.capture, attempt
         try:
             with unsharded:
-                return entry(*attempt.call)
+                stale = [each for graph in attempt.graphs.owed for each in graph.backward_states if each.is_stale()]
+                return _as_traced(stale, entry, attempt.call) if stale else entry(*attempt.call)
         finally:
             this_thread.capture = outer
 
@@ -261,6 +270,7 @@ class CaptureAttempt:
             audit = self._audit = Audit(
                 self.call.module,
                 self._capture.delta_rules,
+                self._capture.assumptions,
                 breaks_at_functions=self._capture.breaks_at_functions and not self._is_whole,
             )
             with _torch.tracing.observed(code, audit):

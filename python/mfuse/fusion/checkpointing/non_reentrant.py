@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -55,6 +55,7 @@ class Graphs:
 
     def __init__(self, taken: set[object] | None, *, is_closed: bool) -> None:
         self._taken, self._is_closed = taken, is_closed
+        self.owed: Collection[Any] = taken if is_closed and taken else ()  # to a recomputation
 
     def add(self, graph: object) -> None:
         if self._taken is not None:

@@ -4,17 +4,20 @@ import operator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.fx import Node
 
 from mfuse import _torch
 from mfuse.fusion.graph import algebra, evaluate, formulas, nodes
 from mfuse.fusion.graph.algebra import Formula
 from mfuse.fusion.graph.editor import Editor
+from mfuse.fusion.graph.live_backward import LIVE
 from mfuse.fusion.graph.nodes import op
 from mfuse.ops import activation
+from mfuse.ops._own_activation import OwnActivation
 
 OWN_BACKWARD = "mfuse_own_backward"  # in a node's meta: it is a known activation, but its backward may not be
+OWN_ACTIVATION = "mfuse_own_activation"  # in a node's meta: the `OwnActivation` that it applies to its argument
 _UPSTREAM = algebra.variable("gradient")
 
 
@@ -64,6 +67,29 @@ def _is_derivative(forward: fx.Graph, backward: fx.Graph, name: str) -> bool:
     return found is not None and algebra.same(found, slope * _UPSTREAM, formulas.tolerance(inputs[0]))
 
 
+def _add_own_activation(module: fx.GraphModule, call: Node, name: str, x: Node) -> Node:
+    """One node, which only a pattern that keeps the function's own backward pass at hand can read."""
+    arguments: Any = call.args
+    bodies, options = [getattr(module, body.target) for body in arguments[:2]], dict(call.kwargs)
+    is_x, dtype = [each is x for each in arguments[2:]], nodes.dtype(x)  # the others are sizes, which it never reads
+
+    def as_written(given: Tensor) -> Tensor:
+        operands = (given.to(dtype) if each else 0 for each in is_x)
+        out: Tensor = torch.ops.higher_order.autograd_function_apply(*bodies, *operands, **options)[0]
+        return out.to(given.dtype)
+
+    own = OwnActivation(name)
+    own.known, own.as_written, own.is_stale = activation.FUNCTIONS[name], as_written, call.meta[LIVE].is_stale
+
+    def own_activation(given: Tensor) -> Tensor:
+        return own(given)
+
+    with call.graph.inserting_before(call):
+        node = call.graph.call_function(own_activation, (x,))
+    node.meta.update(call.meta | {OWN_ACTIVATION: own})
+    return node
+
+
 def respell_custom_activations(module: fx.GraphModule, graph: fx.Graph) -> None:
     """`graph` is a copy of the module's, which holds the forward and the backward of each function."""
     editor = Editor(graph)
@@ -74,6 +100,8 @@ def respell_custom_activations(module: fx.GraphModule, graph: fx.Graph) -> None:
         forward, backward = (getattr(module, body.target).graph for body in bodies)
         tensors = list(filter(nodes.is_tensor, node.all_input_nodes))
         name = _forward_activation(forward) if len(tensors) == 1 else None
+        for unused in [each for each in node.users if name and each.target is operator.getitem and not each.users]:
+            graph.erase_node(unused)  # an intermediate, inside a checkpoint
         result = nodes.only_user(node)
         if name is None or result is None or result.target is not operator.getitem or result.args[1] != 0:
             continue
@@ -81,7 +109,12 @@ def respell_custom_activations(module: fx.GraphModule, graph: fx.Graph) -> None:
         if not is_plain or not _is_derivative(forward, backward, name):
             node.meta[OWN_BACKWARD] = True
             continue
-        plain = editor.splice(node, activation.FUNCTIONS[name], tensors[0])
+        if LIVE not in node.meta:
+            plain = editor.splice(node, activation.FUNCTIONS[name], tensors[0])
+        elif all(isinstance(each, Tensor) for each in node.meta[LIVE].context.held):
+            plain = _add_own_activation(module, node, name, tensors[0])
+        else:
+            continue
         plain.meta["example_value"] = nodes.value(result)
         editor.replace(result, plain)
         for unused in (node, *bodies):

@@ -18,10 +18,12 @@ from torch import fx
 from torch.autograd.function import once_differentiable
 
 from mfuse import _torch
+from mfuse._torch.traced_contexts import RESULT
 from mfuse._torch.tracing import TracedCall
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import copy_graph
-from mfuse.fusion.graph.linearity import is_linear
+from mfuse.fusion.graph.linearity import is_linear, is_zero
+from mfuse.fusion.graph.live_backward import LIVE, go_live_when_stale, results_by_input
 
 _ORDER = "mfuse_order"  # in the meta of a function's call
 _IS_MENDED = "mfuse_is_mended"
@@ -47,13 +49,24 @@ def _function_calls(graph: fx.Graph) -> list[fx.Node]:
     return list(graph.find_nodes(op="call_function", target=torch.ops.higher_order.autograd_function_apply))
 
 
-def trace(function: Any, call: TracedCall, *, is_ours: bool) -> None:
-    """Traces the call, and notes how often the function can be differentiated."""
+def trace(function: Any, call: TracedCall, *, is_ours: bool) -> list[fx.Node]:
+    """Traces the call, and notes how often the function can be differentiated. Without gradients, it has no node."""
     earlier = len(_function_calls(call.graph))
     call.trace()
     order = _Order.ONCE if _ONCE_DIFFERENTIABLE in backward_codes(function) else _Order.ANY
-    for traced in _function_calls(call.graph)[earlier:]:
-        traced.meta[_ORDER] = _Order.FIRST if is_ours else order
+    traced = _function_calls(call.graph)[earlier:]
+    for node in traced:
+        node.meta[_ORDER] = _Order.FIRST if is_ours else order
+    return traced
+
+
+def _passes_all_on(forward: fx.Graph, backward: fx.Graph) -> bool:
+    """A region saves nothing for a gradient that is dropped, though a changed backward pass might pass it on."""
+    inputs, grads = forward.find_nodes(op="placeholder"), backward.output_node().args[0]
+    pairs = zip(inputs, grads, strict=True)  # type: ignore[arg-type]
+    wanted = [grad for node, grad in pairs if nodes.is_tensor(node) and nodes.value(node).requires_grad]
+    upstream = (node for node in backward.find_nodes(op="placeholder") if RESULT in node.meta and nodes.is_float(node))
+    return all(node.users for node in upstream) and not any(grad is None or is_zero(grad) for grad in wanted)
 
 
 def can_run_again(call: fx.Node, forward: fx.Graph, backward: fx.Graph) -> bool:
@@ -64,6 +77,8 @@ def can_run_again(call: fx.Node, forward: fx.Graph, backward: fx.Graph) -> bool:
     # A buffer that is kept on `ctx`, and not by `save_for_backward`, may be written to before the backward pass.
     kept = [each for at, each in enumerate(saved) if at not in versioned and nodes.is_tensor(each)]
     if any(each.op == "placeholder" and nodes.is_float(each) and not nodes.value(each).requires_grad for each in kept):
+        return False
+    if LIVE in call.meta and not _passes_all_on(forward, backward):
         return False
     # Each run gets a part of the upstream gradient. A clipped gradient, or an auxiliary loss's, would not add up.
     upstream = backward.find_nodes(op="placeholder")[: len(results) if isinstance(results, tuple | list) else 1]
@@ -80,7 +95,12 @@ def _part_intermediates(call: fx.Node, forward: fx.GraphModule, backward: fx.Gra
 
     def mended(at: int, result: Any) -> Any:
         is_marked = at in options.get("non_differentiable_idx", ()) or at in options.get("dirty_idx", ())
-        if inputs[at].users or is_marked or not nodes.is_tensor(result):
+        if (
+            inputs[at].users
+            or is_marked
+            or (LIVE in call.meta and RESULT in inputs[at].meta)
+            or not nodes.is_tensor(result)
+        ):
             return result
         # A checkpoint's graph hands its intermediates on in the same way.
         return forward.graph.call_method("detach", (result,)) if used & {at, None} else None
@@ -158,5 +178,8 @@ def mend_function_bodies(root: fx.GraphModule) -> None:
         backward.meta[_IS_MENDED] = True
         results: Any = forward.graph.output_node().args[0]
         grad_count = len(results[0]) if isinstance(results[0], tuple | list) else 1
+        by_input = results_by_input(backward.graph)
         _part_intermediates(call, forward, backward)
         _follow_grad_mode(backward, call.meta.get(_ORDER, _Order.ANY), grad_count)
+        if LIVE in call.meta:
+            go_live_when_stale(backward, call.meta[LIVE], by_input, grad_count)

@@ -22,7 +22,7 @@ _OF_THE_FORM = ("empty_like", "ones_like", "zeros_like", "full_like", "new_empty
 _LIKE_THE_SECOND = ("view_as", "reshape_as", "expand_as", "type_as")
 
 
-def _is_zero(term: Any) -> bool:
+def is_zero(term: Any) -> bool:
     return nodes.name_of(term) in ("zeros_like", "new_zeros", "zeros") if isinstance(term, Node) else term == 0
 
 
@@ -40,7 +40,7 @@ def _keeps_linear(node: Node, linear: Collection[Node]) -> bool:
     args: Any = node.args
 
     def all_linear(terms: Iterable[Any]) -> bool:
-        return all((isinstance(term, Node) and term in linear) or _is_zero(term) for term in terms)
+        return all((isinstance(term, Node) and term in linear) or is_zero(term) for term in terms)
 
     if not nodes.is_native(node) or not args or not {"dim", "keepdim", "dtype", "alpha"}.issuperset(node.kwargs):
         return False
@@ -49,7 +49,7 @@ def _keeps_linear(node: Node, linear: Collection[Node]) -> bool:
     if name in _FIRST or (name == "getattr" and args[1] in ("T", "mT")):
         return given == [args[0]]
     if name == "masked_fill":
-        return len(args) == 3 and given == [args[0]] and _is_zero(args[2])
+        return len(args) == 3 and given == [args[0]] and is_zero(args[2])
     if name == "where":
         return len(args) == 3 and all_linear(args[1:] if node.op == "call_function" else args[::2])
     if name in _SUMS:
@@ -64,4 +64,4 @@ def is_linear(graph: fx.Graph, inputs: Collection[Node], results: Iterable[Node]
             if not _keeps_linear(node, linear):
                 return False
             linear.add(node)
-    return all(result in linear or _is_zero(result) for result in results)
+    return all(result in linear or is_zero(result) for result in results)

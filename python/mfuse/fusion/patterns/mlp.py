@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from mfuse.fusion.graph import algebra, evaluate, formulas, nodes
-from mfuse.fusion.graph.custom_functions import OWN_BACKWARD
+from mfuse.fusion.graph.custom_functions import OWN_ACTIVATION, OWN_BACKWARD
+from mfuse.fusion.graph.live_backward import LIVE
 from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.graph.spellings import MATMULS
 from mfuse.fusion.patterns import linear
@@ -80,6 +81,16 @@ def _match(context: Context, x: Node) -> _Match | None:
     return None
 
 
+def _match_own(node: Node) -> _Match:
+    """For an autograd function that has been proved to be an activation."""
+    product = nodes.only_user(node)
+    if product is not None and op(product).name == "mul":
+        others = [each for each in product.all_input_nodes if each is not node]
+        if len(others) == 1 and nodes.is_float(others[0]) and nodes.same_shape(shape(others[0]), shape(node)):
+            return _Match(node.meta[OWN_ACTIVATION], [node, product], others[0])
+    return _Match(node.meta[OWN_ACTIVATION], [node], None)
+
+
 def _packed_source(gate: Node, up: Node) -> tuple[Node, int] | None:
     """The tensor whose halves they are, and which half gates."""
     first, second = nodes.column_range(gate), nodes.column_range(up)
@@ -126,7 +137,7 @@ def _replace(context: Context, x: Node, match: _Match, producer: Node) -> None:
         dtype, nodes.dtype(x) if up is None else torch.promote_types(nodes.dtype(x), nodes.dtype(up))
     )
     parts_named = ["bias"] * (x_bias is not None) + [name if match.up is None else f"gated {name}"]
-    anchor = next(node for node in region if op(node).name in _NONLINEAR)
+    anchor = next(node for node in region if op(node).name in _NONLINEAR or OWN_ACTIVATION in node.meta)
     site = context.site("mlp", " + ".join(parts_named), anchor, producer)
 
     def fused_activation(x: Tensor, x_bias: Tensor | None, up: Tensor | None, up_bias: Tensor | None) -> Tensor:
@@ -144,6 +155,9 @@ def _replace(context: Context, x: Node, match: _Match, producer: Node) -> None:
     fused.meta[ACTIVATION] = FusedActivation(name, packing, site)
     fused.meta[nodes.PLAIN_FORM] = nodes.PlainForm(plain_activation, site)
     context.replace_fused(result, fused)
+    if OWN_ACTIVATION in anchor.meta:
+        fused.meta[LIVE] = anchor.meta[LIVE]
+        context.prune(anchor)
 
 
 def _producer(x: Node) -> Node:
@@ -195,6 +209,11 @@ def _report_near_misses(context: Context) -> None:
 
 
 def fuse_mlps(context: Context) -> None:
+    for node in context.each():
+        if OWN_ACTIVATION in node.meta and nodes.FROZEN not in node.meta and nodes.rank(node) >= 2:
+            (source,) = node.all_input_nodes
+            producer = _producer(source)
+            _replace(context, source, _match_own(node), node if producer.op == "placeholder" else producer)
     for x in context.each():
         if not nodes.is_float(x) or nodes.rank(x) < 2:
             continue

@@ -27,6 +27,7 @@ from mfuse.fusion.explain import op_costs
 from mfuse.fusion.explain.fusion_log import Site
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import copy_nodes
+from mfuse.fusion.graph.live_backward import LIVE, checks_of
 from mfuse.fusion.graph.nodes import value
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.regions.last_resort import compiled_as_a_whole
@@ -61,6 +62,13 @@ def _as_module(
     return fx.GraphModule(root, graph)
 
 
+def _kept_by_functions(members: Sequence[Node], inputs: Sequence[Node]) -> list[int]:
+    """The inputs that an autograd function's `ctx` is computed from. A changed backward pass may read all of it."""
+    calls = [node for node in members if LIVE in node.meta and node.meta[LIVE].context.held]
+    sources = set(nodes.reachable(calls, lambda node: node.all_input_nodes if node in members else ()))
+    return [index for index, node in enumerate(inputs) if node in sources]
+
+
 def _memory_of(node: Node) -> int:
     return _torch.tensors.storage_of(value(node))
 
@@ -91,6 +99,8 @@ def _replace(
     ops = [nodes.name_of(node) for node in members]
     outline = Outline(list(map(value, inputs)), list(map(value, outs)), exposed, ops, sites, is_attention)
     region = Region(plain.forward, compiled_as_a_whole(uncompiled) if is_attention else uncompiled.forward, outline)
+
+    region.stale_checks, region.also_needed = checks_of(members), _kept_by_functions(members, inputs)
 
     def compiled_region(*inputs: Any) -> Sequence[Tensor]:
         return region(*inputs)

@@ -73,8 +73,14 @@ def _reuse_attention(traced: fx.GraphModule, count: int) -> None:
 
 class Passes:
     def __init__(
-        self, function: Function, inputs: Sequence[Varying], outs: Sequence[Varying], keeps_results: bool
+        self,
+        function: Function,
+        inputs: Sequence[Varying],
+        outs: Sequence[Varying],
+        keeps_results: bool,
+        also_needed: Sequence[int] = (),
     ) -> None:
+        self._also_needed = also_needed
         self.function, self._inputs, self._outs, self.keeps_results = function, inputs, outs, keeps_results
         self.forward = Variants(self.values, inputs)
         self._backwards: dict[tuple[Flags, Flags], Variants] = {}
@@ -140,6 +146,8 @@ class Passes:
         needed = [
             is_read or (isinstance(x, Tensor) and x.dtype in _INTEGERS) for x, is_read in zip(inputs, read, strict=True)
         ]
+        for index in self._also_needed:
+            needed[index] = True
         return Needs(needed, kept, [out.requires_grad for out in outs])
 
     def needs(self, wanted: Flags, inputs: Sequence[Any]) -> Needs:

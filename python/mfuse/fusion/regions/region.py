@@ -3,7 +3,7 @@
 import functools
 import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,8 +61,13 @@ class Region:
         inputs, outs = ([Varying.of(example) for example in each] for each in (outline.inputs, outline.outs))
         keeps_results = outline.is_attention
         self._passes = functools.cache(
-            lambda autocast: Passes(under_autocast(function, kind, autocast), inputs, outs, keeps_results)
+            lambda autocast: Passes(
+                under_autocast(function, kind, autocast), inputs, outs, keeps_results, self.also_needed
+            )
         )
+        # For the autograd functions in it (graph/live_backward.py).
+        self.stale_checks: Sequence[Callable[[], bool]] = ()
+        self.also_needed: Sequence[int] = ()
         self.label = Label("compiled", "attention" if outline.is_attention else "compiled")
         self.tag_size = zlib.crc32(" ".join(outline.ops).encode())
 
@@ -141,7 +146,8 @@ class _Function(torch.autograd.Function):
             for each in ctx.inputs
         ]
         out_grads, grads = tuple(map(arrived, out_grads)), None
-        if kernels_can_take(out_grads):
+        checks = ctx.region.stale_checks
+        if kernels_can_take(out_grads) and not (checks and any(is_stale() for is_stale in checks)):
             results = itertools.islice(saved, len(live) * ctx.passes.keeps_results)
             arguments = [*inputs, *(grad for grad in out_grads if grad is not None), *results]
             try:

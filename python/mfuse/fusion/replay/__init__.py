@@ -42,6 +42,7 @@ from mfuse._runtime.context import this_thread
 from mfuse._torch.checkpoint import Pass, pass_under
 from mfuse.fusion.checkpointing import reentrant
 from mfuse.fusion.graph import nodes
+from mfuse.fusion.graph.live_backward import checks_in
 from mfuse.fusion.replay.overwrites import OverwriteGuard
 from mfuse.fusion.replay.program import Program
 from mfuse.fusion.replay.program_cache import ProgramCache
@@ -107,7 +108,9 @@ class _Replayer:
         varying: list[int],
         overwrite_guard: OverwriteGuard,
         uses_cpu: bool,
+        stale_checks: Sequence[Callable[[], bool]],
     ) -> None:
+        self._stale_checks = stale_checks
         self._graph, self._device, self._varying, self.overwrite_guard = graph, device, varying, overwrite_guard
         self._uses_cpu, self._cache = uses_cpu, ProgramCache()
         self._is_checked = False
@@ -153,6 +156,7 @@ class _Replayer:
         if isinstance(recorded, str):
             self._refusal = recorded
         else:
+            recorded.stale_checks = self._stale_checks
             variants.append(recorded)
         return recorded
 
@@ -222,4 +226,4 @@ def replayer_for(
 
     varying = [index for index, example in enumerate(examples) if not is_fixed(example)]
     uses_cpu = computes_on_cpu(graph)
-    return lambda function: _Replayer(function, device, varying, overwrite_guard, uses_cpu)
+    return lambda function: _Replayer(function, device, varying, overwrite_guard, uses_cpu, checks_in(captured))

@@ -58,7 +58,7 @@ def _examples(node: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, _torch.fake.FakeTensor) and leaf.layout == torch.strided]
 
 
-def _nodes_behind(starts: Iterable[tuple[Any, Path]], is_inside: Callable[[Any], bool]) -> Iterator[tuple[Any, Path]]:
+def nodes_behind(starts: Iterable[tuple[Any, Path]], is_inside: Callable[[Any], bool]) -> Iterator[tuple[Any, Path]]:
     """Autograd's nodes, each with a shortest path to it."""
     pending, seen = collections.deque(starts), set()
     while pending:
@@ -76,7 +76,7 @@ def _saved_by_pytorch(captured: fx.Graph) -> set[int]:
         if node.op.startswith("call_") and not nodes.is_native(node):
             found += [example for each in (node, *node.all_input_nodes) for example in _examples(each)]
     starts = [(example.grad_fn, ()) for node in captured.nodes for example in _examples(node)]
-    for node, _ in _nodes_behind(starts, lambda _: True):
+    for node, _ in nodes_behind(starts, lambda _: True):
         found += [slot.data for slot in _torch.autograd.saved_slots(node)]
     return {_torch.tensors.storage_of(each) for each in found if isinstance(each, Tensor) and not each.is_sparse}
 
@@ -155,7 +155,7 @@ class OverwriteGuard:
         starts = [(out.grad_fn, (index,)) for index, out in enumerate(_each(results)) if type(out) is Tensor]
         return [
             _Route(path, type(node), index, functools.partial(Copy, self.writes, _storages([slot.data]) <= hidden))
-            for node, path in _nodes_behind(starts, lambda node: _torch.autograd.sequence_number_method(node)() in made)
+            for node, path in nodes_behind(starts, lambda node: _torch.autograd.sequence_number_method(node)() in made)
             for index, slot in enumerate(_torch.autograd.saved_slots(node))
             if slot.unpack_hook is None and _storages([slot.data]) & free
             if not _storages([slot.data]) & _storages(inputs) or _is_versioned_with(slot.data, inputs)

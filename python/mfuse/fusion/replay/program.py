@@ -1,7 +1,7 @@
 """One graph's forward and backward pass for one set of shapes, recorded on a trial run and then replayed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +76,7 @@ class Program:
         self.decisions = recorder.decisions
         self.notes = Notes()
         self.dropout_ops: list[str] = []
+        self.stale_checks: Sequence[Callable[[], bool]] = ()  # see graph/live_backward.py
         self.graph, self.key = graph, object()  # the key stands for it where it must not be kept alive
         # What the caller may overwrite, and no launch copies: indexes of saved tensors, and whether an output is one.
         self.overwritable: list[tuple[int, bool]] = []  # each with whether it is a hidden state
@@ -238,7 +239,8 @@ class _Replay(torch.autograd.Function):
             for at, copy in ctx.copies if _torch.autograd.keeps_graph() else vars(ctx).pop("copies"):
                 given[at] = copy.unpack()
             del copy
-        if not (kernels_can_take(out_grads) or kernels_can_take(out_grads := tuple(arrived(out_grads)))):
+        is_plain = kernels_can_take(out_grads) or kernels_can_take(out_grads := tuple(arrived(out_grads)))
+        if not is_plain or (program.stale_checks and any(is_stale() for is_stale in program.stale_checks)):
             return skip_unused_hooks(ctx, (None, *program.gradients_op_by_op(given, ctx.edges, out_grads)))
         if sources in program.backwards:
             given += [out_grads[index].contiguous() for index in sources]

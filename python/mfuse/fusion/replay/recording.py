@@ -10,7 +10,7 @@ from torch import Tensor
 from mfuse import _torch
 from mfuse._runtime import dropout_seeds
 from mfuse._runtime.launch import DTYPE_CODES
-from mfuse.fusion.replay.overwrites import OverwriteGuard
+from mfuse.fusion.replay.overwrites import OverwriteGuard, nodes_behind
 from mfuse.fusion.replay.program import Backward, Program
 from mfuse.fusion.replay.runs import span_of
 from mfuse.fusion.replay.saved_copies import is_hidden_state
@@ -23,6 +23,7 @@ from mfuse.ops import projection
 _AGREEMENT = 0.02
 FAILED_CHECK = "its replay failed the self-check: the results differed from those op by op, or were not finite"
 _UNRECORDABLE = "it has an op that a replay cannot hold, such as one that reads a tensor's values on the host"
+_TRACED_FUNCTION = "its checkpoint calls an autograd.Function, whose saved tensors mfuse cannot record"
 _WRITES = "it writes to one of its inputs"
 _SHARED = "one of its results shares memory with another tensor"
 
@@ -105,6 +106,9 @@ def record(
             return _UNRECORDABLE
         if not all(type(out) is Tensor and out.is_contiguous() for out in outs):
             return "one of its results is not a plain, contiguous tensor"
+        behind = nodes_behind([(out.grad_fn, ()) for out in outs], lambda _: True)
+        if any(_torch.autograd.is_of_a_traced_function(node) for node, _ in behind):
+            return _TRACED_FUNCTION
         forward, out_views = recorder.entries, [recorder.view_of(out) for out in outs]
         saved = buffers_in(trial_graph.saved_views)
         at_risk = [index for index in overwrite_guard.inputs if buffers_in(views[index]) & saved]
