@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.autograd.graph import GradientEdge
 
     from mfuse.fusion.capture.dynamo_capture import CaptureAttempt
     from mfuse.fusion.explain.fusion_log import Scope
@@ -27,6 +28,7 @@ class ThreadContext(threading.local):
     in_reentrant_checkpoint: bool | None = None  # fixed while the saved-tensor hooks, which tell, are put aside
     on_module_entered: Callable[[str], None] | None = None  # switches the profiler's range inside a fused graph
     kv_copies: "dict[int, Tensor] | None" = None  # by result index, while a graph runs for its KV cache's gradients
+    kv_edges: "dict[int, GradientEdge] | None" = None  # the same, of the tensors that attention reads in their place
 
     # fusion/replay
     recorder: "Recorder | None" = None  # while a tape is being recorded

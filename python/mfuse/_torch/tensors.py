@@ -33,6 +33,7 @@ READS: Reads = {
 }
 __getattr__ = on_first_use(globals(), NAMES)
 
+PARAMETER_MARK = "_is_param"  # the last thing that nn.Parameter sets on the `detach()` of a subclass
 METADATA_NAMES = ("_version", "_base", "_is_view", "_backward_hooks")  # attributes and methods that read no values
 
 

@@ -132,7 +132,19 @@ def made_as(cls, data):
     return torch.Tensor.__new__(cls, data)
 
 
+def first_of(iterator):
+    return next(iterator)
+
+
+def made_like(other, data):
+    return type(other)(data)
+
+
+KINDS = {"marked": [Marked]}
 SUBCLASSES = {
+    "mapped": lambda logits: first_of(map(Marked, [logits])),
+    "looked up": lambda logits: KINDS["marked"][0](logits),
+    "that of another tensor": lambda logits: made_like(Marked(torch.ones(1)), logits),
     "_make_subclass": lambda logits: torch.Tensor._make_subclass(Marked, logits),
     "_make_subclass of a view": lambda logits: torch.Tensor._make_subclass(Marked, logits[:, 1:], True),
     "constructor": lambda logits: Marked(logits),
@@ -149,6 +161,24 @@ def test_a_subclass_made_from_them_shares_their_memory_and_their_gradient(make, 
         assert type(marked) is Marked
         marked.detach()[..., :3] = 5
         (token_loss(logits, tokens) + marked.as_subclass(torch.Tensor).square().mean()).backward()
+        return logits
+
+    assert_same(script, device)
+
+
+class OwnParameter(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize(("kind", "learns"), [(nn.Parameter, True), (OwnParameter, True), (OwnParameter, False)])
+def test_a_parameter_made_from_them_has_its_class_and_their_memory(kind, learns, device):
+    def script(model, tokens):
+        logits = model(tokens)
+        made = kind(logits, learns)
+        assert type(made) is kind and made.is_leaf and made.requires_grad == learns and not vars(made)
+        assert not isinstance(logits, nn.Parameter)
+        made.detach()[..., :3] = 5
+        token_loss(logits, tokens).backward()
         return logits
 
     assert_same(script, device)

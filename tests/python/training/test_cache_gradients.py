@@ -96,6 +96,32 @@ def test_a_watched_cache_of_blocks_whose_inputs_are_overwritten(from_step, taped
         assert_near(grads.values(), wanted_grads.values(), 0.05)
 
 
+@pytest.mark.parametrize("name", ["llama-eager", "gpt2-sdpa"])
+def test_a_watched_cache_whose_mask_and_biases_are_overwritten(name, taped_device, taping, spy):
+    """PyTorch saves neither, so it does not mind."""
+    fused, eager = mfuse.fuse(SPECIMENS[name].build(taped_device)), SPECIMENS[name].build(taped_device)
+    masks, without_a_rerun = [], spy(kv_cache_gradients, "_from_what_was_saved")
+
+    def overwrite(model, *_):
+        with torch.no_grad():
+            for each in (*masks, *(each for path, each in model.named_parameters() if path.endswith("proj.bias"))):
+                each.mul_(-1) if each.dim() == 1 else each.zero_()
+        masks.clear()
+
+    def note_mask(_, __, options):
+        mask = options.get("attention_mask")
+        masks.extend([mask] if name == "llama-eager" and mask is not None else [])
+
+    for model in (fused, eager):
+        (model.model.layers if name == "llama-eager" else model.transformer.h)[0].register_forward_pre_hook(
+            note_mask, with_kwargs=True
+        )
+        model.register_forward_hook(overwrite)
+
+    assert_each_use_agrees(fused, eager, make_batch(taped_device))
+    assert without_a_rerun
+
+
 def test_a_cache_adds_no_copy_of_the_hidden_states(kernel_device, spy):
     fused, batch = mfuse.fuse(SPECIMENS["llama-sdpa"].build(kernel_device).bfloat16()), make_batch(kernel_device)
     step(fused, batch, keep)

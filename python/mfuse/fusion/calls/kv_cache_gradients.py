@@ -4,6 +4,10 @@ The cached keys and values are results that the block goes on to use, which a ta
 at their gradient. So the block reads the tensors that they were copied from, through a `_tap` that does nothing, and a
 `_Switch` stands behind its other results. If the backward pass finds the copies watched, the switch runs the block
 again with real copies at the taps, and sends their gradients to the cached tensors.
+
+The block cannot run again if a mask or a weight has been overwritten since. Then the gradients at the taps come from a
+first backward pass over what was saved. They also take their usual way, so only what is added to them, or changed by a
+hook, goes on from the cached tensors.
 """
 
 import weakref
@@ -12,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.graph import GradientEdge
 from torch.fx import Node
 
 from mfuse import _torch
@@ -21,18 +26,18 @@ from mfuse.fusion.checkpointing.recompute_state import RecomputeState, can_be_ke
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import Editor, escapes
 from mfuse.fusion.graph.nodes import op, value
+from mfuse.fusion.replay.program import attention_gradients, is_a_replay
 from mfuse.fusion.replay.saved_copies import Copy, Writes, is_hidden_state
 from mfuse.ops._autograd import gradients, start_at
 
 Function = Callable[..., Sequence[Tensor]]
-_MODIFIED = (
-    "one of the variables needed for the gradient of the cached keys and values has been modified by an inplace"
-    " operation"
-)
 
 
-def _tap(x: Tensor, index: int, dtype: torch.dtype) -> Tensor:
+def _tap(x: Tensor, index: int, dtype: torch.dtype, has_other_uses: bool) -> Tensor:
     if this_thread.kv_copies is None:
+        if this_thread.kv_edges is not None and x.requires_grad and torch.is_grad_enabled():
+            x = x.view_as(x) if has_other_uses or x.is_leaf else x
+            this_thread.kv_edges[index] = GradientEdge(x.grad_fn, x.output_nr)  # type: ignore[arg-type]
         return x
     copy = this_thread.kv_copies[index] = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
     return copy.to(x.dtype)
@@ -71,7 +76,7 @@ def tap_cached_results(editor: Editor) -> None:
             return
     for copy in cached:
         source, dtype = op(copy).x, nodes.dtype(copy)
-        tap = editor.call(copy, _tap, (source, results.index(copy), dtype), value(source))
+        tap = editor.call(copy, _tap, (source, results.index(copy), dtype, len(source.users) > 1), value(source))
         read = tap if dtype == nodes.dtype(source) else editor.splice(copy, lambda x, to=dtype: x.to(to), tap)
         editor.redirect(copy, read, [user for user in copy.users if user.op != "output"])
         if escapes(read, reordered=True):
@@ -111,11 +116,36 @@ def _kept(inputs: Sequence[Any], free: Sequence[int], writes: Writes) -> list[An
     return kept
 
 
+def _take_off_again(node: Any, at: int, sent: Tensor) -> None:
+    """After the tensor's hooks have seen it, and in this backward pass only."""
+
+    def without(grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        return *grads[:at], -sent if grads[at] is None else grads[at] - sent, *grads[at + 1 :]
+
+    _torch.autograd.queue_callback(node.register_prehook(without).remove)
+
+
+def _from_what_was_saved(ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """The cached tensors' gradients."""
+    passed, cached = ctx.next_functions[: len(grads)], ctx.next_functions[len(grads) : ctx.count]
+    if is_a_replay(node := passed[0][0]):
+        found = attention_gradients(node, dict(zip(ctx.passed, grads, strict=True)), ctx.cached)
+    else:
+        ends = [(GradientEdge(*edge), grad) for edge, grad in zip(passed, grads, strict=True) if grad is not None]
+        outs, out_grads = [edge for edge, _ in ends], [grad for _, grad in ends]
+        taps = [ctx.edges[index] for index in ctx.cached]
+        found = torch.autograd.grad(outs, taps, out_grads, True, torch.is_grad_enabled(), allow_unused=True)
+    for edge, grad in zip(cached, found, strict=True):
+        if grad is not None:
+            _take_off_again(edge[0], edge[1], grad)
+    return found
+
+
 class _Switch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Any) -> Any:
         """`tensors` are the graph's results and then its inputs. Returns the results that are passed on."""
-        ctx.op_by_op, ctx.state, ctx.passed, ctx.cached, ctx.watches, ctx.inputs, ctx.writes = call
+        ctx.op_by_op, ctx.state, ctx.passed, ctx.cached, ctx.watches, ctx.inputs, ctx.writes, ctx.edges = call
         ctx.count = len(ctx.passed) + len(ctx.cached)
         ctx.versions = _versions(ctx.inputs)
         ctx.set_materialize_grads(False)
@@ -130,7 +160,8 @@ class _Switch(torch.autograd.Function):
         if inputs is None or not any([watch.is_watched() for watch in ctx.watches]):  # noqa: C419
             return None, *grads, *[None] * (len(ctx.needs_input_grad) - 1 - len(grads))
         if _versions(inputs) != ctx.versions:
-            raise RuntimeError(_MODIFIED)
+            sent = _from_what_was_saved(ctx, grads) if any(grad is not None for grad in grads) else ()
+            return None, *grads, *sent, *[None] * (len(ctx.needs_input_grad) - 1 - len(grads) - len(sent))
         with ctx.state.restored():
             inputs = [each.unpack() if type(each) is Copy else each for each in inputs]
             wanted = ctx.needs_input_grad[1 + ctx.count :]
@@ -156,14 +187,19 @@ def with_cache_gradients(tape: Any, op_by_op: Function, tapped: list[int], devic
             return _through_copies(op_by_op, inputs)
         state, guard = RecomputeState(device), tape.overwrite_guard
         guard.writes.latest = None
-        results = list(tape(*inputs))
+        edges: dict[int, GradientEdge] = {}
+        outer, this_thread.kv_edges = this_thread.kv_edges, edges
+        try:
+            results = list(tape(*inputs))
+        finally:
+            this_thread.kv_edges = outer
         cached = [index for index in tapped if results[index].requires_grad]
         passed = [index for index, result in enumerate(results) if index not in tapped and result.requires_grad]
         if cached and passed:
             if free is None:
                 free = [at for at in guard.inputs if type(inputs[at]) is Tensor and is_hidden_state(inputs[at])]
             watches = [_Watch(results[index]) for index in cached]
-            call = op_by_op, state, passed, cached, watches, _kept(inputs, free, guard.writes), guard.writes
+            call = op_by_op, state, passed, cached, watches, _kept(inputs, free, guard.writes), guard.writes, edges
             switched = _apply(call, *[results[index] for index in passed + cached], *inputs)
             for index, result in zip(passed, switched, strict=True):
                 results[index] = result

@@ -96,6 +96,7 @@ class LazyTensor(Tensor):
     _group: LazyGroup
     _compute: Callable[[], Tensor] | None
     _is_used: bool  # by an op or a hook
+    _parameter: Tensor  # that it is about to become
 
     @classmethod
     def _shaped(
@@ -198,6 +199,22 @@ class LazyTensor(Tensor):
         """Turns this very object into a plain tensor. A hook that is added to it then sees only its later uses."""
         self._take_over(self._twin(reader))
 
+    def _on_its_way_to(self, kind: type) -> "LazyTensor":
+        """nn.Parameter insists that a subclass's `detach` keep the type. It marks the result after that check."""
+        values = self.plain(kind).detach()
+        result = self._lazy_view(values)
+        result._parameter = values.as_subclass(kind)
+        return result
+
+    def _is_marked(self) -> Any:
+        return vars(self).get(_torch.tensors.PARAMETER_MARK, False)
+
+    def _mark(self, mark: Any) -> None:
+        if (parameter := vars(self).pop("_parameter", None)) is None:
+            vars(self)[_torch.tensors.PARAMETER_MARK] = mark
+        else:
+            self._take_over(parameter.requires_grad_(self.requires_grad))
+
     def as_subclass(self, cls: Any) -> Any:
         return self.plain(Tensor.as_subclass).as_subclass(cls)
 
@@ -244,12 +261,9 @@ class LazyTensor(Tensor):
         if not (is_followed or func in lazy_uses.HOOKS or func == lazy_uses.GRAD_FN):
             for lazy in lazy_among((*args, *kwargs.values())):
                 lazy._group.compute(func)
+        kind = lazy_uses.parameter_being_made() if func is Tensor.detach else None
         with _torch.modes.without_subclass_functions():
-            result = _run_function(func, args, kwargs)
-        # nn.Parameter insists that `detach` keep the type.
-        if func is Tensor.detach and lazy_uses.is_making_a_parameter():
-            args[0].become_plain()
-        return result
+            return _run_function(func, args, kwargs) if kind is None else args[0]._on_its_way_to(kind)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -264,13 +278,16 @@ class LazyTensor(Tensor):
         for lazy in involved:
             lazy._is_used = True
         with _torch.modes.without_subclass_functions():
-            if is_native and caller and func in _ALIASES and (kind := requested_class(caller)):
+            if is_native and caller and func in _ALIASES and (kind := requested_class(caller, LazyTensor)):
                 return args[0].computed(func).as_subclass(kind)
             if len(involved) == 1 and args and involved[0] is args[0] and not is_native:
                 may_follow = not args[0]._group.is_computed and not torch.is_inference_mode_enabled()
                 if may_follow and (result := args[0].follow(func, args[1:], kwargs)) is not None:
                     return result
             return _run_on_memory(func, args, kwargs)
+
+
+setattr(LazyTensor, _torch.tensors.PARAMETER_MARK, property(LazyTensor._is_marked, LazyTensor._mark))
 
 
 def _run_function(func: Any, args: Any, kwargs: Any) -> Any:

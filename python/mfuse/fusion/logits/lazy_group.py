@@ -56,7 +56,7 @@ class LazyGroup:
 
     def living(self) -> Iterator["LazyTensor"]:
         members = (reference() for reference in self._members)
-        return (member for member in members if member is not None and type(member) is not torch.Tensor)
+        return (member for member in members if member is not None and "_group" in vars(member))
 
     def compute(self, reader: Any = None) -> None:
         """`reader` is the function that needs the values."""

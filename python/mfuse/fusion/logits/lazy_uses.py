@@ -82,10 +82,10 @@ def gradients_asked_for(func: Any, args: Any, kwargs: Any) -> list[Any]:
     return [args[0]] if is_open_to_hooks else []
 
 
-def is_making_a_parameter() -> bool:
-    """For a call from a `__torch_function__`."""
+def parameter_being_made() -> type | None:
+    """Its class, for a call from a `__torch_function__`."""
     caller = _caller()
-    return caller is not None and caller.f_code is torch.nn.Parameter.__new__.__code__
+    return caller.f_locals["cls"] if caller and caller.f_code is torch.nn.Parameter.__new__.__code__ else None
 
 
 def is_from_native_code(caller: FrameType | None) -> bool:

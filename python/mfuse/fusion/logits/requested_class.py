@@ -5,7 +5,10 @@ class, as any result of `__torch_dispatch__` has. Nothing passes the class on, s
 """
 
 import dis
+import functools
+import gc
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -13,6 +16,8 @@ from typing import Any
 from torch import Tensor
 
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")
+_HOLDERS = (map, itertools.starmap, functools.partial, list, tuple, dict)
+_MAX_DEPTH = 3
 
 
 def _instructions_of_call(caller: FrameType) -> list[dis.Instruction]:
@@ -39,6 +44,19 @@ def _named_values(caller: FrameType) -> Iterator[Any]:
     yield value
 
 
-def requested_class(caller: FrameType) -> type[Tensor] | None:
-    kinds = (each for each in _named_values(caller) if isinstance(each, type) and issubclass(each, Tensor))
-    return next((kind for kind in kinds if kind is not Tensor), None)
+def _held_by(value: Any) -> list[Any]:
+    """What a call of it, or of one of its items, may go on to call."""
+    return gc.get_referents(value) if type(value) in _HOLDERS else []
+
+
+def requested_class(caller: FrameType, lazy_class: type) -> type[Tensor] | None:
+    """A class that the call names comes before one that it only leads to."""
+    values = list(_named_values(caller))
+    if any(each.argval in ("type", "__class__") for each in _instructions_of_call(caller)):
+        values += [type(each) for each in values]
+    for _ in range(_MAX_DEPTH):
+        kinds = (each for each in values if isinstance(each, type) and issubclass(each, Tensor))
+        if found := next((kind for kind in kinds if kind is not Tensor and not issubclass(kind, lazy_class)), None):
+            return found
+        values = [held for each in values for held in _held_by(each)]
+    return None

@@ -19,7 +19,7 @@ from mfuse.fusion.replay.gemms import as_launches, with_weight_grads_first
 from mfuse.fusion.replay.recomputation import split_off_tail
 from mfuse.fusion.replay.saved_copies import Copy, Writes
 from mfuse.fusion.replay.tape import Entry, Memory, Recorder, View, buffers_in
-from mfuse.fusion.replay.trial_graph import TrialGraph
+from mfuse.fusion.replay.trial_graph import Tensors, TrialGraph
 from mfuse.ops._autograd import arrived, edge_of, kernels_can_take
 from mfuse.ops._split_backward import splittable
 from mfuse.ops._unused import skip_unused_hooks
@@ -109,17 +109,19 @@ class Program:
     def __call__(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         return self._apply(self.forward, False, inputs)
 
-    def gradients_op_by_op(
-        self, saved: Sequence[Tensor], edges: Sequence[Any], out_grads: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
+    def by_trial_graph(
+        self, saved: Sequence[Tensor], edges: Sequence[Any], out_grads: Tensors, at: Sequence[Any] | None = None
+    ) -> Tensors:
         """`edges` are those of the `parameters`, and then of the `unsaved` inputs."""
         by_input = dict(zip((*self.parameters, *self.unsaved), edges, strict=True))
         by_input |= {index: saved[at] for index, at in self.saved_at.items()}
         buffers = self._memory.constants | dict(zip(self.saved, saved, strict=True))
         if self._arena is not None:
             buffers |= self._arena.parts(buffers.pop(self._arena.whole.buffer), self._memory)
-        grads = self.graph.gradients(buffers, [by_input.get(index) for index in self.wanting], out_grads)
-        found = dict(zip(self.wanting, grads, strict=True))
+        return self.graph.gradients(buffers, [by_input.get(index) for index in self.wanting], out_grads, at)
+
+    def gradients_op_by_op(self, saved: Sequence[Tensor], edges: Sequence[Any], out_grads: Tensors) -> Tensors:
+        found = dict(zip(self.wanting, self.by_trial_graph(saved, edges, out_grads), strict=True))
         return [found.get(index) for index in range(len(self._given))]
 
     @functools.cached_property
@@ -201,6 +203,26 @@ def _set_aside(program: Program, writes: Writes, saved: Sequence[Tensor]) -> tup
     return rest, copies
 
 
+def _saved_by(ctx: Any) -> list[Tensor]:
+    given = list(ctx.saved_tensors)
+    if ctx.is_checkpointed:
+        return list(map(_as_recorded, given, ctx.program.saved_views))
+    for at, copy in () if ctx.program.writes is None else ctx.copies:
+        given[at] = copy.unpack()
+    return given
+
+
+def is_a_replay(node: Any) -> bool:
+    return isinstance(getattr(node, "program", None), Program)
+
+
+def attention_gradients(node: Any, out_grads: dict[int, Tensor | None], cached: Sequence[int]) -> Tensors:
+    """For a replay's node, before it runs: the gradients of what attention has read in place of these results."""
+    program = node.program
+    at, given = [program.graph.kv_edges[index] for index in cached], map(out_grads.get, range(len(program.outs)))
+    return program.by_trial_graph(_saved_by(node), node.edges, list(given), at)  # type: ignore[no-any-return]
+
+
 @splittable
 class _Replay(torch.autograd.Function):
     @staticmethod
@@ -231,14 +253,10 @@ class _Replay(torch.autograd.Function):
         sources = tuple([index for index in program.learning if out_grads[index] is not None])
         if not sources:
             return (None,) * len(ctx.needs_input_grad)
-        given = list(ctx.saved_tensors)
+        given = _saved_by(ctx)
         ctx.maybe_clear_saved_tensors()
-        if ctx.is_checkpointed:
-            given = list(map(_as_recorded, given, program.saved_views))
-        elif program.writes is not None:
-            for at, copy in ctx.copies if _torch.autograd.keeps_graph() else vars(ctx).pop("copies"):
-                given[at] = copy.unpack()
-            del copy
+        if not _torch.autograd.keeps_graph():
+            ctx.copies = ()
         is_plain = kernels_can_take(out_grads) or kernels_can_take(out_grads := tuple(arrived(out_grads)))
         if not is_plain or (program.stale_checks and any(is_stale() for is_stale in program.stale_checks)):
             return skip_unused_hooks(ctx, (None, *program.gradients_op_by_op(given, ctx.edges, out_grads)))

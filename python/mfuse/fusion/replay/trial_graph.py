@@ -43,6 +43,7 @@ class TrialGraph:
         self._saved: list[_Saved] = []
         self._inputs: list[Tensor] = []
         self._outs: Tensors = ()
+        self.kv_edges: dict[int, Any] = {}  # see calls/kv_cache_gradients.py
 
     @property
     def saved_views(self) -> list[View]:
@@ -57,10 +58,12 @@ class TrialGraph:
             found.append(_Saved(view_of[0](tensor), tensor.detach()))
             return found[-1]
 
+        outer, this_thread.kv_edges = this_thread.kv_edges, self.kv_edges
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, _Saved.unpack):
                 yield
         finally:
+            this_thread.kv_edges = outer
             view_of.clear()  # the nodes keep the hook, and the recorder has the trial's inputs
 
     def forget_saved(self, outs: Sequence[Tensor]) -> None:
@@ -75,9 +78,15 @@ class TrialGraph:
         for each in self._inputs:
             each.data = zeros_without_memory(each.shape, each.dtype, each.device)
 
-    def gradients(self, buffers: Mapping[int, Tensor], edges: Tensors, out_grads: Tensors) -> Tensors:
-        """One for each of `edges`, which lead to those inputs of the replay that want a gradient."""
-        call = _Call(self, functools.partial(gradients, self._outs, self._inputs), list(buffers), len(edges))
+    def gradients(
+        self, buffers: Mapping[int, Tensor], edges: Tensors, out_grads: Tensors, at: Sequence[Any] | None = None
+    ) -> Tensors:
+        """One for each of `edges`, which lead to those inputs of the replay that want a gradient.
+
+        With `at`, one for each of these edges inside the trial's graph instead.
+        """
+        starts = self._inputs if at is None else at
+        call = _Call(self, functools.partial(gradients, self._outs, starts), list(buffers), len(edges))
         return call.run([*edges, *(buffer.detach() for buffer in buffers.values()), *out_grads])
 
     def pulled_back(self, function: GradFunction, count: int, given: Tensors) -> Tensors:
