@@ -30,6 +30,7 @@ from . import (
     pytree,
     statements,
     tensors,
+    traced_contexts,
     tracing,
 )
 
@@ -56,5 +57,6 @@ __all__ = [
     "pytree",
     "statements",
     "tensors",
+    "traced_contexts",
     "tracing",
 ]

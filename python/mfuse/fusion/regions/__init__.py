@@ -27,6 +27,7 @@ from mfuse.fusion.explain import op_costs
 from mfuse.fusion.explain.fusion_log import Site
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import copy_nodes
+from mfuse.fusion.graph.live_backward import LIVE, checks_of
 from mfuse.fusion.graph.nodes import value
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.regions.last_resort import compiled_as_a_whole
@@ -59,6 +60,13 @@ def _as_module(
             copies[out] = graph.call_method("to", (copies[out], dtype))
     graph.output([copies[out] for out in outs])
     return fx.GraphModule(root, graph)
+
+
+def _kept_by_functions(members: Sequence[Node], inputs: Sequence[Node]) -> list[int]:
+    """The inputs that an autograd function's `ctx` is computed from. A changed backward pass may read all of it."""
+    calls = [node for node in members if LIVE in node.meta and node.meta[LIVE].context.held]
+    sources = set(nodes.reachable(calls, lambda node: node.all_input_nodes if node in members else ()))
+    return [index for index, node in enumerate(inputs) if node in sources]
 
 
 def _memory_of(node: Node) -> int:
@@ -99,6 +107,8 @@ def _replace(
 ) -> None:
     (region, inputs), inside = _region(root, members, outs, sites, shared), set(members)
     sites[0].cost = op_costs.take_costs(members)
+
+    region.stale_checks, region.also_needed = checks_of(members), _kept_by_functions(members, inputs)
 
     def compiled_region(*inputs: Any) -> Sequence[Tensor]:
         return region(*inputs)
