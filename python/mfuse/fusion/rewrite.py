@@ -34,6 +34,7 @@ from mfuse.fusion.patterns.lm_head import fuse_lm_heads
 from mfuse.fusion.patterns.lora import fuse_lora
 from mfuse.fusion.patterns.mlp import fuse_mlps
 from mfuse.fusion.patterns.norm import fuse_norms
+from mfuse.fusion.patterns.output_gate import fuse_output_gates
 from mfuse.fusion.patterns.qk_norm import fuse_qk_norms
 from mfuse.fusion.patterns.residual import fuse_dropout_adds
 from mfuse.fusion.patterns.rope import fuse_ropes
@@ -54,6 +55,7 @@ PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
     ("softmax", fuse_softmaxes),
     ("rope", fuse_ropes),
     ("experts", fuse_experts),
+    ("mlp", fuse_output_gates),
     ("mlp", fuse_mlps),
     ("mlp", fuse_lora),
     ("norm", fuse_norms),

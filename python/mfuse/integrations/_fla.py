@@ -1,10 +1,14 @@
-"""The public `chunk_gated_delta_rule` of flash-linear-attention, whose Triton kernels are faster than our op."""
+"""The public `chunk_gated_delta_rule` of flash-linear-attention, whose name and arguments say what it computes."""
 
+import inspect
+from collections.abc import Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
 BOUNDARIES = "cu_seqlens"
-KEPT = "it calls flash-linear-attention's chunk_gated_delta_rule, which keeps its own kernels"
+OPERANDS = ("q", "k", "v", "g", "beta", "initial_state")
+_SHARED = (*OPERANDS, BOUNDARIES, "scale", "output_final_state", "use_qk_l2norm_in_kernel")  # with our op
+_HINTS = ("cu_seqlens_cpu", "chunk_indices", "disable_recompute", "chunk_size")  # they change no result
 
 
 def _is_within(function: Any, package: str) -> bool:
@@ -19,3 +23,23 @@ def is_wrapper(function: Any) -> bool:
 
 def is_the_rule(function: FunctionType) -> bool:
     return _is_within(function, "fla.ops.gated_delta_rule") and function.__code__.co_name == "chunk_gated_delta_rule"
+
+
+def read_arguments(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | str:
+    """Those that our op has too, by name. Or what else the call asks for."""
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return f"it is called wrongly: {error}"
+    bound.apply_defaults()
+    others = []
+    for name, value in bound.arguments.items():
+        parameter = signature.parameters[name]
+        if parameter.kind is parameter.VAR_KEYWORD:  # it ignores the keywords that its code does not name
+            others += [key for key, each in value.items() if key in function.__code__.co_consts and each]
+        elif name not in _SHARED and value != parameter.default:
+            others.append(name)
+    if unknown := [name for name in others if name not in _HINTS]:
+        return f"our op has no {unknown[0]}"
+    return {name: bound.arguments.get(name) for name in _SHARED}

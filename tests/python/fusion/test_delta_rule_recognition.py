@@ -17,6 +17,7 @@ from torch import nn
 import delta_models
 import mfuse
 from delta_models import HEADS, K_DIM, V_DIM, WIDTH, Block, Model, by_token, with_a_quirk
+from mfuse._runtime import backend
 from mfuse.fusion.capture import dynamo_capture
 from mfuse.fusion.delta_rule import recognition
 from mfuse.fusion.delta_rule.proof import Operand, prove
@@ -370,8 +371,9 @@ from delta_models import by_token
 
 @torch.compiler.disable
 def chunk_gated_delta_rule(q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False,
-                           use_qk_l2norm_in_kernel=False, cu_seqlens=None, **kwargs):
+                           use_qk_l2norm_in_kernel=False, cu_seqlens=None, halve_beta=False, **kwargs):
     assert use_qk_l2norm_in_kernel and initial_state is None
+    beta = beta / (1 + halve_beta + kwargs.get("halve_too", False))
     edges = [0, q.shape[1]] if cu_seqlens is None else cu_seqlens.tolist()
     parts = [[x[:, start:end] for x in (q, k, v, g, beta)] for start, end in zip(edges, edges[1:])]
     outs, states = zip(*(by_token(*part, scale=scale) for part in parts))
@@ -397,24 +399,66 @@ def fla(monkeypatch, tmp_path):
 
 @pytest.mark.filterwarnings("error:.*packs several documents", "ignore:mfuse could not capture")
 @pytest.mark.parametrize("through_transformers", [False, True])
-def test_flas_function_is_kept_with_its_boundaries(fla, through_transformers, monkeypatch, device):
+def test_flas_function_is_swapped_with_its_boundaries(fla, through_transformers, monkeypatch):
     rule = fla.chunk_gated_delta_rule
     if through_transformers:  # whose decorator would choose its fallback if it believed that it is being exported
         from transformers.integrations import hub_kernels
 
         monkeypatch.setattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}, raising=False)
         rule = hub_kernels.use_kernel_func_from_hub_with_fallback("chunk_gated_delta_rule", "fla")(doubling)
-    eager = Model(rule, CallingFla).to(device)
+    eager = Model(rule, CallingFla)
     fused = mfuse.fuse(copy.deepcopy(eager))
-    theirs, ours = counted(monkeypatch, fla, "by_token"), counted(monkeypatch, delta_rule, "chunked_rule")
+    theirs = counted(monkeypatch, fla, "by_token")
 
     for edges in ([0, 2, 7, 9], [0, 4, 5, 9]):
-        keywords = {"cu_seqlens": torch.tensor(edges, device=device), "scale": 0.5, "output_final_state": True}
+        keywords = {"cu_seqlens": torch.tensor(edges), "scale": 0.5, "output_final_state": True}
         expected = step(eager, 9, 1, **keywords)
         theirs.reset_mock()
-        assert_steps_agree(step(fused, 9, 1, **keywords), expected)
-        assert (theirs.call_count, ours.call_count) == (3 * len(fused.blocks), 0)
-    assert_left(fused, "keeps its own kernels")
+        assert_steps_agree(step(fused, 9, 1, use_cache=True, **keywords), expected)
+    assert not theirs.called
+    assert_swapped(fused)
+
+
+@pytest.mark.filterwarnings("ignore:mfuse could not capture")
+@pytest.mark.parametrize("option", ["halve_beta", "halve_too"])
+def test_flas_function_is_kept_for_an_option_that_our_op_lacks(fla, option, device):
+    eager = Model(fla.chunk_gated_delta_rule, CallingFla).to(device)
+    fused = mfuse.fuse(copy.deepcopy(eager))
+
+    assert_steps_agree(step(fused, 9, **{option: True}), step(eager, 9, **{option: True}))
+    assert_left(fused, f"keeps its own kernels: our op has no {option}")
+
+
+class CallingFlaOnWholePacks(Block):
+    def forward(self, x, **keywords):
+        q, k, v, g, beta = self.operands(x)
+        out, _ = self.rule(q, k, v.repeat(1, 1, 1, 2), g=g, beta=beta, use_qk_l2norm_in_kernel=True, **keywords)
+        return x + self.out(out[..., :V_DIM].flatten(2))
+
+
+@pytest.mark.filterwarnings("ignore:mfuse could not capture")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_on_a_gpu_flas_function_gives_way_to_our_kernels_only(fla, dtype, kernel_device, monkeypatch):
+    eager = Model(fla.chunk_gated_delta_rule, CallingFlaOnWholePacks).to(kernel_device, dtype)
+    fused, keywords = mfuse.fuse(copy.deepcopy(eager)), {"cu_seqlens": torch.tensor([0, 70, 150], device=kernel_device)}
+    expected, theirs = step(eager, 150, 1, **keywords), counted(monkeypatch, fla, "by_token")
+
+    found = step(fused, 150, 1, **keywords)
+
+    for name, grad in expected.gradients.items():
+        assert (found.gradients[name] - grad).norm() < 0.05 * grad.norm(), name
+    on_a_gpu = kernel_device == "cuda"
+    assert bool(records(fused, "fused")) == (
+        not on_a_gpu or (dtype == torch.bfloat16 and backend.has_hopper_kernels(torch.device("cuda")))
+    )
+    assert theirs.called == (not on_a_gpu or not records(fused, "fused"))
+
+
+@pytest.mark.filterwarnings("ignore:mfuse")
+def test_flas_function_is_checked_by_its_values(fla, monkeypatch):
+    monkeypatch.setattr(fla, "by_token", lambda q, k, v, *gates, scale: by_token(q, k, 2 * v, *gates, scale=scale))
+
+    assert not records(compared(Model(fla.chunk_gated_delta_rule, CallingFla)), "fused")
 
 
 @pytest.mark.filterwarnings("ignore:mfuse could not capture")

@@ -18,10 +18,12 @@ from mfuse.fusion.delta_rule.interpreter import Unread
 from mfuse.fusion.delta_rule.proof import Operand, prove
 from mfuse.fusion.delta_rule.reads import Reads
 from mfuse.fusion.delta_rule.refusal import Unproved
-from mfuse.fusion.delta_rule.swap import KIND, SWAP, Arguments, Swap, TensorAt, as_written
+from mfuse.fusion.delta_rule.swap import KIND, SWAP, Arguments, Options, Results, Swap, TensorAt, as_written
 from mfuse.fusion.explain.fusion_log import Scope, Site
 from mfuse.fusion.explain.source_lines import source_line
 from mfuse.integrations import _fla
+from mfuse.ops._layout import working_dtype
+from mfuse.ops.delta import sm90
 from mfuse.ops.delta.rule import gated_delta_rule
 
 _OPERANDS = 5  # q, k, v, g and beta
@@ -130,6 +132,21 @@ def _verdict(call: PythonCall, candidate: _Candidate, arguments: Arguments) -> _
         reads.seal()
 
 
+def _swap_for_fla(candidate: _Candidate, arguments: Arguments) -> Swap:
+    given = _fla.read_arguments(candidate.function, arguments.positional, dict(arguments.named))
+    if isinstance(given, str):
+        raise Unproved(given)
+    *order, boundaries = (getattr(given[name], "position", None) for name in (*_fla.OPERANDS, _fla.BOUNDARIES))
+    if order[:_OPERANDS] != list(range(_OPERANDS)) or any(len(each) != 3 for each in candidate.shapes[3:_OPERANDS]):
+        raise Unproved("its operands are not those of our op")
+    options = Options(tuple(order), given["scale"], bool(given["use_qk_l2norm_in_kernel"]), boundaries)
+    q, *others = options.operands(candidate.tensors)
+    if not q.is_cpu and (obstacle := sm90.obstacle(q, *others)):  # fla's kernels are faster than PyTorch's ops
+        raise Unproved(obstacle)
+    dtypes = (q.dtype, working_dtype(q.dtype))[: 1 + bool(given["output_final_state"])]
+    return Swap(options, Results(True, dtypes, ((0, 1, 2, 3),) * len(dtypes)))
+
+
 def _guard_sizes(candidate: _Candidate, swap: Swap) -> None:
     """The proof is for these heads and sizes, at any batch size and length. Asking about a size makes a guard."""
     q, k, v, g, beta, initial = swap.options.operands(candidate.tensors)
@@ -172,6 +189,25 @@ class DeltaRules:
             if self._swaps != swaps:  # it only leads to the rule
                 self._left.pop(site, None)
 
+    def _take_flas(self, traced: TracedCall, call: PythonCall, candidate: _Candidate, site: Site) -> None:
+        self._may_leak = _fla.BOUNDARIES not in candidate.slots
+        try:
+            arguments = _arguments(call, candidate)
+            swap = _swap_for_fla(candidate, arguments)
+        except Unproved as refusal:
+            self._leave(
+                traced, site, f"flash-linear-attention's chunk_gated_delta_rule keeps its own kernels: {refusal}"
+            )
+            return
+        call.guard_callee()
+        node = call.make_opaque(swap.with_the_op, candidate.values)
+        # On a GPU, one call of fla's would compile its Triton kernels for minutes. So there the first call's check is
+        # against the node as it stands: our op, in fp32.
+        if candidate.tensors[0].is_cpu:
+            node.target = as_written(call.function, call.receiver, arguments)
+        node.meta[SWAP] = swap
+        self._swaps += 1
+
     def take(self, traced: TracedCall, module_paths: Mapping[int, str]) -> bool:
         """Whether the call is a candidate's. It has then been traced, as one node or as it is written."""
         call = PythonCall.of(traced, _OPERANDS)
@@ -181,8 +217,7 @@ class DeltaRules:
         code, module = candidate.function.__code__, module_paths.get(call.module_id, "")
         start = source_line([(code.co_filename, code.co_firstlineno)])
         if _fla.is_the_rule(candidate.function):
-            self._may_leak = _fla.BOUNDARIES not in candidate.slots
-            self._leave(traced, Site(KIND, module, start), _fla.KEPT)
+            self._take_flas(traced, call, candidate, Site(KIND, module, start))
             return True
         try:
             if any(len(shape) == 4 for shape in candidate.shapes[3:_OPERANDS]):

@@ -18,6 +18,7 @@ class Options(NamedTuple):
     order: tuple[int | None, ...]  # where q, k, v, g, beta and the initial state are among the tensors
     scale: float | None
     normalize: bool
+    boundaries: int | None = None  # where cu_seqlens is
 
     def operands(self, tensors: Sequence[Tensor]) -> list[Any]:
         return [None if at is None else tensors[at] for at in self.order]
@@ -35,12 +36,13 @@ class Swap(NamedTuple):
 
     def with_the_op(self, *tensors: Tensor) -> Any:
         q, k, v, g, beta, initial = self.options.operands(tensors)
-        (_, scale, normalize), (is_pair, dtypes, axis_orders) = self.options, self.results
+        (_, scale, normalize, at), (is_pair, dtypes, axis_orders) = self.options, self.results
         if q.dtype != dtypes[0]:  # the op rounds its output to the dtype of q
             q = q.to(torch.promote_types(q.dtype, dtypes[0]))
         if initial is not None and torch.is_grad_enabled():  # the op saves it, and a cache overwrites it
             initial = initial.clone()
-        found = gated_delta_rule(q, k, v, g, beta, scale, initial, len(dtypes) > 1, use_qk_l2norm_in_kernel=normalize)
+        keywords: Any = {"use_qk_l2norm_in_kernel": normalize, "cu_seqlens": None if at is None else tensors[at]}
+        found = gated_delta_rule(q, k, v, g, beta, scale, initial, len(dtypes) > 1, **keywords)
         out, final, *_ = *map(_laid_out, found, dtypes, axis_orders), None
         return (out, final) if is_pair else out
 

@@ -30,10 +30,13 @@ def _gap(swap: Swap, written: Callable[..., Any], got: Any, *tensors: Tensor) ->
     resolution, noise = max(torch.finfo(got.dtype).eps, _FINEST), torch.Generator().manual_seed(0)
 
     def as_written(disturbance: float) -> Tensor:
-        parts = list(tensors)
+        parts, boundaries = list(tensors), swap.options.boundaries
+        if boundaries is not None:
+            parts[boundaries] = parts[boundaries].clamp(max=_TOKENS)
         for role, at in enumerate(swap.options.order):
             if at is not None:
-                part = (parts[at][:1, :_TOKENS] if role < 5 else parts[at][:1]).to(working_dtype(parts[at].dtype))
+                part = parts[at][:1, :_TOKENS] if role < 5 else parts[at][: 1 if boundaries is None else None]
+                part = part.to(working_dtype(part.dtype))
                 errors = torch.randn(part.shape, generator=noise, device="cpu").to(part) if disturbance else 0
                 parts[at] = part * (1 + disturbance * errors)
         result = written(*parts)

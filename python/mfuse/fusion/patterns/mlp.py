@@ -15,7 +15,6 @@ from mfuse.fusion.graph.spellings import MATMULS
 from mfuse.fusion.patterns import linear
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.feed_forward import ACTIVATION, FusedActivation
-from mfuse.fusion.patterns.output_gate import fuse_output_gates
 from mfuse.fusion.patterns.residual import added_bias
 from mfuse.ops import activation
 
@@ -215,7 +214,6 @@ def fuse_mlps(context: Context) -> None:
             (source,) = node.all_input_nodes
             producer = _producer(source)
             _replace(context, source, _match_own(node), node if producer.op == "placeholder" else producer)
-    fuse_output_gates(context)
     for x in context.each():
         if not nodes.is_float(x) or nodes.rank(x) < 2:
             continue
