@@ -70,7 +70,12 @@ constexpr double kWindowBlockMultiple = 128;
 constexpr double kSinkColumns = 8;
 constexpr double kSinkCost = 2.5;
 
-// The gated delta rule runs on PyTorch's kernels. Its backward pass repeats the forward pass.
+// The gated delta rule in our kernels: as many bytes as could be moved in their time, for each element of the values.
+constexpr double kDeltaForwardBytes = 28;
+constexpr double kDeltaBackwardBytes = 62;
+constexpr double kDeltaOurKernels = 4;  // Of the forward pass, with the convolution and the gates.
+
+// Elsewhere it runs on PyTorch's kernels. Its backward pass then repeats the forward pass.
 constexpr double kDeltaChunk = 64;
 constexpr double kDeltaGemmShare = 0.39;   // Of the fp32 peak without tensor cores, as its matrices are small.
 constexpr double kDeltaPasses = 350;       // Over an fp32 tensor of the values' size, forward and backward.

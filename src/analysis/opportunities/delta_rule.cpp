@@ -10,7 +10,8 @@ namespace {
 using Index = Claims::Index;
 using Role = Call::Role;
 
-constexpr Index kTail = 8;  // The calls after the last GEMM that update the state and lay out the result.
+constexpr Index kHead = 24;  // The calls from the convolution to the rule, which make the heads and the gates.
+constexpr Index kTail = 8;   // The calls after the last GEMM that update the state and lay out the result.
 
 // The rule has no such call. Its gates and its convolution end in an activation.
 bool is_outside(const Call& call) {
@@ -22,6 +23,15 @@ bool corrects_values(const Call& call, const Call& next) {
   if (call.role != Role::kBatchedGemm || next.name != "sub") return false;
   const double values = call.gemm->batch * call.gemm->m * call.gemm->n;
   return values > 0 && next.arguments->elements == values && next.arguments->second_elements == values;
+}
+
+// `first` itself if there is none.
+Index convolution_before(const Claims& claims, Index first) {
+  for (Index index = first - 1; index >= first - kHead && claims.is_free(index); --index) {
+    if (claims.at(index).name == "conv1d") return index;
+    if (claims.at(index).is_anchor()) break;
+  }
+  return first;
 }
 
 // Among the calls from `first` up to `end`.
@@ -43,10 +53,15 @@ void claim_rule(Claims& claims, Index first, Index end) {
          (claims.at(last + 1).role == Role::kMove || claims.at(last + 1).name == "add")) {
     ++last;
   }
-  Region& region = claims.open(Fusion::kLinearAttention, main, first, last);
+  const Index start = convolution_before(claims, first);
+  Region& region = claims.open(Fusion::kLinearAttention, main, start, last);
   region.first_gemm = &claims.at(main);
   const OpCost& gemm = *claims.at(main).gemm;
   region.elements = chunks * gemm.batch * gemm.m * gemm.n;
+  if (start == first) return;
+  const OpCost& convolved = *claims.at(start).arguments;
+  region.forward_bytes = 2 * convolved.width * convolved.elements / region.elements;
+  region.backward_bytes = 1.5 * region.forward_bytes;
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kernels/limits_and_rates.h"
+#include "mfuse/delta_rule.h"
 
 namespace mfuse::analysis {
 namespace {
@@ -142,13 +143,24 @@ double head_time(const Region& region, const Sums& sums, const Hardware& hardwar
   return is_padded ? aligned : sums.arithmetic_time;
 }
 
+// Without autocast the loop works in fp32, so only its first call shows the operands' dtype.
+bool runs_our_delta_rule(const Region& region, const Hardware& hardware) {
+  const OpCost& gemm = *region.first_gemm->gemm;
+  const bool is_bf16 = gemm.dtype == Dtype::kBf16 || region.calls.front()->arguments->dtype == Dtype::kBf16;
+  return is_hopper(hardware) && is_bf16 && gemm.k <= int{MFUSE_DELTA_MOST_KEY_COLUMNS};
+}
+
 double delta_chunks(const Region& region) {
   const OpCost& gemm = *region.first_gemm->gemm;
   return region.elements / (gemm.batch * gemm.n * kDeltaChunk);
 }
 
-// Of python/mfuse/ops/delta: batched GEMMs in fp32 for all chunks at once, and a short loop for their states.
 double delta_rule_time(const Region& region, const Sums& sums, const Hardware& hardware) {
+  if (runs_our_delta_rule(region, hardware)) {
+    const double bytes = kDeltaForwardBytes + (sums.has_backward ? kDeltaBackwardBytes : 0);
+    return time_to_move(region.elements * bytes, hardware).value_or(sums.time);
+  }
+  // Of python/mfuse/ops/delta/chunked.py: batched GEMMs in fp32 for all chunks at once, and a loop for their states.
   if (!hardware.plain_flops) return sums.time;
   const double keys = region.first_gemm->gemm->k;
   const double values = region.first_gemm->gemm->n;
@@ -161,13 +173,14 @@ double delta_rule_time(const Region& region, const Sums& sums, const Hardware& h
   return flops / (*hardware.plain_flops * kDeltaGemmShare) * 1e9 + time_to_move(bytes, hardware).value_or(0);
 }
 
-double kernels_after(const Region& region, const Sums& sums) {
+double kernels_after(const Region& region, const Sums& sums, const Hardware& hardware) {
   const double launches = sums.has_backward ? 3 : 1;  // For each of the forward pass.
   switch (region.kind) {
     case Fusion::kExperts:
       return kExpertsKernels * launches;
     case Fusion::kLinearAttention:
-      return (kDeltaKernels + 2 * delta_chunks(region)) * launches;
+      return (runs_our_delta_rule(region, hardware) ? kDeltaOurKernels : kDeltaKernels + 2 * delta_chunks(region)) *
+             launches;
     case Fusion::kAttention:
     case Fusion::kLoss:
       return 2 * launches;
@@ -205,7 +218,7 @@ Replacement replace(const Region& region, const Hardware& hardware, double label
   }
 
   const double passes = sums.has_backward ? 2 : 1;
-  replacement.kernels_after = std::min(sums.kernels, kernels_after(region, sums));
+  replacement.kernels_after = std::min(sums.kernels, kernels_after(region, sums, hardware));
   // Our attention writes its gradients side by side, so they are only read again, for the bias's, and not copied.
   const double backward_bytes = region.backward_bytes * (runs_our_attention(region, hardware) ? 0.5 : 1);
   const std::optional<double> moving =

@@ -114,7 +114,7 @@ class Planner {
 
   bool trains() const { return std::ranges::any_of(calls_.forward, &Call::has_backward); }
 
-  // These go through PyTorch one by one, as they did before.
+  // Without our kernels these are many, and go through PyTorch one by one as they did before.
   double delta_rule_launches() const {
     double launches = 0;
     for (const auto& [key, group] : groups_) {

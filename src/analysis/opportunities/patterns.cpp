@@ -4,6 +4,8 @@
 #include <map>
 #include <optional>
 
+#include "kernels/limits_and_rates.h"
+
 namespace mfuse::analysis {
 namespace {
 
@@ -11,7 +13,6 @@ using Role = Call::Role;
 using Index = Claims::Index;
 
 constexpr Index kReach = 32;  // No pattern is longer, which also keeps the search linear.
-constexpr double kWidestHead = 256;
 
 bool has_role(const Call& call, std::initializer_list<Role> roles) {
   return std::ranges::find(roles, call.role) != roles.end();
@@ -96,7 +97,7 @@ class Matcher : Claims {
     if (!is_free(scores, {Role::kBatchedGemm}) || !is_free(mixing, {Role::kBatchedGemm})) return;
     const OpCost& first = *at(scores).gemm;
     const OpCost& second = *at(mixing).gemm;
-    if (output_elements(first) != second.batch * second.m * second.k || first.k > kWidestHead) return;
+    if (output_elements(first) != second.batch * second.m * second.k || first.k > limits::kAttentionMaxHeadSize) return;
     const auto is_move = [](const Call& call) { return call.role == Role::kMove; };
     Region& region = open(Fusion::kAttention, softmax, extend(scores, -1, is_move), extend(mixing, 1, is_move));
     region.first_gemm = &at(scores);
@@ -157,15 +158,26 @@ class Matcher : Claims {
           residual + branch);
   }
 
+  // With one vector for each sample, as the adaptive norms and gated residuals of diffusion Transformers have.
+  bool modulates(Index index, std::string_view name, const OpCost& hidden) const {
+    if (!is_free(index) || at(index).name != name || elements(at(index)) != hidden.elements) return false;
+    const double vectors = at(index).arguments->second_elements;
+    return hidden.rank == 3 && vectors >= hidden.last_dim && vectors < hidden.elements;
+  }
+
   void open_norm(Index main, Index first, Index last) {
     const OpCost& input = *at(first).arguments;
     const double width = input.width;
+    const Index scale =
+        1 + extend(last, 1, [&](const Call& call) { return call.name == "add" && elements(call) < input.elements; });
+    if (modulates(scale, "mul", input) && modulates(scale + 1, "add", input)) last = scale + 1;
     const double output = gemm_width(last, 1, width);
     const bool adds = is_residual_add(first - 1) && elements(at(first - 1)) == input.elements;
     // The backward pass also adds the residual stream's gradient, unless this is a norm of each head.
     const double backward = output + (input.rank > 3 ? 2 : 3) * width;
-    moves(open(Fusion::kNorm, main, adds ? first - 1 : first, last), input.elements,
-          width + output + (adds ? output + width : 0), backward + (adds ? output : 0));
+    const bool gates = adds && modulates(first - 2, "mul", input);
+    moves(open(Fusion::kNorm, main, first - (adds ? 1 : 0) - (gates ? 1 : 0), last), input.elements,
+          width + output + (adds ? output + width : 0), backward + (adds ? output : 0) + (gates ? output : 0));
   }
 
   void match_norm_call(Index norm) {

@@ -83,9 +83,12 @@ def test_experts_need_our_grouped_gemms(tmp_path):
     assert kinds(train(tmp_path, lambda trace: experts(trace, dtype="float"))) == {"mlp"}
 
 
-def delta_rule(trace, *, correction="sub", chunks=16, us=200):
+def delta_rule(trace, *, correction="sub", chunks=16, us=200, convolves=False):
     values, chunk, state = [32, chunks * 64, 128], [32, 64, 128], [32, 128, 128]
     linear(trace)
+    if convolves:
+        channels = [1, 3 * 32 * 128, chunks * 64]
+        chain(trace, ("conv1d", channels, [channels[1], 1, 4]), ("silu", channels))
     chain(trace, ("sigmoid", [32, 1024]), ("mul", values), ("cumsum", [32, 1024]), ("exp", [32, 1024]), us=us)
     for _ in range(chunks):
         trace.gemm(32, 64, 128, 128, rate=0.01, trains=True)
@@ -100,6 +103,17 @@ def test_the_delta_rules_loop_is_one_opportunity(tmp_path):
     assert found["chain"][:6] == ["mul", "cumsum", "exp", "bmm", "sub", "bmm"]
     assert found["count"] > 3 * 15 * 26
     assert found["kernel_saving_us"] > 0.9 * found["time_us"]
+
+
+def test_on_hopper_the_delta_rule_shrinks_to_our_kernels_with_its_convolution(tmp_path):
+    alone, convolved = (
+        fused_us(train(tmp_path, lambda trace, each=each: delta_rule(trace, convolves=each)), "linear-attention")
+        for each in (False, True)
+    )
+    values = 32 * 1024 * 128
+    assert alone == approx(90 * values / BYTES_PER_US, rel=0.01)
+    assert convolved - alone == approx(5 * 2 * 3 * values / BYTES_PER_US, rel=0.01)
+    assert fused_us(train(tmp_path, delta_rule, compute_major=8), "linear-attention") > 10 * alone
 
 
 def test_the_backward_pass_of_a_write_to_a_view_belongs_to_its_layer(tmp_path):
@@ -120,8 +134,8 @@ def test_other_linear_attention_is_not_taken_for_the_delta_rule(tmp_path):
     assert kinds(train(tmp_path, lambda trace: delta_rule(trace, correction="add"))) == set()
 
 
-def test_a_slow_host_goes_on_launching_the_delta_rules_kernels(tmp_path):
-    result = train(tmp_path, lambda trace: delta_rule(trace, chunks=64), launch_us=800)
+def test_on_another_gpu_a_slow_host_goes_on_launching_the_delta_rules_kernels(tmp_path):
+    result = train(tmp_path, lambda trace: delta_rule(trace, chunks=64), launch_us=800, compute_major=8)
     launches = 3 * (110 + 2 * 64)
     assert result["predicted_step_us"] == approx(len(BLOCKS) * launches * 800 * 1.15, rel=0.02)
 
@@ -152,6 +166,13 @@ def test_a_leftover_chain_becomes_a_kernel_in_each_pass(tmp_path):
     result = train(tmp_path, modulated)
     assert [found["chain"] for found in result["opportunities"]] == [["mul", "add"]]
     assert fused_us(result, "compiled") == approx(10 * TOKENS * WIDTH / BYTES_PER_US / 0.65, rel=0.01)
+
+
+def test_an_adaptive_norm_takes_its_gated_residual_and_its_modulation(tmp_path):
+    vector = [BATCH, 1, WIDTH]
+    ops = [("mul", vector, HIDDEN), ("add", HIDDEN, HIDDEN), ("layer_norm", HIDDEN), ("add", vector), *MODULATION]
+    (found,) = train(tmp_path, lambda trace: modulated(trace, ops))["opportunities"]
+    assert (found["kind"], found["chain"]) == ("norm", [name for name, *_ in ops])
 
 
 @pytest.mark.parametrize(
@@ -199,13 +220,13 @@ def test_our_attention_skips_the_keys_that_a_mask_hides(tmp_path):
     "options",
     [
         {"visible_share": 1},
-        {"visible_share": 0.25, "head": 256},
+        {"visible_share": 0.25, "head": 100},
         {"visible_share": 0.25, "compute_major": 10},
-        {"visible_share": 0.37, "window": 2048, "head": 256},
+        {"visible_share": 0.37, "window": 2048, "head": 100},
         {"mask_heads": 16},
-        {"head": 256},
+        {"head": 100},
     ],
-    ids=["with holes", "a wide head", "another GPU", "a long window", "a bias", "unknown, on a wide head"],
+    ids=["with holes", "an odd head", "another GPU", "a long window", "a bias", "unknown, on an odd head"],
 )
 def test_a_mask_that_stays_dense_saves_nothing(tmp_path, options):
     assert masked(tmp_path, **options)["opportunities"] == []
@@ -213,14 +234,16 @@ def test_a_mask_that_stays_dense_saves_nothing(tmp_path, options):
 
 def test_sdpa_takes_a_window_in_blocks_in_the_modules_that_have_it(tmp_path):
     everywhere, in_one = (
-        masked(tmp_path, 256, modules=modules, visible_share=0.12, window=512) for modules in ([""], BLOCKS[:1])
+        masked(tmp_path, 256, modules=modules, compute_major=8, visible_share=0.12, window=512)
+        for modules in ([""], BLOCKS[:1])
     )
     assert 20_000 * 1024 / LENGTH < fused_us(everywhere, "attention") < 20_000 * 0.4
     savings = [result["opportunities"][0]["kernel_saving_us"] for result in (everywhere, in_one)]
     assert savings[0] == approx(3 * savings[1])
 
 
-def test_sinks_keep_a_window_dense(tmp_path):
+@pytest.mark.parametrize(("compute_major", "least", "most"), [(9, 1, 1.01), (8, 8, 100)])
+def test_sinks_keep_a_window_dense_only_without_our_kernel(tmp_path, compute_major, least, most):
     def block(trace, sinks):
         scores = [128, LENGTH, LENGTH]
         trace.gemm(128, LENGTH, 64, LENGTH, rate=0.1, trains=True)
@@ -229,10 +252,15 @@ def test_sinks_keep_a_window_dense(tmp_path):
 
     metadata = {"masks": [{"modules": BLOCKS, "visible_share": 0.03, "window": 128}]}
     plain, with_sinks = (
-        fused_us(train(tmp_path, lambda trace, sinks=sinks: block(trace, sinks), metadata=metadata), "attention")
+        fused_us(
+            train(
+                tmp_path, lambda trace, sinks=sinks: block(trace, sinks), metadata=metadata, compute_major=compute_major
+            ),
+            "attention",
+        )
         for sinks in (0, 1)
     )
-    assert with_sinks > 8 * plain
+    assert least * plain <= with_sinks < most * plain
 
 
 def loss_us(tmp_path, metadata, classes=32000):
