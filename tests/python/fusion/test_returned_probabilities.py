@@ -16,10 +16,11 @@ silent = pytest.mark.filterwarnings("error::UserWarning")
 
 
 class Block(nn.Module):
-    def __init__(self, dropout=0.0, *, width=16, returns="dropped", biased=False):
+    def __init__(self, dropout=0.0, *, width=16, returns="dropped", biased=False, sinks=False):
         super().__init__()
         self.query, self.key, self.value = (nn.Linear(2 * width, 2 * width, bias=False) for _ in range(3))
         self.bias = nn.Parameter(torch.randn(1, 2, 8, 8)) if biased else None
+        self.sinks = nn.Parameter(torch.randn(2, 1, 1)) if sinks else None
         self.dropout, self.returns = dropout, returns
 
     def heads(self, x):
@@ -28,7 +29,11 @@ class Block(nn.Module):
     def forward(self, x, keeps=None):
         q, k, v = self.heads(x)
         scores, future = q @ k.mT / 4, torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu(1)
-        whole = (scores.masked_fill(future, -torch.inf) if self.bias is None else scores + self.bias).softmax(-1)
+        scores = scores.masked_fill(future, -torch.inf) if self.bias is None else scores + self.bias
+        if self.sinks is None:
+            whole = scores.softmax(-1)
+        else:
+            whole = torch.cat((scores, self.sinks.expand(*scores.shape[:-1], 1)), -1).softmax(-1)[..., :-1]
         dropped = F.dropout(whole, self.dropout) if keeps is None else whole * keeps / (1 - self.dropout)
         returned = {"dropped": [dropped], "whole": [whole], "both": [dropped, whole]}[self.returns]
         return x + (dropped @ v).transpose(1, 2).flatten(2), *returned
@@ -87,7 +92,7 @@ def assert_steps_agree(fused, got, eager, wanted):
     assert_gradients_agree(gradients_of(fused), gradients_of(eager))
 
 
-@pytest.mark.parametrize("options", [{}, {"biased": True}, {"returns": "both"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"biased": True}, {"returns": "both"}, {"sinks": True}], ids=str)
 @silent
 def test_each_use_gives_what_the_unfused_block_gives(options, device):
     fused, eager, x = pair(device, **options)
@@ -98,10 +103,10 @@ def test_each_use_gives_what_the_unfused_block_gives(options, device):
     assert "its probabilities" in str(mfuse.explain(fused))
 
 
-@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("options", [{}, {"biased": True}, {"sinks": True}], ids=str)
 @silent
-def test_they_show_the_dropout_mask_that_was_used(biased, device):
-    fused, eager, x = pair(device, dropout=0.5, biased=biased)
+def test_they_show_the_dropout_mask_that_was_used(options, device):
+    fused, eager, x = pair(device, dropout=0.5, **options)
 
     for use in (hook, penalise, drop):
         got = step(fused, use, x)
@@ -111,8 +116,20 @@ def test_they_show_the_dropout_mask_that_was_used(biased, device):
         assert_steps_agree(fused, got, eager, step(eager, use, x, keeps))
 
 
-def test_they_show_the_dropout_mask_of_our_kernel(kernel_device):
-    fused, _, x = pair(kernel_device, torch.bfloat16, dropout=0.5, width=64)
+def test_beside_our_kernel_the_sinks_get_their_gradient_through_them(kernel_device):
+    fused, eager, x = pair(kernel_device, torch.bfloat16, width=64, sinks=True)
+
+    for use in (drop, hook, penalise):
+        step(fused, use, x), step(eager, use, x)
+        for name, wanted in gradients_of(eager).items():
+            assert (gradients_of(fused)[name] - wanted).float().norm() < 0.05 * wanted.float().norm(), name
+
+    assert [(each.kind, each.backend) for each in mfuse.explain(fused).fused] == [("attention", "cuda")]
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+def test_they_show_the_dropout_mask_of_our_kernel(sinks, kernel_device):
+    fused, _, x = pair(kernel_device, torch.bfloat16, dropout=0.5, width=64, sinks=sinks)
 
     out, weights = fused(x)
 

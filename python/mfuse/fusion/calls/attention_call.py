@@ -119,7 +119,9 @@ class AttentionCall:
         returned: list[Tensor] = []
         with _torch.modes.without_autocast():
             if self.returned:
-                out, *returned, choice = self._with_probabilities(planned, q, k, v, mask, sources, *shapes)
+                out, *returned, choice = self._with_probabilities(
+                    planned, (q, k, v), mask, logits, is_widened, sources, *shapes
+                )
             else:
                 out, choice = planned.run(q, k, v, mask, sinks=logits)
         self.flash_site.ran(choice)
@@ -149,18 +151,29 @@ class AttentionCall:
         return _why_no_cap(info, q, k, v) if self.cap else None
 
     def _with_probabilities(
-        self, planned: MaskedAttention, q: Tensor, k: Tensor, v: Tensor, mask: Mask, sources: Sequence[Any], shape: Any
+        self,
+        planned: MaskedAttention,
+        heads: Sequence[Tensor],
+        mask: Mask,
+        logits: Tensor | None,
+        is_widened: bool,
+        sources: Sequence[Any],
+        shape: Any,
     ) -> tuple[Tensor, Tensor, Choice]:
+        q, k, v = heads
         just_before = recompute_state.RecomputeState(q.device) if self.dropout_p else None
         form, site = self.returned[0], self.flash_site
-        flash_call = probabilities.FlashCall(planned, mask.fill, just_before, form, shape, this_thread.scope, site)
+        flash_call = probabilities.FlashCall(
+            planned, mask.fill, just_before, form, shape, this_thread.scope, site, is_widened
+        )
         storages = {_torch.tensors.storage_of(source) for source in sources if isinstance(source, Tensor)}
         parts = mask.hidden, mask.bias
         are_given = (part is not None and _torch.tensors.storage_of(part) in storages for part in parts)
-        operands, copied = (q, k, v, *parts), (*self.may_be_written, False, *are_given)  # of v, only its shape counts
+        operands = q, k, v, *parts, logits
+        copied = *self.may_be_written, False, *are_given, True  # of v, only its shape counts
         snapshots = [x.clone() if x is not None and copies else x for x, copies in zip(operands, copied, strict=True)]
         # Its seed must follow from that moment.
-        out, choice = dropout_seeds.pooling(planned.run, is_on=False)(q, k, v, mask)
+        out, choice = dropout_seeds.pooling(planned.run, is_on=False)(q, k, v, mask, None, logits)
         return *probabilities.with_probabilities(flash_call, out, operands, snapshots), choice
 
     def _mask(self, device: torch.device, leading: Any, mask_leads: Any, sources: Sequence[Any]) -> Mask:

@@ -88,13 +88,13 @@ class MaskedAttention(NamedTuple):
             Settings(self.dropout_p, info.causal, info.window, self.scale, self.cap, False),
         )
 
-    def weights(self, q: Tensor, k: Tensor, mask: Mask) -> Tensor:
+    def weights(self, q: Tensor, k: Tensor, mask: Mask, sinks: Tensor | None) -> Tensor:
         """The probabilities that `run` does not form, before their dropout."""
         scores = unfused.scores(q, k, self.scale, self.cap)
         if self.needs_mask:
-            return mask_guard.weights_under(scores, mask.hidden, mask.bias, self._masking(mask.fill))
+            return mask_guard.weights_under(scores, mask.hidden, mask.bias, self._masking(mask.fill), sinks)
         key_ranges = KeyRanges(self.info.causal, self.info.window)
-        return unfused.softmax(scores, key_ranges.visible(q.shape[2], k.shape[2], q.device))
+        return unfused.softmax(scores, key_ranges.visible(q.shape[2], k.shape[2], q.device), sinks)
 
 
 def plan(

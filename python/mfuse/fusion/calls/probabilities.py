@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mfuse import _torch
@@ -51,6 +52,7 @@ class FlashCall:
     shape: tuple[int, ...]
     scope: Scope | None
     site: Site
+    is_widened: bool  # by a first query and a first key, which stand for sinks (patterns/sinks.py)
     is_wanted: bool = False
     _keeps: Tensor | None = None
 
@@ -72,14 +74,17 @@ class FlashCall:
                 self._keeps = dropout_mask.dropout_keeps(lambda q, k, v: self.attention.run(q, k, v, mask)[0], q, k, v)
         return unfused.dropped(weights, self.attention.dropout_p, self._keeps)
 
-    def probabilities(self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor | None, bias: Tensor | None) -> Tensor:
+    def probabilities(self, q: Tensor, k: Tensor, v: Tensor, hidden: Any, bias: Any, sinks: Tensor | None) -> Tensor:
         with _torch.modes.without_autocast():
-            weights = self.attention.weights(q, k, Mask(hidden, self.fill, bias))
+            weights = self.attention.weights(q, k, Mask(hidden, self.fill, bias), sinks)
         weights = self._dropped(weights, q, k, v, hidden, bias) if self.form.is_dropped else weights
+        weights = weights[..., 1:, 1:] if self.is_widened else weights
         return weights.reshape(self.shape).to(self.form.dtype)
 
     def result(self, probabilities: Tensor, q: Tensor, k: Tensor, v: Tensor, *mask: Any) -> Tensor:
-        weights = probabilities.reshape(*q.shape[:3], k.shape[2])
+        added = int(self.is_widened)
+        weights = probabilities.reshape(*q.shape[:2], q.shape[2] - added, k.shape[2] - added)
+        weights = F.pad(weights, (1, 0, 1, 0)) if added else weights
         weights = weights if self.form.is_dropped else self._dropped(weights, q, k, v, *mask)
         return unfused.mixed(weights.to(v.dtype), v)
 
@@ -141,12 +146,12 @@ class _Switch(torch.autograd.Function):
         flash_call = ctx.flash_call
         if grad is None or not flash_call.is_wanted:
             return None, None, grad, None, None
-        q, k, v, *mask = ctx.saved_tensors
+        q, k, v, *mask, sinks = ctx.saved_tensors
 
         def mix(probabilities: Tensor, values: Tensor) -> list[Tensor]:
             return [flash_call.result(probabilities, q, k, values, *mask)]
 
-        inputs = flash_call.probabilities(q, k, v, *mask), v
+        inputs = flash_call.probabilities(q, k, v, *mask, sinks), v
         return None, None, None, *gradients_by_rerun(mix, inputs, ctx.needs_input_grad[3:], [grad])
 
 
@@ -155,8 +160,8 @@ def with_probabilities(
 ) -> tuple[Tensor, Tensor]:
     """Flash attention's result, and its probabilities.
 
-    `operands` are the query, key, value, and the mask's two parts. `snapshots` are the same, in memory that nobody
-    will write to.
+    `operands` are the query, key, value, the mask's two parts and the sinks. `snapshots` are the same, in memory that
+    nobody will write to.
     """
     probabilities = _MakeProbabilities.apply(flash_call, snapshots, *operands)  # type: ignore[no-untyped-call]
     if flash_call.form.is_used and result.requires_grad:

@@ -216,22 +216,22 @@ def _why_not_flash(context: Context, softmax: Node, read: scores.Scores, after: 
     context.skip("attention", softmax, reason)
 
 
-def _fuse_with_sink(context: Context, sink: sinks.Sink, recipes: masks.Recipes) -> bool:
+def _fuse_with_sink(context: Context, sink: sinks.Sink, recipes: masks.Recipes, may_return: bool) -> bool:
     read = scores.read_scores(sink.probabilities, for_attention=True, last=sink.scores)
-    after = scores.read_probabilities(sink.probabilities, for_attention=True)
+    after = scores.read_probabilities(sink.probabilities, for_attention=True, may_return=may_return)
     return _fuse(context, read, after, recipes, sink.logits)
 
 
 def fuse_attention(context: Context) -> None:
     recipes, sink_recipes = masks.Recipes(), masks.Recipes(has_sinks=True)
+    # Many blocks return their probabilities to a caller that drops them. After a graph break they are needed.
+    may_return = context.surroundings.break_after is None and context.surroundings.is_whole_forward
     sinks.respell_gates(context)
     for softmax in context.each("softmax"):
         if nodes.rank(softmax) >= 2 and nodes.is_last_axis(op(softmax).dim, softmax):
-            if (sink := sinks.read_sink(softmax)) and _fuse_with_sink(context, sink, sink_recipes):
+            if (sink := sinks.read_sink(softmax)) and _fuse_with_sink(context, sink, sink_recipes, may_return):
                 continue
             read = scores.read_scores(softmax, for_attention=True)
-            # Many blocks return their probabilities to a caller that drops them. After a graph break they are needed.
-            may_return = context.surroundings.break_after is None and context.surroundings.is_whole_forward
             after = scores.read_probabilities(softmax, for_attention=True, may_return=may_return, steps=read.steps)
             if op(read.source).name == "tanh" and _fuse(
                 context, scores.read_scores(softmax, for_attention=True, capped=True), after, recipes
