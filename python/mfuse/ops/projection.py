@@ -97,7 +97,8 @@ def reference(
     weights, biases = parameters[:count], parameters[count:]
     if groups := _outputs_by_weight(widths, [weight.shape[0] for weight in weights]):
         # A GEMM each, so that an unused weight gets no gradient.
-        x, cast, outs = x.to(dtype), [each.to(dtype) for each in parameters], list[Tensor]()
+        x, cast = x.to(dtype), [each.to(dtype) for each in parameters]
+        outs: list[Tensor] = []
         for index, group in enumerate(groups):
             out = F.linear(x, cast[index], cast[count + index] if biases else None)
             outs += [out] if len(widths[group]) == 1 else out.split_with_sizes(widths[group], -1)

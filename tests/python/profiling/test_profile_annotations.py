@@ -149,8 +149,9 @@ def test_a_fused_model_keeps_its_tape_and_shows_each_op(kernel_device, tmp_path,
         ]:
             assert (op, kind, f"outer.blocks.1.{module}", backward) in shown
     matrices = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Linear))
-    assert sum(int(op.get("model_flops", 0)) for op in trace.ops) == 6 * matrices * TOKENS
-    assert sum(int(op.get("flops", 0)) for op in trace.ops) == 6 * (matrices + (128 - VOCAB) * WIDTH) * TOKENS
+    gemms = [op for op in trace.ops if op["op"] != "attention"]
+    assert sum(int(op.get("model_flops", 0)) for op in gemms) == 6 * matrices * TOKENS
+    assert sum(int(op.get("flops", 0)) for op in gemms) == 6 * (matrices + (128 - VOCAB) * WIDTH) * TOKENS
     activation = next(op for op in trace.ops if op["op"] == "activation")
     assert int(activation["bytes"]) == 2 * TOKENS * 2 * WIDTH * 2 + 2 * WIDTH * 4  # in and out, and the bias
 
