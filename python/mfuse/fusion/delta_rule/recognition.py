@@ -140,8 +140,8 @@ def _swap_for_fla(candidate: _Candidate, arguments: Arguments) -> Swap:
     if order[:_OPERANDS] != list(range(_OPERANDS)) or any(len(each) != 3 for each in candidate.shapes[3:_OPERANDS]):
         raise Unproved("its operands are not those of our op")
     options = Options(tuple(order), given["scale"], bool(given["use_qk_l2norm_in_kernel"]), boundaries)
-    q, *others = options.operands(candidate.tensors)
-    if not q.is_cpu and (obstacle := sm90.obstacle(q, *others)):  # fla's kernels are faster than PyTorch's ops
+    q, k, v, *_ = candidate.tensors
+    if not q.is_cpu and (obstacle := sm90.obstacle_in_form(q, k, v)):  # fla's kernels are faster than PyTorch's ops
         raise Unproved(obstacle)
     dtypes = (q.dtype, working_dtype(q.dtype))[: 1 + bool(given["output_final_state"])]
     return Swap(options, Results(True, dtypes, ((0, 1, 2, 3),) * len(dtypes)))

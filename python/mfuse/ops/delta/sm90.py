@@ -20,14 +20,16 @@ _PACK = 8  # elements in 16 bytes
 Plain = Callable[..., Sequence[Tensor | None]]  # the rule in PyTorch's ops, from q, k, v, g, beta and the state
 
 
-def obstacle(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None) -> str | None:
-    """Why the kernels cannot take these, if they cannot."""
+def obstacle_in_form(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    """Why the kernels cannot take these shapes and dtypes on this device, if they cannot. The tensors may be fake."""
     fits = q.shape[3] <= abi.DELTA_MOST_KEY_COLUMNS and not (q.shape[3] | v.shape[3]) % _PACK
     if not (fits and q.dtype == k.dtype == v.dtype == torch.bfloat16):
         return "ours take bf16, heads in multiples of 8 columns, and keys of up to 128"
-    if not backend.has_hopper_kernels(q.device):
-        return "ours need a Hopper GPU"
-    return backend.choose(q, k, v, g, beta, initial).fallback_reason
+    return None if backend.has_hopper_kernels(q.device) else "ours need a Hopper GPU"
+
+
+def obstacle(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None) -> str | None:
+    return obstacle_in_form(q, k, v) or backend.choose(q, k, v, g, beta, initial).fallback_reason
 
 
 def _workspace(v: Tensor, documents: int, backward: bool) -> Tensor:

@@ -4,9 +4,8 @@
 // and each result is the next GEMM's A operand as it lies in registers. So the chain from one state to the next is
 // three wgmmas, with no shared memory and no barrier between them:
 //
-//     forward    X = S^T @ K^T        U^T  = (beta * (V^T - carried * X)) @ T^T      S^T  += (remaining * U^T) @ K
-//     reverse    X = dS^T @ K^T       dZ^T = (remaining * X + dO^T @ P) @ T          dS^T -= (beta * carried * dZ^T) @
-//     K
+//   forward   X = S^T @ K^T     U^T  = (beta * (V^T - carried * X)) @ T^T    S^T  += (remaining * U^T) @ K
+//   reverse   X = dS^T @ K^T    dZ^T = (remaining * X + dO^T @ P) @ T        dS^T -= (beta * carried * dZ^T) @ K
 //
 // The output's GEMMs, and the stores of the previous chunk, run in the shadow of that chain. One warp loads the chunks.
 // The backward pass's two scans do not depend on each other, so they share a launch.
@@ -136,22 +135,22 @@ class Consumer {
     decay(gates);
 
     wgmma_wait<0>(predicted, state);
-    Fragment<kChunk> errors = fragment_of([&](int i) {
+    const auto error = [&](int i) {
       return at_column(gates.beta, i) * (element_of(values, i) - (at_column(gates.carried, i) * predicted[i]));
-    });
-    Square updates, out{};
+    };
+    Fragment<kChunk> errors = fragment_of(error);
+    Fragment<kChunk> lost_errors = fragment_of([&](int i) { return error(i) - element_of(errors, i); });
+    Square updates;
     times_inverse<Major::K>(updates, errors, stage);
+    const auto update = [&](int i) { return updates[i] * at_column(gates.remaining, i); };
     if constexpr (kHasOutput) {
+      Square out{};
       wgmma_async<kType>(out, state, stage.q.operand<Major::K>());
-    } else {
-      store_state(state, scanned(kScan, step).state);
-    }
 
-    wgmma_wait<kHasOutput ? 1 : 0>(updates, errors);
-    Fragment<kChunk> written = fragment_of([&](int i) { return updates[i] * at_column(gates.remaining, i); });
-    wgmma_async<kType>(state_, written, stage.k.operand<Major::MN>());
-    Fragment<kChunk> rounded = to_fragment<kType>(updates);
-    if constexpr (kHasOutput) {
+      wgmma_wait<1>(updates, errors);
+      Fragment<kChunk> written = fragment_of(update);
+      wgmma_async<kType>(state_, written, stage.k.operand<Major::MN>());
+      Fragment<kChunk> rounded = to_fragment<kType>(updates);
       wgmma_wait<1>(out, state);
 #pragma unroll
       for (int i = 0; i < Square::kCount; ++i) out[i] *= at_column(gates.query, i);
@@ -159,9 +158,18 @@ class Consumer {
       wgmma_wait<0>(state_, written, out, rounded);
       pending_ = to_fragment<kType>(out);
     } else {
-      stmatrix_panel(staging_.tokens.rows[0][0], rounded, 0);
+      // This scan runs beside the longer reverse one. It has time to add what its two roundings lose, which dg feels.
+      wgmma_async<kType>(updates, lost_errors, stage.matrices.inverse[0].operand<Major::K>());
+      store_state(state, scanned(kScan, step).state);
+
+      wgmma_wait<0>(updates, errors, lost_errors);
+      Fragment<kChunk> written = fragment_of(update);
+      Fragment<kChunk> lost = fragment_of([&](int i) { return update(i) - element_of(written, i); });
+      wgmma_async<kType>(state_, written, stage.k.operand<Major::MN>());
+      wgmma_async<kType>(state_, lost, stage.k.operand<Major::MN>());
+      stmatrix_panel(staging_.tokens.rows[0][0], to_fragment<kType>(updates), 0);
       send(staging_.tokens, scanned(kScan, step).updates);
-      wgmma_wait<0>(state_, written);
+      wgmma_wait<0>(state_, written, lost);
     }
   }
 
