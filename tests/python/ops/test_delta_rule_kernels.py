@@ -52,8 +52,19 @@ def test_lengths(kernels, length, has_state):
 @pytest.mark.parametrize("case", HARD)
 def test_hard_cases(gpu, case):
     inputs = drawn(gpu, 300)
+    if "reflect" in case:  # each reflection adds up the error of the key's length, so its norm must not round
+        inputs["k"] = inputs["k"].sign() * (torch.arange(128, device=gpu.device) % 2)
 
     check(gpu, inputs | HARD[case](inputs))
+
+
+def test_a_state_that_underflows_leaves_the_gradients_finite(gpu):
+    inputs = drawn(gpu, 256, states=2)
+    tie = torch.tensor(0x8000, dtype=torch.int32).view(torch.float32)  # half of bf16's least number
+    inputs |= {name: 0 * inputs[name] for name in ("g", "beta")}
+    inputs["initial_state"] = torch.full_like(inputs["initial_state"], tie)
+
+    assert all(each.isfinite().all() for each in results(ours, inputs).values())
 
 
 @pytest.mark.parametrize("heads", [(8, 8), (2, 8), (1, 7)], ids=str)

@@ -74,10 +74,11 @@ struct LowBits {
     return ((second_bytes(elements) >> 4) & 0x0F0F0F0FU) | (second_bytes(elements + 4) & 0xF0F0F0F0U);
   }
 
-  // Read with a sign, the bits also undo a rounding up. What lies below them is taken at its mean.
+  // Read with a sign, the bits also undo a rounding up. What lies below them is taken at its mean. A tie that was
+  // rounded down reads as one that was rounded up, which would step below zero, to a NaN.
   static __device__ __forceinline__ float restored(float rounded, std::uint32_t word, int i) {
     const int bits = static_cast<int>(word << (28 - (8 * (i % 4)) - (4 * (i / 4)))) >> 28;
-    return __int_as_float(__float_as_int(rounded) + (bits * 0x1000) + 0x800);
+    return rounded == 0 ? 0 : __int_as_float(__float_as_int(rounded) + (bits * 0x1000) + 0x800);
   }
 
   uint4 of_thread[StateTile::kPanels][kWarpgroup];
