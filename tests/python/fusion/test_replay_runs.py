@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import mfuse
-from mfuse.fusion.replay import runs
+from mfuse.fusion.replay import codegen, runs
 from zoo import SPECIMENS, make_batch
 from zoo.agreement import assert_steps_identical, run_step
 
@@ -85,6 +85,24 @@ def test_one_allocation_holds_what_only_launches_save_and_one_draw_gives_the_see
     vectors = [view.dtype for view in programs[0].saved_views if len(view.size) == 1 and view.size[0] > 1]
     assert len(programs[0].dropout_ops) > 1
     assert (vectors.count(torch.uint8), vectors.count(torch.int64)) == (1, 1)
+
+
+def test_a_run_ends_early_to_free_what_it_has_spent(kernel_device, monkeypatch):
+    def runs_and_step():
+        made.clear()
+        torch.manual_seed(0)
+        model = mfuse.fuse(nn.Sequential(GatedBlock(), GatedBlock()).to(kernel_device))
+        step = seeded(0, run_step, model, torch.randn(2, 8, 64, device=kernel_device))
+        return len(made), step
+
+    made, run = [], runs.Run
+    monkeypatch.setattr(runs, "Run", lambda *given: made.append(given) or run(*given))
+    few, expected = runs_and_step()
+    monkeypatch.setattr(codegen, "_SPENT_BYTES", 0)
+    many, found = runs_and_step()
+
+    assert many > few
+    assert_steps_identical(found, expected)
 
 
 @pytest.mark.parametrize("name", ["plain_gpt", "qwen3-sdpa"])

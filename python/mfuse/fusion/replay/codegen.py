@@ -28,6 +28,7 @@ _BINDINGS = {
 }
 # A run holds all its memory from start to end. After this much, the GPU has so much to do that another call is free.
 _RUN_BYTES = 512 << 20
+_SPENT_BYTES = 128 << 20  # the same, of what it was given and has no more use for
 
 
 def copy_of(tensor: Tensor) -> Tensor:
@@ -40,23 +41,28 @@ def _is_seed(entry: Entry, unused: dict[int, View]) -> bool:
     return isinstance(entry, Call) and entry.function is aten.random_.default and entry.args[0].buffer in unused
 
 
-def _pieces(entries: Sequence[Entry]) -> Iterator[Call | Opaque | list[Launch]]:
+def _pieces(entries: Sequence[Entry], memory: Memory) -> Iterator[Call | Opaque | list[Launch]]:
     """Gathers launches into runs. A seed is drawn ahead of its run, which keeps the order of all draws."""
     unused: dict[int, View] = {}
     run: list[Launch] = []
-    run_bytes = 0
-    for entry in entries:
+    run_bytes = spent_bytes = 0
+    made = buffers_in([entry for entry in entries if isinstance(entry, Allocation)])
+    last_use = {buffer: index for index, entry in enumerate(entries) for buffer in buffers_in(entry) - made}
+    for index, entry in enumerate(entries):
         if isinstance(entry, Allocation):
             unused[entry.result.buffer] = entry.result
             continue
         is_seed = _is_seed(entry, unused)
         new_bytes = sum(runs.bytes_of(unused.pop(buffer)) for buffer in buffers_in(entry) & unused.keys())
-        if run and not is_seed and (not isinstance(entry, Launch) or run_bytes + new_bytes > _RUN_BYTES):
+        is_full = run_bytes + new_bytes > _RUN_BYTES or spent_bytes > _SPENT_BYTES
+        if run and not is_seed and (not isinstance(entry, Launch) or is_full):
             yield run
-            run, run_bytes = [], 0
+            run, run_bytes, spent_bytes = [], 0, 0
         if isinstance(entry, Launch):
             run.append(entry)
             run_bytes += new_bytes
+            spent = (buffer for buffer in buffers_in(entry) if last_use.get(buffer) == index)
+            spent_bytes += sum(runs.bytes_of(memory.buffers[buffer]) for buffer in spent)
         else:
             yield entry
     if run:
@@ -143,7 +149,7 @@ def write_function(
     entries = gemms.as_launches(entries, memory) if memory.has_kernels else entries
     entries = entries if arena is None else arena.moved(entries)
     allocated = buffers_in([entry for entry in entries if isinstance(entry, Allocation)])
-    pieces, kept = list(_pieces(entries)), buffers_in(returned) | memory.constants.keys()
+    pieces, kept = list(_pieces(entries, memory)), buffers_in(returned) | memory.constants.keys()
     last_use = {buffer: index for index, piece in enumerate(pieces) for buffer in buffers_in(piece)}
 
     lines = [
