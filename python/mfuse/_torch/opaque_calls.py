@@ -15,8 +15,9 @@ from .tracing import UNKNOWN, TracedCall, field_of, is_a_tensor, object_of
 _WRAP = "torch._dynamo.variables.builder:wrap_fx_proxy"
 _SYMBOL = "torch._dynamo.variables.tensor:SymNodeVariable"
 _PARTIAL = "torch._dynamo.variables.functions:FunctoolsPartialVariable"
+_BUILD = "torch._dynamo.variables.base:VariableTracker.build"
 
-READS: Reads = {"PythonCall": [_WRAP, _SYMBOL, _PARTIAL]}
+READS: Reads = {"PythonCall": [_WRAP, _SYMBOL, _PARTIAL, _BUILD]}
 
 
 class PythonCall:
@@ -64,6 +65,11 @@ class PythonCall:
     @staticmethod
     def constant(variable: Any) -> Any:
         return variable.as_python_constant() if variable.is_python_constant() else UNKNOWN
+
+    def attribute(self, variable: Any, name: str) -> Any:
+        """Traces `getattr(variable, name, None)`, guards included."""
+        function, *constants = (find(_BUILD)(self._translator, each) for each in (getattr, name, None))
+        return function.call_function(self._translator, [variable, *constants], {}).realize()
 
     @property
     def module_id(self) -> int:

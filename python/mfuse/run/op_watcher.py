@@ -8,9 +8,10 @@ from torch import Tensor
 
 from mfuse import _torch
 from mfuse._runtime import sharding
+from mfuse.integrations import _bitsandbytes
 from mfuse.run.sandbox import CannotCompare
 
-_GEMMS = ("mm", "bmm", "addmm", "baddbmm", "convolution", *_torch.aten.GEMM_NAMES)
+_GEMMS = ("mm", "bmm", "addmm", "baddbmm", "convolution", *_torch.aten.GEMM_NAMES, *_bitsandbytes.GEMM_NAMES)
 _STATISTICS = ("running_mean", "running_var")  # batch norm's schema does not admit that it writes to them
 _PERIOD = 65521
 # The largest error that a GEMM's result is given, in its dtype's eps. A 16-bit result is rounded once, from fp32. A

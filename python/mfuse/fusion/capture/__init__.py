@@ -6,6 +6,7 @@ audit.py               follows the trace, and breaks the graph where no guard co
 assumptions.py         the guards that Dynamo lacks
 backward_state.py      what an autograd function's backward pass reads from outside
 direct_ops.py          the model's own calls of `mfuse.ops`
+quantized_calls.py     its calls of bitsandbytes' 4-bit GEMM
 exception_handlers.py  finds ops inside a `try` or `with` block that may catch their errors
 recompiles.py          gives up on a module that keeps needing new graphs
 observers.py           hooks and dispatch modes, which must see real tensors

@@ -17,6 +17,7 @@ gives such a function one tensor twice               breaks the graph: torch 2.1
 puts a hook on a tensor                              breaks the graph: a traced hook sees the forward pass's state
 asks whether it is being compiled                    is told no, as without mfuse, unless it is a library's
 calls one of mfuse.ops                               becomes one node (direct_ops.py)
+calls bitsandbytes' 4-bit GEMM                       becomes one node (quantized_calls.py)
 calls what may be the gated delta rule               becomes one node, if it is proved to be (delta_rule/)
 chooses a library's kernel unless it is exported     is told that it is not, as without mfuse
 asks whether gradients are on                        is noted: its passes may then have different graphs
@@ -37,7 +38,7 @@ from mfuse import _torch
 from mfuse._runtime import annotation
 from mfuse._torch.traced_contexts import noting_context
 from mfuse._torch.tracing import UNKNOWN, Frame, Load, TracedCall, Untraceable
-from mfuse.fusion.capture import backward_state, direct_ops, exception_handlers
+from mfuse.fusion.capture import backward_state, direct_ops, exception_handlers, quantized_calls
 from mfuse.fusion.capture.assumptions import TraceAssumptions, is_literal
 from mfuse.fusion.delta_rule.recognition import DeltaRules
 from mfuse.fusion.explain.source_lines import is_installed
@@ -191,6 +192,8 @@ class Audit:
         if not self.is_in_function and (take_flash_attn_call(call) or self._delta_rules.take(call, self._descendants)):
             return
         if not self.is_in_function and package != "mfuse" and direct_ops.take(function, call):
+            return
+        if not self.is_in_function and quantized_calls.take(function, call):
             return
         if _hub_kernels.asks_if_exporting(function, call.file):
             call.give(False)

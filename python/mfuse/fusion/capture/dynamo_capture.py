@@ -32,6 +32,7 @@ from mfuse.fusion.graph import nodes, tensor_parallel
 from mfuse.fusion.graph.compiled_code import mark_compiled_code
 from mfuse.fusion.patterns.context import Surroundings
 from mfuse.fusion.rewrite import is_activation, rewrite
+from mfuse.integrations import _bitsandbytes
 
 _SETTINGS = {
     # A layer that indexes a cache by its number needs a graph of its own.
@@ -166,7 +167,7 @@ def _as_traced(states: Sequence[BackwardState], entry: Callable[..., Any], call:
 
 
 class _LookAgain(Exception):
-    """Another thread has been compiling, and may have made the graph that this call needs."""
+    """The graph that this call needs may exist now: another thread has been compiling, or the module has changed."""
 
 
 class Capture:
@@ -258,7 +259,7 @@ class CaptureAttempt:
             stack.callback(_torch.tracing.lock.release)
             stack.enter_context(_torch.tracing.other_threads_draws_kept())
             self.has_waited |= not is_free or self._known != len(self._capture.assumptions)
-            if self.has_waited and self._is_whole:
+            if self._is_whole and (self.has_waited or _bitsandbytes.cast_biases(self.call.module)):
                 raise _LookAgain
             settings = _SETTINGS | {"suppress_errors": not self._is_whole}
             if self._capture.sizes_change:

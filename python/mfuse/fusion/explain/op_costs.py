@@ -67,7 +67,8 @@ def price(graph: fx.Graph) -> list[fx.Node]:
     for node in priced:
         arguments = fx.node.map_arg((node.args, node.kwargs), nodes.value)
         is_item = nodes.name_of(node) == "getitem" and not nodes.is_tensor(node.args[0])
-        node.meta[_COST] = Cost(0) if is_item else cost_of(nodes.name_of(node), arguments, nodes.value(node))
+        name = "linear" if nodes.QUANTIZED in node.meta else nodes.name_of(node)
+        node.meta[_COST] = Cost(0) if is_item else cost_of(name, arguments, nodes.value(node))
     return priced
 
 

@@ -20,6 +20,7 @@ CASTS = "mfuse_casts"  # in a fused node's meta: {input: the dtype that the op c
 REPLACED = "mfuse_replaced"  # in a fused node's meta: the erased nodes whose work it does
 SAVES = "mfuse_saves"  # in a fused node's meta: inputs that it keeps for the backward pass
 MAY_SAVE = "mfuse_may_save"  # in the meta of an opaque piece of the model: the only arguments that it may keep
+QUANTIZED = "mfuse_quantized"  # in the meta of a linear layer with a packed weight: its op's `Spec`
 PLAIN_FORM = "mfuse_plain_form"  # in a fused node's meta: a `PlainForm`, if Inductor may take the op over
 USER_COMPILED = "mfuse_user_compiled"  # in a node's meta: its author had it compiled
 WITHOUT_DROPOUT = "mfuse_without_dropout"  # in the meta of a fused node with one dropout: a target that drops nothing

@@ -14,6 +14,7 @@ from mfuse.fusion.graph.grad_modes import settle_grad_modes
 from mfuse.fusion.graph.multi_head import expand_multi_head_attention
 from mfuse.fusion.graph.mutation import settle_mutations
 from mfuse.fusion.graph.nodes import op, shape, value
+from mfuse.fusion.graph.quantized import settle_quantized_layers
 from mfuse.fusion.graph.rare_ops import respell_rare_ops
 from mfuse.fusion.graph.spellings import RESHAPES, linear_einsum
 
@@ -266,5 +267,6 @@ def normalize(editor: Editor) -> None:
     _drop_no_ops(editor)
     respell_rare_ops(editor)
     _spell_linears(editor)
+    settle_quantized_layers(editor)
     _spell_softmaxes(editor)
     _spell_masked_fills(editor)

@@ -182,6 +182,8 @@ def _is_gemm(node: Node) -> bool:
     """Also an op that we cannot read but that takes a stack of weights, as a grouped GEMM of experts does."""
     if op(node).name:
         return op(node).name in MATMULS
+    if nodes.QUANTIZED in node.meta:
+        return True
     return any(map(_is_stack_of_weights, node.all_input_nodes)) or node.target is torch.conv1d
 
 

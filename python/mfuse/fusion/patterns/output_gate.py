@@ -108,7 +108,8 @@ def _fuse(context: Context, product: Node, attended: Any, factor: Any) -> bool:
         return False
     gate = nodes.before_widening(op(steps[0]).x)
     projection = _path_back(gate)[-1]
-    if not nodes.is_float(gate) or op(projection).name not in _PROJECTIONS or not 2 <= nodes.rank(x) <= 4:
+    is_projected = op(projection).name in _PROJECTIONS or nodes.QUANTIZED in projection.meta
+    if not nodes.is_float(gate) or not is_projected or not 2 <= nodes.rank(x) <= 4:
         return False
     per_head = nodes.same_shape(shape(factor), (*shape(x)[:-1], 1))
     per_element = nodes.same_shape(shape(factor), shape(x)) and nodes.dtype(gate) == nodes.dtype(x)

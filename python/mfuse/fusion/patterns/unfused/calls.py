@@ -100,4 +100,5 @@ def is_parameter(node: Node) -> bool:
 
 def is_linear_layer(node: Node) -> bool:
     """Also one that a pattern has joined with others."""
-    return name_of(node) in ("linear", "addmm") or node.target in (projection.project, lora.adapted)
+    is_ours = node.target in (projection.project, lora.adapted) or nodes.QUANTIZED in node.meta
+    return is_ours or name_of(node) in ("linear", "addmm")
