@@ -4,13 +4,14 @@ import pytest
 import torch
 
 
-def load_quantized(folder, device, dtype, *, bits=4):
-    """In NF4 with double quantisation, or in int8. `dtype` is that of the GEMMs and of the other weights."""
+def load_quantized(folder, device, dtype):
+    """In NF4 with double quantisation. `dtype` is that of the GEMMs and of the other weights."""
     pytest.importorskip("bitsandbytes")
     import transformers
 
-    four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
-    config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, **four_bits if bits == 4 else {})
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
     return transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=config, dtype=dtype, device_map={"": device}
     )

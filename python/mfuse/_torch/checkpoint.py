@@ -1,12 +1,22 @@
-"""Recognises the saved-tensor hooks and the dispatch modes of `torch.utils.checkpoint`."""
+"""Recognises the saved-tensor hooks and dispatch modes of `torch.utils.checkpoint`, and sees its recomputations."""
 
+import contextlib
 import enum
 import inspect
+from collections.abc import Callable
 from typing import Any
 
-from .names import Reads
+from .dynamo import never_compile
+from .names import Reads, find
 
-READS: Reads = {"pass_under": ["torch.utils.checkpoint:_checkpoint_hook", "torch.utils.checkpoint:_recomputation_hook"]}
+_FRAME = "torch.utils.checkpoint:_CheckpointFrame"
+_REENTRANT = "torch.utils.checkpoint:CheckpointFunction"
+_EARLY_STOP = "torch.utils.checkpoint:_StopRecomputationError"
+
+READS: Reads = {
+    "pass_under": ["torch.utils.checkpoint:_checkpoint_hook", "torch.utils.checkpoint:_recomputation_hook"],
+    "watch_recomputations": [_FRAME, _REENTRANT, _EARLY_STOP],
+}
 
 _HOME = "torch.utils.checkpoint"
 CONTEXT_KEY = "_checkpoint_context_fn"  # in the `meta` of a checkpointed body that Dynamo has traced
@@ -37,3 +47,41 @@ def checkpoint_of(pack_hook: Any) -> object:
 
 def is_selective_mode(mode: object) -> bool:
     return type(mode).__module__ == _HOME
+
+
+def watch_recomputations(on_first_pass: Callable[[], contextlib.AbstractContextManager[None]]) -> Callable[[], None]:
+    """Each checkpoint's first recomputation runs in the context that its first pass got. Returns what ends this.
+
+    When the context is left, the recomputation holds only what it has saved, and a reentrant one its results.
+    """
+    frame, reentrant, early_stop = find(_FRAME), find(_REENTRANT), find(_EARLY_STOP)
+    init, forward = vars(frame)["__init__"], vars(reentrant)["forward"]
+
+    def watched(function: Callable[..., Any], *swallowed: type[Exception]) -> Callable[..., Any]:
+        contexts = [on_first_pass()]
+
+        def recompute(*args: Any) -> Any:
+            # PyTorch would swallow the early stop too. Until then its traceback holds the function's variables.
+            with contexts.pop() if contexts else contextlib.nullcontext(), contextlib.suppress(*swallowed):
+                return function(*args)
+            return None
+
+        never_compile(recompute.__code__)
+        return recompute
+
+    def watched_init(self: Any, recompute_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        init(self, watched(recompute_fn, early_stop), *args, **kwargs)
+
+    def watched_forward(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:
+        recompute = watched(function)
+        results = forward.__func__(ctx, function, *args)
+        ctx.run_function = recompute
+        return results
+
+    def undo() -> None:
+        frame.__init__, reentrant.forward = init, forward
+
+    for each in (watched, watched_init, watched_forward):
+        never_compile(each.__code__)
+    frame.__init__, reentrant.forward = watched_init, staticmethod(watched_forward)
+    return undo

@@ -60,7 +60,7 @@ _PARTS = {
         dynamo.forbids_graph_breaks modules.children modules.is_initialised modules.unwrapped profiler.ON_START
         profiler.ON_STOP profiler.PREPARE aten.OpOverload aten.schema cuda.has_memory_history cuda.memory_snapshot
         cuda.record_memory_history modes.DispatchModeBase modules.parameters pytree.leaves
-        blas.bf16_reduction blas.fp16_reduction
+        blas.bf16_reduction blas.fp16_reduction checkpoint.watch_recomputations
     """,
 }
 _ALSO_FOR_FUSION = f"""

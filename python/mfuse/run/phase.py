@@ -15,6 +15,7 @@ from mfuse.profiling import counters, files
 from mfuse.profiling.modules import ModuleAnnotations, OnResult
 from mfuse.profiling.recording import Recording, gpu_of
 from mfuse.run.peak_memory import PeakMemory
+from mfuse.run.recomputation import Estimate, Recomputations, watch_checkpoints
 from mfuse.run.sample import Sampler
 from mfuse.run.steps import Timing, TrainingStep, memory_figures
 
@@ -71,6 +72,8 @@ class Phase:
         self._peak: PeakMemory | None = None
         self.sampler: Sampler | None = None
         self._is_sampling = False
+        self._recomputations: Recomputations | None = None
+        self.without_checkpointing: Estimate | None = None
 
         self._recording: Recording | None = None
         self._scratch = contextlib.ExitStack()
@@ -99,6 +102,8 @@ class Phase:
             self._peak = self._peak or PeakMemory(self._gpu)
         if ended == self.plan.timing_end and self.plan.keeps_a_sample:
             self.sampler, self._is_sampling = Sampler(self._model), True
+        if ended == self.plan.timing_end:
+            self._recomputations = watch_checkpoints(self._model, self._gpu)
         self._step = TrainingStep(self._gpu)
         self._step.is_disturbed = script_is_profiling
 
@@ -106,6 +111,8 @@ class Phase:
         """Whether the phase is over."""
         self._step.end()
         self._stop_sampling()
+        if (watched := self._stop_watching_checkpoints()) is not None and self.timing is not None:
+            self.without_checkpointing = watched.estimate(self._step, self.timing, self._memory.get("peak_bytes"))
         if self._is_timed(number):
             self._timed.append(self._step)
         if number == self.plan.timing_end:
@@ -129,10 +136,12 @@ class Phase:
         """Leaves the profiler and the model to the script, until the next step."""
         self._step.is_disturbed = True
         self._obstacle = f"{what} was in the way"
+        self._stop_watching_checkpoints()
         self._stop_recording()
         self._unwatch()
 
     def close(self) -> None:
+        self._stop_watching_checkpoints()
         self._stop_recording()
         self._unwatch()
         self._stop_sampling()
@@ -154,6 +163,7 @@ class Phase:
         """`input_size` is the one to give the time for, if not this phase's own."""
         figures: dict[str, Any] = {"trace": self.trace and f"{self._folder.name}/{self.trace.name}", **self._memory}
         figures["is_stand_in"] = self.trace is not None and not self._has_main_trace
+        figures["without_checkpointing"] = self.without_checkpointing and self.without_checkpointing._asdict()
         if self.timing is not None:
             largest = max(self.timing.steps, key=lambda step: step.input_size)
             figures["step_us"] = self.timing.seconds_at(input_size) * 1e6
@@ -182,6 +192,12 @@ class Phase:
         peak, self._peak = self._peak, None
         if peak is not None:
             self._memory["peak_bytes"] = peak.stop()
+
+    def _stop_watching_checkpoints(self) -> Recomputations | None:
+        watched, self._recomputations = self._recomputations, None
+        if watched is not None:
+            watched.stop()
+        return watched
 
     def _stop_sampling(self) -> None:
         if self.sampler is not None:

@@ -26,6 +26,11 @@ _FUSED_WARMUP = 2  # the first step captures the blocks, and a second sequence l
 _VARYING_WARMUP = 1 + FIRST_SHAPES  # each of the next shapes is then recorded for replay
 
 
+def _fits_key(phase: Phase) -> str:
+    """Under it, the ranks that would fit without checkpointing are counted."""
+    return f"fits/{phase.plan.start}"
+
+
 class Session:
     """Every rank acts at the same step numbers, whatever happens to its own measurements."""
 
@@ -133,6 +138,9 @@ class Session:
             is_over = phase.end_step(self._steps)
             if self._settings["fuse"] and self._steps == phase.plan.timing_end:
                 self._share_timing(phase)
+            if self._steps == phase.plan.timing_end + 1:
+                estimate = phase.without_checkpointing
+                self._peers.count_in(_fits_key(phase), estimate is not None and estimate.fits)
             if self._trial is not None:
                 self._judge(self._trial, is_over=is_over)
             elif is_over and self._settings["fuse"]:
@@ -209,10 +217,21 @@ class Session:
             stack.callback(self._hooks.end_session)
             if watches and self._settings["watch"]:
                 stack.callback(self._start_watch)
+            if watches:
+                stack.callback(self._advise_on_checkpointing)
             if self._trial is not None:
                 stack.callback(self._end_trial, self._trial)
             if phase is not None:
                 phase.close()
+
+    def _advise_on_checkpointing(self) -> None:
+        """For the model as it goes on training."""
+        is_fused = self._status.get("outcome") == "kept"
+        phase = self._after if is_fused else self._before
+        if self._peers.rank or phase is None or (estimate := phase.without_checkpointing) is None:
+            return
+        if estimate.fits and self._peers.count_in(_fits_key(phase), 0) == self._peers.count:
+            self._notes.append(estimate.as_note(is_fused=is_fused))
 
     def _start_watch(self) -> None:
         is_fused = self._status.get("outcome") == "kept"

@@ -28,8 +28,16 @@ def gpu_event(gpu: int) -> Any:
     return event
 
 
-def _now(gpu: int | None) -> Any:
+def now(gpu: int | None) -> Any:
     return time.perf_counter() if gpu is None else gpu_event(gpu)
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    """Of two results of `now`."""
+    if isinstance(end, float):
+        return float(end - start)
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
 
 
 def allocator_bytes(gpu: int) -> tuple[int | None, int | None]:
@@ -58,7 +66,7 @@ class TrainingStep:
         self.input_size = 0  # elements in the passes' first inputs
         self.input_shape: tuple[int, ...] = ()  # of the largest
         self.is_disturbed = False
-        self._gpu, self._start = gpu, _now(gpu)
+        self._gpu, self._start = gpu, now(gpu)
         self._end = self._start
         self.allocated_bytes = 0  # on the GPU, freed or not
         self._allocated_before = self._allocated_so_far()
@@ -74,14 +82,11 @@ class TrainingStep:
             self.input_shape = max(self.input_shape, tuple(first.shape), key=lambda shape: torch.Size(shape).numel())
 
     def end(self) -> None:
-        self._end = _now(self._gpu)
+        self._end = now(self._gpu)
         self.allocated_bytes = self._allocated_so_far() - self._allocated_before
 
     def seconds(self) -> float:
-        if self._gpu is None:
-            return float(self._end - self._start)
-        self._end.synchronize()
-        return float(self._start.elapsed_time(self._end)) / 1e3
+        return seconds_between(self._start, self._end)
 
     def outgrows(self, usual: "TrainingStep") -> bool:
         """By an evaluation, or by a whole step that a GradScaler has skipped."""

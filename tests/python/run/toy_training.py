@@ -7,6 +7,7 @@ import time
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils import checkpoint
 
 VOCABULARY, WIDTH = 96, 16
 PLAIN_STEPS, FUSED_STEPS = 10, 19  # that a run needs
@@ -86,6 +87,8 @@ def leftovers(model):
     found += [module for module in model.modules() if "_compiled_call_impl" in vars(module)]
     found += [*callbacks.start_callbacks, *callbacks.end_callbacks, *filter(None, [sys.getprofile()])]
     found += [finder for finder in sys.meta_path if type(finder).__module__ == "sitecustomize"]
+    functions = [checkpoint._CheckpointFrame.__init__, checkpoint.CheckpointFunction.forward]
+    found += [function for function in functions if function.__module__ != checkpoint.__name__]
     found += ["the profiler"] * torch._C._autograd._profiler_enabled()
     return [repr(each) for each in found]
 

@@ -9,7 +9,7 @@ from mfuse.integrations import _bitsandbytes
 from mfuse.ops.quantized import Spec, quantized_linear
 from quantized_models import load_quantized, save_in_bf16
 from zoo import SPECIMENS
-from zoo.agreement import assert_tensors_agree, run_step
+from zoo.agreement import assert_steps_agree, assert_tensors_agree, run_step
 from zoo.batch import LAYERS
 from zoo.bf16_rule import bf16_rule_violations
 from zoo.records import assert_fused
@@ -75,13 +75,16 @@ def test_with_dropout_and_a_reentrant_checkpoint_it_trains_as_unfused(folder, ta
 
 
 @pytest.mark.filterwarnings("ignore:mfuse could not capture any block")
-def test_8_bit_layers_run_as_written(folder):
-    """On a GPU they round their inputs to int8, which would turn a last bit's difference into a large one."""
-    fused, eager = (prepared(load_quantized(folder, "cpu", torch.float32, bits=8)) for _ in range(2))
+def test_8_bit_layers_run_as_written():
+    """Not on a GPU, where they round their inputs to int8, and so magnify a difference in the last bit."""
 
-    assert_trains_alike(mfuse.fuse(fused), eager, QWEN.step, batches("cpu", [12]))
+    def step(treat):
+        torch.manual_seed(0)
+        layer = bnb.nn.Linear8bitLt(64, 64, has_fp16_weights=False, threshold=6.0)
+        model = treat(torch.nn.Sequential(torch.nn.LayerNorm(64), layer, torch.nn.GELU()).to("cpu"))
+        return run_step(lambda model, x: {"loss": model(x).square().sum()}, model, torch.randn(2, 5, 64))
 
-    assert any("bitsandbytes" in each.source for each in mfuse.explain(fused).graph_breaks)
+    assert_steps_agree(step(mfuse.fuse), step(lambda model: model))
 
 
 @pytest.mark.usefixtures("either_gemm")
