@@ -106,7 +106,8 @@ def cast_biases(module: nn.Module) -> bool:
     stale = [
         each
         for each in layers
-        if each.compute_type_is_set and each.bias is not None and each.compute_dtype not in (None, each.bias.dtype)
+        if type(each.bias) is nn.Parameter  # a DTensor's dtype cannot be changed so
+        if each.compute_type_is_set and each.compute_dtype not in (None, each.bias.dtype)
     ]
     for each in stale:
         each.bias.data = each.bias.data.to(each.compute_dtype)

@@ -123,7 +123,8 @@ def test_once_it_is_fused_the_estimate_is_of_the_fused_model(watch, device):
 )
 def test_it_counts_the_most_that_would_be_kept_at_once(watch, device, options, factor):
     run, model = watch(warmup=1, steps=2), Checkpointed(False)
-    train(model, device, 4, **options)  # up to the recording
+    train(model, device, 4, **options)
+    run.exit()  # before the recording, which would take memory of its own
 
     estimate = recomputation.Estimate(**run.status["before"]["without_checkpointing"])
     assert 0.9 < estimate.kept_bytes / bytes_saved_by_checkpoints(model, device) / factor < 1.3

@@ -33,8 +33,8 @@ def take(function: Any, traced: TracedCall) -> bool:
     operands = [x, *biases, *weight]
     if not all(call.is_tensor(each) and type(call.example(each)) is _torch.fake.FakeTensor for each in operands):
         return False
-    examples = [None if each is None else call.example(each) for each in (x, bias)]
-    if not _bitsandbytes.takes(form, *examples, list(map(call.example, weight))):
+    bias_example = None if bias is None else call.example(bias)
+    if not _bitsandbytes.takes(form, call.example(x), bias_example, list(map(call.example, weight))):
         return False
 
     def example(x: Tensor, *others: Tensor) -> Tensor:
