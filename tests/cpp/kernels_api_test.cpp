@@ -10,6 +10,7 @@
 
 #include "mfuse/heads.h"
 #include "mfuse/kernels.h"
+#include "mfuse/log_probs.h"
 #include "mfuse/modulation.h"
 #include "mfuse/output_gate.h"
 
@@ -69,6 +70,8 @@ TEST(KernelArguments, EveryFunctionRefusesANullOrUnsizedStruct) {
   expect_struct_checked(mfuse_join_heads_forward);
   expect_struct_checked(mfuse_join_heads_backward);
   expect_struct_checked(mfuse_cross_entropy);
+  expect_struct_checked(mfuse_log_probs_forward);
+  expect_struct_checked(mfuse_log_probs_backward);
   expect_struct_checked(mfuse_rescale);
   expect_struct_checked(mfuse_gradient_norm);
   expect_struct_checked(mfuse_adamw);

@@ -37,6 +37,7 @@ WIDEST_REGROUPING_IN_PLACE = 512
 MOST_CONV_TAPS = 4
 MOST_CONV_PARTS = 3
 MOST_HEAD_BYTES = 512
+LOG_PROBS_SUMMARY = 6
 MOST_SAMPLES = 65535
 WIDEST_MODULATION = 8192
 WIDEST_GATED_NORM = 4096
@@ -316,6 +317,21 @@ class DecayGatesArgs(Structure):
     )
 
 
+class LogProbsForwardArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("logits", Tensor), ("labels", c_void_p), ("summary", c_void_p),
+        ("top1", c_void_p), ("classes", c_int64), ("scale", c_double), ("cap", c_double),
+    )
+
+
+class LogProbsBackwardArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("logits", Tensor), ("labels", c_void_p), ("summary", c_void_p),
+        ("log_prob_grad", c_void_p), ("entropy_grad", c_void_p), ("classes", c_int64), ("scale", c_double),
+        ("cap", c_double),
+    )
+
+
 class ModulationForwardArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("x_bias", Tensor), ("gate", Tensor),
@@ -448,6 +464,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mfuse_gated_norm_backward": (c_int, c_void_p, c_void_p),
     "mfuse_decay_gates_forward": (c_int, c_void_p, c_void_p),
     "mfuse_decay_gates_backward": (c_int, c_void_p, c_void_p),
+    "mfuse_log_probs_forward": (c_int, c_void_p, c_void_p),
+    "mfuse_log_probs_backward": (c_int, c_void_p, c_void_p),
     "mfuse_meter_open": (c_void_p, c_char_p),
     "mfuse_meter_publish": (c_int, c_void_p, c_double, c_double, c_double),
     "mfuse_meter_close": (None, c_void_p),

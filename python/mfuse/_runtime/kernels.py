@@ -836,6 +836,42 @@ class DecayGatesBackward(Kernel):
             self.launch(like, words, encode, moved_bytes, flops)
 
 
+class LogProbsForward(Kernel):
+    name, layout = "log_probs_forward", Layout(abi.LogProbsForwardArgs)
+    reads = ("logits", "labels")
+    writes = ("summary", "top1")
+
+    def __call__(
+        self, like: Tensor, *, logits: Tensor | None, labels: Pointer, summary: Pointer, top1: Pointer, classes: int,
+        scale: float, cap: float, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(logits), encode.pointer(labels),
+                encode.pointer(summary), encode.pointer(top1), classes, scale, cap,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class LogProbsBackward(Kernel):
+    name, layout = "log_probs_backward", Layout(abi.LogProbsBackwardArgs)
+    reads = ("logits", "labels", "summary", "log_prob_grad", "entropy_grad")
+    writes = ("logits",)
+
+    def __call__(
+        self, like: Tensor, *, logits: Tensor | None, labels: Pointer, summary: Pointer, log_prob_grad: Pointer,
+        entropy_grad: Pointer, classes: int, scale: float, cap: float, moved_bytes: int | None = None,
+        flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(logits), encode.pointer(labels),
+                encode.pointer(summary), encode.pointer(log_prob_grad), encode.pointer(entropy_grad), classes, scale,
+                cap,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
 class ModulationForward(Kernel):
     name, layout = "modulation_forward", Layout(abi.ModulationForwardArgs)
     reads = ("x", "x_bias", "gate", "residual", "scale", "shift")

@@ -19,6 +19,7 @@ ATTENTION = ("attention_forward", "attention_backward")
 ROPE = ("rope",)
 LOSS = ("cross_entropy",)
 HEAD_LOSS = ("head_loss",)
+LOG_PROBS = ("log_probs_forward", "log_probs_backward")
 JOIN = ("join_columns",)
 CLIPPED_ADAMW = ("gradient_norm", "adamw")
 

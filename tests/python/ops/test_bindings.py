@@ -246,6 +246,7 @@ def test_kernels_write_only_where_their_marks_say(kernels, watched):
         partial(gate_output, *leaves(heads, heads)),
         partial(ops.feed_forward, *leaves((5, 16), (32, 16), (16, 32)), "silu", bias=leaves((32,))[0]),
         partial(ops.linear_cross_entropy, *leaves((5, 16), (37, 16)), kernels.integers(37, (5,))),
+        partial(ops.linear_log_probs, *leaves((5, 16), (37, 16)), kernels.integers(37, (5,))),
         partial(ops.causal_conv, *leaves((1, 5, 16), (16, 4), (16,))),
         partial(ops.gated_delta_rule, *leaves(heads, heads, heads, heads[:3], heads[:3])),
         partial(gated_norm, *leaves((5, 16), (5, 16), (16,)), norm.Formula(norm.RMS_NORM, 1e-6)),

@@ -19,6 +19,7 @@ from op_target import (
     FP32,
     HEAD_LOSS,
     JOIN,
+    LOG_PROBS,
     LOSS,
     MLP,
     NORM,
@@ -271,6 +272,15 @@ def test_loss(gpu, dtype, classes, softcap):
     kernels = (*LOSS, "rescale") if dtype != torch.float16 else LOSS
 
     run(gpu, kernels, partial(ops.linear_cross_entropy, softcap=softcap, label_smoothing=0.1), inputs)
+
+
+@every_dtype
+@pytest.mark.parametrize(("classes", "softcap"), [(37, None), (50257, 5.0)])
+def test_log_probs(gpu, dtype, classes, softcap):
+    labels = torch.tensor([0, classes - 1, -100], device=gpu.device)
+    inputs = {"hidden": gpu.leaf((3, 8), dtype), "weight": gpu.leaf((classes, 8), dtype), "labels": labels}
+
+    run(gpu, LOG_PROBS, lambda **given: ops.linear_log_probs(**given, softcap=softcap)[:2], inputs)
 
 
 @every_dtype

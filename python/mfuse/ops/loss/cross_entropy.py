@@ -33,7 +33,7 @@ direct_calls = types.SimpleNamespace(count=0)  # tells `explain` that a loss whi
 
 
 @_torch.dynamo.mark_constant  # so that torch.compile runs it once, while it traces
-def _count_direct_call() -> None:
+def count_direct_call() -> None:
     direct_calls.count += 1
 
 
@@ -421,7 +421,7 @@ def linear_cross_entropy(
     _checks.one_of("reduction", reduction, _REDUCTIONS)
     _checks.number("label_smoothing", label_smoothing, 0, 1)
 
-    _count_direct_call()
+    count_direct_call()
     dtype = gemm_dtype(hidden)
     scale, cap = (logit_scale, 0.0) if softcap is None else (logit_scale / softcap, softcap)
     spec = Spec(weight.shape[0], reduction, ignore_index, float(label_smoothing), float(scale), float(cap))
