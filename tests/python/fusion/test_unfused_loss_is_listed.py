@@ -200,16 +200,6 @@ def test_a_look_at_the_logits_shows_in_the_detail_and_passes_strict():
     assert "read by tolist" in fused.detail and skipped == []
 
 
-@pytest.mark.parametrize("fuses_first", [False, True])
-def test_trls_head_is_listed(fuses_first):
-    add_head = pytest.importorskip("trl.trainer.utils").add_fused_lm_head
-    model, batch = SPECIMENS["qwen2-sdpa"].build(), make_batch("cpu")
-    for prepare in (mfuse.fuse, add_head) if fuses_first else (add_head, mfuse.fuse):
-        prepare(model)
-    _, (skip,) = trained(model, lambda model: model(batch.tokens, labels=batch.labels, fused_lm_head=True).loss)
-    assert skip.module == "lm_head" and "(trl/trainer/utils.py:" in skip.reason
-
-
 def test_a_reason_names_the_package_of_its_source_line():
     model, batch = mfuse.fuse(SPECIMENS["llama-sdpa"].build(hidden_act="mish")), make_batch("cpu")
     model(batch.tokens)

@@ -96,10 +96,10 @@ def train(folder):
     return train
 
 
-def assert_all_but_the_loss_fused(model, device, lora, when):
+def assert_all_fused(model, device, lora, when):
     prefix = "base_model.model." if lora and when == "after" else ""  # paths start at the module that `fuse` got
-    expected = [Expectation(each.kinds, prefix + each.scope) for each in QWEN.expected if each.kinds != ("loss",)]
-    assert_really_fused(model, expected, device, skipped=["loss"])
+    expected = [Expectation(each.kinds, (prefix + each.scope).rstrip(".")) for each in QWEN.expected]
+    assert_really_fused(model, expected, device)
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
@@ -108,7 +108,7 @@ def test_in_fp32_it_trains_as_unfused(train, method, lora, when, device):
     fused = train(method, device, lora=lora, when=when, bf16=False)
 
     assert_runs_agree(fused, train(method, device, lora=lora, bf16=False))
-    assert_all_but_the_loss_fused(fused.model, device, lora, when)
+    assert_all_fused(fused.model, device, lora, when)
 
 
 # GRPO is left out: in bf16 it samples other completions than in fp32, so there are no exact gradients to compare with.
@@ -117,7 +117,7 @@ def test_in_its_default_bf16_it_is_as_accurate_as_unfused(train, method, lora, w
     fused = train(method, device, lora=lora, when=when)
 
     assert_runs_agree_in_bf16(fused, train(method, device, lora=lora), train(method, device, lora=lora, bf16=False))
-    assert_all_but_the_loss_fused(fused.model, device, lora, when)
+    assert_all_fused(fused.model, device, lora, when)
 
 
 @pytest.mark.parametrize("method", COLUMNS)

@@ -69,8 +69,8 @@ def test_trl_with_lora_gives_the_unfused_losses(run_example, device, monkeypatch
     trainer = run_example("with_trl")
 
     report = mfuse.explain(trainer.model).to_dict()
-    assert kinds_within(report["fused"]) >= {"attention", "rope", "norm", "mlp"}
-    assert [record["kind"] for record in report["skipped"]] == ["loss"] and not report["graph_breaks"]
+    assert kinds_within(report["fused"]) >= {"attention", "rope", "norm", "mlp", "loss"}
+    assert not report["skipped"] and not report["graph_breaks"]
     assert_backends(report, device)
     logs = trainer.state.log_history[:STEPS]
     assert logs[-1]["tokens_per_s"] * logs[-1]["step_s"] == pytest.approx(ROWS * LENGTH, rel=1e-4)

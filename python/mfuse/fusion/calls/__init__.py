@@ -5,6 +5,7 @@ first_call.py          checks the fused ops against the model's own, at each lay
 profiler_ranges.py     shows a fused graph's submodules to a profiler
 watcher.py             swaps single ops in the code around the blocks, which is not captured
 tied_embedding.py      adds an embedding's gradient to that of the lm_head to which it is tied
+trl_head.py            runs linear_log_probs under the output head of TRL's trainers
 attention_call.py      stands for attention that the model has written out
 masked_attention.py    runs flash attention under a mask
 mask_shapes.py         classifies a mask by its values: causal, window, spans, boolean or bias

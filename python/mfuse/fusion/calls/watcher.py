@@ -14,7 +14,7 @@ from mfuse import _torch
 from mfuse._runtime import backend, exception_origin, sharding
 from mfuse._runtime.backend import PLAIN_TYPES
 from mfuse._runtime.context import this_thread
-from mfuse.fusion.calls import tied_embedding
+from mfuse.fusion.calls import tied_embedding, trl_head
 from mfuse.fusion.calls.fused_graph import is_ours
 from mfuse.fusion.explain import op_costs
 from mfuse.fusion.explain.fusion_log import Site
@@ -25,6 +25,7 @@ from mfuse.fusion.logits import deferred, policy
 from mfuse.fusion.logits.fused_loss import REPLACEMENT
 from mfuse.fusion.patterns.unfused import experts
 from mfuse.fusion.replay import saved_copies
+from mfuse.integrations import _trl
 from mfuse.ops import norm
 from mfuse.ops._layout import gemm_dtype
 
@@ -262,7 +263,10 @@ def watch(call: "Call", vocab_sizes: frozenset[int] | None, *, swaps: bool = Tru
     if not swaps and not op_costs.is_untallied():  # a mode adds microseconds to each op
         return call.run()
     with Watcher(vocab_sizes, swaps=swaps):
-        return call.run()
+        result = call.run()
+    if vocab_sizes is not None and _trl.is_loaded():
+        trl_head.notice(result)
+    return result
 
 
 def suspend() -> Watcher | None:

@@ -1,6 +1,6 @@
 """Lists a loss that mfuse never meets, because it is computed from the output head's weight and not from its logits.
 
-TRL's trainers and other chunked losses do that, often outside any fused forward. So the evidence is indirect: the
+Chunked losses do that, often outside any fused forward. So the evidence is indirect: the
 model has a vocabulary-sized head, a backward pass has gone through the model, and no loss was fused or listed.
 """
 
@@ -19,8 +19,8 @@ from mfuse.fusion.logits.fused_loss import REPLACEMENT
 from mfuse.ops.loss import cross_entropy
 
 _REASON = (
-    "the loss is not taken from this output head's logits: other code computes it from the hidden states, as TRL's"
-    f" trainers and chunked losses do; {REPLACEMENT}"
+    "the loss is not taken from this output head's logits: other code computes it from the hidden states, as chunked"
+    f" losses do; {REPLACEMENT}"
 )
 _MAX_PASSES = 8  # a head that has had no gradient in so many is not in use
 

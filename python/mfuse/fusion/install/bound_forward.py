@@ -17,6 +17,7 @@ from typing import Any
 from torch import nn
 
 from mfuse import _torch
+from mfuse.integrations import _trl
 
 _REDUCE = "__reduce_ex__"  # `copy` and `pickle` look it up on the instance
 _COPIERS = _REDUCE, _torch.modules.REPLICATE
@@ -166,7 +167,9 @@ class BoundForward:
 def inside(forward: Any) -> Any:
     """What a wrapper around a forward wraps."""
     forward = forward.__func__ if isinstance(forward, types.MethodType) else forward
-    return forward.fused if isinstance(forward, _Unbound) else getattr(forward, "__wrapped__", None)
+    if isinstance(forward, _Unbound):
+        return forward.fused
+    return _trl.forward_under(forward) or getattr(forward, "__wrapped__", None)
 
 
 _torch.dynamo.never_compile(_Unbound.__call__.__code__)
