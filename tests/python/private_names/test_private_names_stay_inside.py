@@ -18,7 +18,12 @@ SOURCES = {
 }
 PYTHONS = {"_replace", "_make", "_fields", "_type_", "_asdict", "_getframe", "_operator", "_exit"}
 # Private names of other libraries.
-FOREIGN = {"_active_collector", "_attn_implementation_internal", "_experts_implementation_internal"}
+FOREIGN = {
+    "_ChunkedLogProbFunction",
+    "_active_collector",
+    "_attn_implementation_internal",
+    "_experts_implementation_internal",
+}
 PART_BY_FOLDER = {
     "fusion/replay/": ["replay", "fusion"],  # only a fused block is replayed
     "fusion/": ["fusion", "distributed"],

@@ -116,15 +116,16 @@ class _StandIn:
             return "a label is out of range"
         head.note(choice)
         if results.entropy.requires_grad:
-            results.entropy.register_hook(head.on_entropy_grad)  # type: ignore[no-untyped-call]
+            results.entropy.register_hook(head.on_entropy_grad)
         return given.results(*results, summary[:, row_summary.MEAN_SCORE], summary[:, row_summary.LOG_SUM_OF_SQUARES])
 
 
 def _trls_forwards(model: Any) -> list[FunctionType]:
     """From the outermost in. Each trainer that the model has met has added one."""
-    found, forward = [], vars(model).get("forward")
+    found: list[FunctionType] = []
+    forward = vars(model).get("forward")
     for _ in range(16):
-        function = forward.__func__ if isinstance(forward, MethodType) else forward
+        function: Any = forward.__func__ if isinstance(forward, MethodType) else forward
         if _trl.forward_under(function) is not None:
             found.append(function)
         forward = bound_forward.inside(forward)
