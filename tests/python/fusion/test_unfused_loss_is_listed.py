@@ -155,7 +155,7 @@ def test_no_loss_is_listed_for_a_backbone_or_for_inference():
 
 
 @pytest.mark.parametrize("reads_first", [False, True])
-@pytest.mark.parametrize(("metric", "name"), [(torch.argmax, "argmax"), (torch.softmax, "softmax")])
+@pytest.mark.parametrize(("metric", "name"), [(torch.amax, "amax"), (torch.softmax, "softmax")])
 def test_a_metric_of_the_logits_is_listed_with_its_cost(metric, name, reads_first):
     def loss_of(model):
         logits = model(TOKENS)

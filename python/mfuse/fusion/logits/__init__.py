@@ -15,7 +15,9 @@ What happens next depends on the op that meets it:
 
     a view, slice, cast, scale, soft cap or bias    is noted in `PendingOps`, and the result is deferred too
     cross_entropy, nll_loss, gather, logsumexp      runs fused, from the hidden states and the noted ops
-    a metric before the loss, such as argmax        gets temporary logits (twice at most), and the loss stays fused
+    a split into large chunks of rows               is a slice for each
+    argmax over the classes                         runs the GEMM a chunk at a time (twice at most), and keeps no logits
+    another metric before the loss                  gets temporary logits (twice at most), and the loss stays fused
     anything else                                   runs the GEMM, and the tensor gets its memory in place
 
 Computing the logits is the default, so an op that nobody has thought of costs time and memory, never a wrong result.
@@ -44,6 +46,7 @@ Files
     head_call.py       the saved operands, and whether a loss may still be fused
     pending_ops.py     the ops between the head and the loss
     fused_loss.py      each spelling of the loss, in terms of the chunked op
+    top_class.py       an accuracy's argmax
     detour.py          the second edge
     vocab_parallel.py  a head whose vocabulary is sharded over ranks
     policy.py          which GEMMs are deferred, and for how long

@@ -13,7 +13,7 @@ from mfuse._runtime.backend import PLAIN_TYPES, Choice
 from mfuse._runtime.context import this_thread
 from mfuse.fusion.calls import tied_embedding
 from mfuse.fusion.explain.fusion_log import Site
-from mfuse.fusion.logits import lazy_uses, pending_ops, policy
+from mfuse.fusion.logits import lazy_uses, pending_ops, policy, top_class
 from mfuse.fusion.logits.detour import Detour, fork, logits_after
 from mfuse.fusion.logits.fused_loss import LOSSES, REPLACEMENT, LossInputs, Outcome
 from mfuse.fusion.logits.head_call import HeadCall
@@ -196,12 +196,26 @@ class DeferredLogits(LazyTensor):
         """A metric that comes before the loss reads a copy, which leaves the loss free to be fused. Else None."""
         head_call, has_gradient = self._group, torch.is_grad_enabled() and self.requires_grad and func not in _RANKINGS
         awaits_loss = head_call.node is not None and not head_call.is_computed and not self.report.loss_taken
+        if func in top_class.FUNCTIONS and (result := self._top_class(args, kwargs)) is not None:
+            return result
         has_operands = any(isinstance(each, Tensor) for each in _torch.pytree.leaves((args, kwargs)))
         if has_gradient or has_operands or not awaits_loss or head_call.metrics >= _MAX_METRICS:
             return None
         head_call.metrics += 1
         self.report.computed_for(func)
         return func(logits_after(self._ops, head_call.hidden, *head_call.head.unpadded()), *args, **kwargs)
+
+    def _top_class(self, args: Any, kwargs: Any) -> Tensor | None:
+        """An accuracy's argmax, before or after the loss, needs only a chunk of the logits at a time."""
+        head_call = self._group
+        has_a_loss = head_call.node is not None or self.report.loss_taken
+        if head_call.is_computed or not has_a_loss or head_call.metrics >= _MAX_METRICS:
+            return None
+        result = top_class.argmax(self.loss_inputs(), *args, **kwargs)
+        if result is not None:
+            head_call.metrics += result.numel() / head_call.hidden.shape[:-1].numel()
+            self.report.took_top_class()
+        return result
 
     def _is_better_computed(self) -> bool:
         """A few rows that are kept for a metric must not keep a copy of the weights."""
@@ -243,8 +257,21 @@ class DeferredLogits(LazyTensor):
                     head_call.report.may_train_through(head_call.obstacle(logits))
         return result
 
-    def follow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LazyTensor | None:
+    def _split(self, func: Any, args: tuple[Any, ...]) -> list[Any] | None:
+        """Each piece's loss reads the whole weight, and holds a gradient for it. So few rows are better computed."""
+        pieces, weight = pending_ops.pieces(self._like, func, args), self._group.head.weight
+        least_rows = weight.shape[1] if weight.requires_grad else weight.shape[1] // 4
+        rows = self._like.numel() // self._pending.classes
+        is_by_rows = all(given[0] % self._like.dim() != self._pending.class_axis for _, given in pieces)
+        if not is_by_rows or rows < least_rows * len(pieces):
+            return None
+        results = [self.follow(op, given, {}) for op, given in pieces]
+        return None if any(each is None for each in results) else results
+
+    def follow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LazyTensor | list[Any] | None:
         head_call = self._group
+        if func in pending_ops.SPLITS and not kwargs:
+            return self._split(func, args)
         if func not in pending_ops.OPS or kwargs.get("pin_memory"):
             return None
         if (

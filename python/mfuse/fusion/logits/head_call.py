@@ -29,7 +29,7 @@ class HeadCall(LazyGroup):
         self.hidden, self.head, self.report, self.history = hidden, head, report, history
         self.node: Any = None  # the logits' gradient function
         self.added_vector: Tensor | None = None  # while an addition to the logits runs
-        self.metrics = 0
+        self.metrics = 0.0  # the GEMMs that they have taken
         self.copied = head.weight.numel()
         self._may_leave, self._requires_grad = may_leave, _requires_grad(head)
         self._saved_tensor_hooks = _torch.autograd.top_saved_tensors_hooks(True)

@@ -117,8 +117,8 @@ class LazyTensor(Tensor):
     def cannot_be_lazy(self) -> None:
         """For a subclass: this tensor goes to `torch.compile`, which would compile again for each that is like it."""
 
-    def follow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LazyTensor | None":
-        """For a subclass: the ATen op's result for `(self, *args)`, as a lazy tensor of the same group."""
+    def follow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "LazyTensor | list[Any] | None":
+        """For a subclass: the ATen op's results for `(self, *args)`, as lazy tensors of the same group."""
         return None
 
     def memory(self) -> Tensor:

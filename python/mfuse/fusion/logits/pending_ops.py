@@ -1,6 +1,7 @@
 """What has been done to deferred logits since the head, in the terms that the fused loss understands."""
 
 import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -30,12 +31,14 @@ OPS = frozenset((
     _LOG_SOFTMAX, aten.transpose.int, aten.t.default, aten.permute.default, aten.slice.Tensor,
     aten.select.int, INDEX, ADD,
 ))  # fmt: skip
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 # Those that may come down to these ops.
 FUNCTIONS = functions_named(
     "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone",
     "transpose", "swapaxes", "swapdims", "t", "T", "mT", "permute", "movedim", "moveaxis", "__getitem__", "narrow",
     "select", "to", "type", "type_as", "float", "half", "bfloat16", "cpu", "cuda", "mul", "multiply", "__mul__",
     "__rmul__", "div", "divide", "true_divide", "__truediv__", "neg", "negative", "__neg__", "tanh", "log_softmax",
+    "split", "split_with_sizes", "chunk", "unbind",
 ) | {torch.special.log_softmax}  # fmt: skip
 # A bias up to this size is rounded, with its logit, by no more than a 16-bit logit of the usual size is anyway.
 _LARGEST_ROUNDED_BIAS = 2.0
@@ -54,6 +57,7 @@ class PendingOps:
     sign: float = 0.0
     bias: Tensor | None = None
     sum_dtype: torch.dtype | None = None  # of the logits and that bias
+    is_rounded: bool = False  # again since the head, which can make unequal logits equal
 
     def why_bias_is_inexact(self, hidden: Tensor) -> str | None:
         """The fused loss adds a bias in the dtype of the head's GEMM. For a wider sum, this waits for the GPU."""
@@ -69,7 +73,7 @@ class PendingOps:
 
     def scaled(self, factor: float) -> "PendingOps":
         name = "sign" if self.sign else "cap" if self.cap else "scale"
-        return dataclasses.replace(self, **{name: getattr(self, name) * factor})
+        return dataclasses.replace(self, **{name: getattr(self, name) * factor}, is_rounded=True)
 
     def rows(self, hidden: Tensor) -> Tensor:
         """The hidden state behind each row of logits, along the last axis."""
@@ -107,7 +111,9 @@ def _pending_after(
     if not after.is_floating_point() or after.numel() == 0:
         return None
     if func in _IDENTITIES or func is _TO_COPY:
-        return pending if after.dtype.itemsize in (2, 4) or after.dtype == before.dtype else None
+        if after.dtype == before.dtype or (before.dtype.itemsize, after.dtype.itemsize) == (2, 4):
+            return pending
+        return dataclasses.replace(pending, is_rounded=True) if after.dtype.itemsize in (2, 4) else None
     if func in _RESHAPES or func in _UNIT_AXES:
         return _reshaped(pending, before.shape, after.shape)
     if func in _FACTORS:
@@ -143,6 +149,16 @@ def _selected_rows(pending: PendingOps, like: Tensor, indexes: list[Tensor | Non
     return (
         (after, pending.moved(len(rows), lambda hidden: aten.index.Tensor(hidden, indexes))) if after.numel() else None
     )
+
+
+def pieces(like: Tensor, func: Any, args: tuple[Any, ...]) -> list[tuple[Any, tuple[int, ...]]]:
+    """For one of `SPLITS`, the op and the arguments that give each of its results."""
+    results = func(like, *args)
+    if func is aten.unbind.int:
+        return [(aten.select.int, (args[0] if args else 0, index)) for index in range(len(results))]
+    axis = args[1] if len(args) > 1 else 0
+    edges = itertools.accumulate((each.shape[axis] for each in results), initial=0)
+    return [(aten.slice.Tensor, (axis, *span)) for span in itertools.pairwise(edges)]
 
 
 def is_bias(logits: Tensor, vector: Any, *others: Any) -> bool:

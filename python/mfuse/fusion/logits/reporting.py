@@ -10,9 +10,9 @@ from mfuse.fusion.explain.fusion_log import Scope, Site
 from mfuse.fusion.explain.source_lines import calling_line
 from mfuse.fusion.logits.fused_loss import REPLACEMENT
 
-_SPLITS = frozenset(("split", "split_with_sizes", "chunk", "tensor_split", "unbind"))
+_SPLITS = frozenset(("split", "split_with_sizes", "chunk", "unbind"))
 # How accuracy and entropy begin. Such a read comes in every step, unlike one that only looks at the logits.
-_METRICS = _SPLITS | {"argmax", "max", "amax", "topk", "sort", "argsort", "softmax", "exp"}
+_METRICS = _SPLITS | {"tensor_split", "argmax", "max", "amax", "topk", "sort", "argsort", "softmax", "exp"}
 _COMPARISONS = ("isclose", "allclose", "equal")  # a check of the model, and no part of its step
 _cost_sites: weakref.WeakKeyDictionary[Site, Site] = weakref.WeakKeyDictionary()
 
@@ -38,6 +38,7 @@ class HeadReport:
         self.awaits_backward = False  # that of a fused loss
         self._gradient_wanted_at: str | None = None
         self._reader = self._read_at = ""  # of the op that made the logits be computed
+        self._ranked_at = ""
 
     @property
     def loss_taken(self) -> bool:
@@ -55,7 +56,7 @@ class HeadReport:
         if not self._reader:
             return "the logits were handed to code that needs their values"
         if self._reader in _SPLITS:
-            return f"the logits are cut into chunks at {self._read_at}, which builds them all"
+            return f"the logits are cut into chunks at {self._read_at} that are too small or not of whole rows"
         return f"the logits are also read by {self._reader} at {self._read_at}"
 
     def may_train_through(self, reason: str | None) -> None:
@@ -81,6 +82,11 @@ class HeadReport:
             self._reader, self._read_at = _name_of(func), calling_line()
             self._note_fused_loss()
 
+    def took_top_class(self) -> None:
+        if not self._ranked_at:
+            self._ranked_at = calling_line()
+            self._note_fused_loss()
+
     def got_gradient(self) -> None:
         """Whatever sent the logits a gradient, such as another library's loss kernel, has worked on all of them."""
         if not self._reader or self._is_listed or not self.is_vocabulary:
@@ -101,6 +107,9 @@ class HeadReport:
     def _note_fused_loss(self) -> None:
         if self.scope is None or (choice := self._fused_as) is None:
             return
+        if self._ranked_at:
+            ranking = f"argmax at {self._ranked_at} takes another GEMM, a chunk of tokens at a time"
+            choice = choice._replace(note="; ".join(filter(None, (choice.note, ranking))))
         if self._reader and self._reader not in _COMPARISONS:
             choice = choice._replace(note="; ".join(filter(None, (choice.note, self._cost()))))
         self.scope.note(self.site, choice)
