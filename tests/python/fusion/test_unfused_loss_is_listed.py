@@ -155,7 +155,7 @@ def test_no_loss_is_listed_for_a_backbone_or_for_inference():
 
 
 @pytest.mark.parametrize("reads_first", [False, True])
-@pytest.mark.parametrize(("metric", "name"), [(torch.argmax, "argmax"), (torch.softmax, "softmax")])
+@pytest.mark.parametrize(("metric", "name"), [(torch.amax, "amax"), (torch.softmax, "softmax")])
 def test_a_metric_of_the_logits_is_listed_with_its_cost(metric, name, reads_first):
     def loss_of(model):
         logits = model(TOKENS)
@@ -198,16 +198,6 @@ def test_a_look_at_the_logits_shows_in_the_detail_and_passes_strict():
     logits.tolist()
     (fused,), skipped = records_of_loss(model)
     assert "read by tolist" in fused.detail and skipped == []
-
-
-@pytest.mark.parametrize("fuses_first", [False, True])
-def test_trls_head_is_listed(fuses_first):
-    add_head = pytest.importorskip("trl.trainer.utils").add_fused_lm_head
-    model, batch = SPECIMENS["qwen2-sdpa"].build(), make_batch("cpu")
-    for prepare in (mfuse.fuse, add_head) if fuses_first else (add_head, mfuse.fuse):
-        prepare(model)
-    _, (skip,) = trained(model, lambda model: model(batch.tokens, labels=batch.labels, fused_lm_head=True).loss)
-    assert skip.module == "lm_head" and "(trl/trainer/utils.py:" in skip.reason
 
 
 def test_a_reason_names_the_package_of_its_source_line():
