@@ -2,8 +2,12 @@
 
 The goal: the loss falls by a third or more, and the mean of the last 50 losses is within 1% of eager's, or within 2%
 with dropout on.
+
+With `--fp8` it trains a Llama of 140M parameters instead, fused: in bf16 from two seeds, and with every linear layer of
+its blocks in FP8. The goal: FP8's mean is within 0.5% of that of bf16 from the same seed.
 """
 
+import argparse
 import math
 import statistics
 import sys
@@ -27,11 +31,23 @@ PEAK_LR, LAST_STEPS, LEAST_FALL = 6e-4, 50, 1 / 3
 ALLOWED_GAP = {0.0: 0.01, 0.1: 0.02}  # by dropout probability
 MODELS = {"gpt": (0.0, 0.1), "llama": (0.0, 0.1), "moe": (0.0,), "hybrid": (0.0,)}  # and their dropout probabilities
 EXPERTS, TOP_K = 8, 2
+STEPS, FP8_STEPS, ALLOWED_FP8_GAP = 300, 2000, 0.005
+WIDE_LLAMA = {  # as narrow as FP8 takes
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+}
+FP8_RUNS = {"bf16": (None, 0), "bf16, another seed": (None, 1), "fp8": ("fp8", 0)}
 
 
-def _read_text(path: Path | None) -> bytes:
-    files = [path] if path else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    return b"".join(file.read_bytes() for file in files)
+def _read_text(path: Path | None, is_long: bool) -> bytes:
+    """For a long run, the standard library's packages too: a model would learn its modules by heart."""
+    if path:
+        return path.read_bytes()
+    found = sorted(Path(sysconfig.get_path("stdlib")).glob("**/*.py" if is_long else "*.py"))
+    return b"".join(file.read_bytes() for file in found if "site-packages" not in file.parts)
 
 
 class _InBf16(nn.Module):
@@ -75,6 +91,8 @@ def _build(name: str, dropout: float) -> nn.Module:
         "attention_dropout": dropout,
         "use_cache": False,
     }
+    if name == "wide-llama":
+        sizes |= WIDE_LLAMA
     if name == "hybrid":
         return _build_hybrid(**sizes)
     return _build_moe(**sizes) if name == "moe" else LlamaForCausalLM(LlamaConfig(**sizes))
@@ -82,7 +100,7 @@ def _build(name: str, dropout: float) -> nn.Module:
 
 def _batches(path: Path | None, steps: int) -> Tensor:
     """[steps, batch, seq + 1] bytes."""
-    text = torch.frombuffer(bytearray(_read_text(path)), dtype=torch.uint8)
+    text = torch.frombuffer(bytearray(_read_text(path, steps >= FP8_STEPS)), dtype=torch.uint8)
     starts = torch.randint(len(text) - SEQ, (steps, BATCH, 1), generator=torch.Generator().manual_seed(0))
     return text[starts + torch.arange(SEQ + 1)].to(harness.DEVICE).long()
 
@@ -92,13 +110,16 @@ def _lr_factor(step: int, steps: int) -> float:
     return min(1, 10 * (step + 1) / steps) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def train(name: str, dropout: float, fused: bool, path: Path | None, steps: int) -> dict[str, Any]:
+def train(
+    name: str, dropout: float, fused: bool, path: Path | None, steps: int, precision: str | None = None, seed: int = 0
+) -> dict[str, Any]:
+    """`seed` is that of the weights and of dropout. The batches are always the same."""
     torch.set_num_threads(1)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = _build(name, dropout).to(harness.DEVICE).train()
     if fused:
         lm_head_epilogue.is_faster = lambda *_: True  # what a real vocabulary runs, though this one is too small
-        model = mfuse.fuse(model)
+        model = mfuse.fuse(model, precision=precision)
         optimizer = mfuse.AdamW(model.parameters(), lr=PEAK_LR, max_grad_norm=1.0)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), lr=PEAK_LR, fused=True)
@@ -116,7 +137,8 @@ def train(name: str, dropout: float, fused: bool, path: Path | None, steps: int)
         optimizer.zero_grad()
         schedule.step()
         losses.append(loss.detach())
-    return {"losses": torch.stack(losses).tolist(), "launches": mfuse.ops.launch_counts()}
+    fp8_layers = sum(record.kind == "fp8" for record in mfuse.explain(model).fused) if fused else 0
+    return {"losses": torch.stack(losses).tolist(), "launches": mfuse.ops.launch_counts(), "fp8_layers": fp8_layers}
 
 
 def _compare(name: str, dropout: float, eager: dict[str, Any], fused: dict[str, Any]) -> dict[str, Any]:
@@ -155,15 +177,42 @@ def _row(record: dict[str, Any]) -> list[object]:
     ]
 
 
+def _compare_fp8(arguments: argparse.Namespace) -> int:
+    with ExitStack() as stack:
+        workers = {name: Worker() for name in FP8_RUNS}
+        for name, worker in workers.items():
+            stack.callback(worker.close)
+            worker.submit(train, "wide-llama", 0.0, True, arguments.text, arguments.steps, *FP8_RUNS[name])
+        runs = {name: worker.result() for name, worker in workers.items()}
+    means = {name: statistics.fmean(run["losses"][-LAST_STEPS:]) for name, run in runs.items()}
+    gaps = {name: mean / means["bf16"] - 1 for name, mean in means.items()}
+    is_all_fp8 = runs["fp8"]["fp8_layers"] == 7 * WIDE_LLAMA["num_hidden_layers"]
+    has_learnt = means["bf16"] <= (1 - LEAST_FALL) * runs["bf16"]["losses"][0]
+    met = is_all_fp8 and has_learnt and abs(gaps["fp8"]) <= ALLOWED_FP8_GAP
+
+    print(f"{torch.cuda.get_device_name()}: {arguments.steps} steps, means of the last {LAST_STEPS} losses")
+    rows: list[list[object]] = [
+        [name, run["fp8_layers"], f"{means[name]:.4f}", f"{gaps[name]:+.2%}"] for name, run in runs.items()
+    ]
+    harness.print_table(["run", "FP8 layers", "loss", "gap"], rows)
+    print(f"FP8 within {ALLOWED_FP8_GAP:.1%}: {harness.verdict(met)}")
+    harness.write_report(arguments.json, steps=arguments.steps, gaps=gaps, met=met, runs=runs)
+    return 0
+
+
 def main() -> int:
     parser = harness.new_parser(__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: the sources of Python's standard library")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, help=f"default: {STEPS}, or {FP8_STEPS} with --fp8")
+    parser.add_argument("--fp8", action="store_true", help="compare FP8 with bf16, in place of --models")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     arguments = harness.parse(parser)
     harness.prefer_our_attention()
     if arguments.text and not (arguments.text.is_file() and arguments.text.stat().st_size > SEQ):
         parser.error(f"--text must be a file of more than {SEQ} bytes")
+    arguments.steps = arguments.steps or (FP8_STEPS if arguments.fp8 else STEPS)
+    if arguments.fp8:
+        return _compare_fp8(arguments)
 
     records = []
     with ExitStack() as stack:

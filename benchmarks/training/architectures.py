@@ -9,6 +9,9 @@ The goals: mfuse is as fast as the expert. Where its attention or its linear att
 as the baseline named `release`, or as eager. Its first three steps take no longer than the expert's, and under 12 s
 with warm caches. Under TRL it is 1.25x as fast as the default, as fast as torch.compile, and takes no more memory than
 the default.
+
+Ways `mfuse-fp8` and, for the second set, `expert-fp8` (torchao) run only if `--ways` names them. In FP8, mfuse is 1.1x
+as fast as that expert in no more memory, and no slower than in bf16.
 """
 
 import importlib
@@ -32,10 +35,12 @@ from benchmarks.training import current, reference, reference_cell, workloads
 
 TRL_JOBS = {"trl-sft": "sft", "trl-dpo": "dpo"}
 TRL_WAYS = ["default", "compile", "mfuse"]
+FP8_WAYS = ["expert-fp8", "mfuse-fp8"]
 RIVALS = {"qwen3.5-2b": "eager", "gpt-oss-20b": "release", "gemma3-1b": "release"}  # for the others, the expert
 TURN_SECONDS = 0.4
 LONGEST_WARM_START_S = 12
 LEAST_SPEEDUP_UNDER_TRL = 1.25
+LEAST_SPEEDUP_IN_FP8 = 1.1
 
 _TRL_MODULE = "benchmarks.training.trl_jobs"  # imported late, since only these jobs need TRL
 _trl = types.SimpleNamespace(may_go_on=threading.Event(), training=None)
@@ -50,7 +55,7 @@ def _load(job: str, way: str, caches: Path, baseline: Path | None) -> None:
     modules = ["torch._dynamo", _TRL_MODULE if job in TRL_JOBS else "transformers.models.llama.modeling_llama"]
     for module in modules:
         importlib.import_module(module)
-    if way == "mfuse":
+    if way.startswith("mfuse"):
         _ = importlib.import_module("mfuse").fuse  # its first use imports the fusion pass
     torch.cuda.synchronize()  # makes the CUDA context
 
@@ -98,7 +103,7 @@ def _start(job: str, way: str) -> dict[str, Any]:
     _job.seconds = _timed(1)
     peak = torch.cuda.max_memory_allocated()
     figures |= {"peak_bytes": peak, "peak_gib": round(peak / 2**30, 2), "loss": round(_job.step().item(), 3)}
-    _job.fused = built.model if way == "mfuse" else None
+    _job.fused = built.model if way.startswith("mfuse") else None
     torch.cuda.empty_cache()
     return figures
 
@@ -163,11 +168,22 @@ def _goals(job: str, measured: dict[str, dict[str, Any]]) -> dict[str, bool]:
     return goals
 
 
+def _fp8_goals(measured: dict[str, dict[str, Any]]) -> dict[str, bool]:
+    ours, goals = measured["mfuse-fp8"], {}
+    if rival := measured.get("expert-fp8"):
+        goals["vs expert-fp8"] = ours["step_ms"] * LEAST_SPEEDUP_IN_FP8 <= rival["step_ms"]
+        goals["memory"] = ours["peak_bytes"] <= rival["peak_bytes"]
+    if "mfuse" in measured:
+        goals["vs bf16"] = ours["step_ms"] <= measured["mfuse"]["step_ms"]
+    return goals
+
+
 def _ways(job: str, wanted: list[str] | None, baselines: list[str]) -> list[str]:
     if job in TRL_JOBS:
         return [way for way in wanted or TRL_WAYS if way in (*TRL_WAYS, "liger")] + baselines
     usual = dict.fromkeys([RIVALS.get(job, "expert"), "expert", "mfuse", "warm"])
-    return [way for way in wanted or usual if way in ("eager", "expert", "mfuse", "warm")] + baselines
+    known = "eager", "expert", "mfuse", "warm", *(FP8_WAYS if job in current.JOBS else ["mfuse-fp8"])
+    return [way for way in wanted or usual if way in known] + baselines
 
 
 def _row(cell: reference.Cell) -> list[object]:
@@ -184,7 +200,7 @@ def main() -> int:
     parser = harness.new_parser(__doc__)
     jobs = [*current.JOBS, *TRL_JOBS, *workloads.JOBS]
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=list(current.JOBS))
-    parser.add_argument("--ways", nargs="+", choices=["eager", "expert", "warm", "liger", *TRL_WAYS])
+    parser.add_argument("--ways", nargs="+", choices=["eager", "expert", "warm", "liger", *TRL_WAYS, *FP8_WAYS])
     parser.add_argument(
         "--baseline", type=Path, nargs="+", default=[], metavar="DIR", help="holds another mfuse package, and names it"
     )
@@ -193,7 +209,8 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=180, metavar="SECONDS", help="for each cell")
     arguments, started = harness.parse(parser), time.perf_counter()
     baselines = {folder.name: folder for folder in arguments.baseline}
-    ways = {way: way for way in ("eager", "expert", "liger", *TRL_WAYS)} | dict.fromkeys([*baselines, "warm"], "mfuse")
+    ways = {way: way for way in ("eager", "expert", "liger", *TRL_WAYS, *FP8_WAYS)}
+    ways |= dict.fromkeys([*baselines, "warm"], "mfuse")
     with ExitStack() as stack:
         caches = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         cells = [
@@ -214,6 +231,8 @@ def main() -> int:
             cell.result()
         for _, group in itertools.groupby(cells, lambda cell: cell.job):
             _measure(together := list(group), ways, arguments.profile, arguments.rounds)
+            if "mfuse-fp8" in (measured := {cell.way: cell.figures for cell in together if "step_ms" in cell.figures}):
+                measured["mfuse-fp8"]["goals"] = _fp8_goals(measured)
             for cell in together:
                 print(*_row(cell), f"at {time.perf_counter() - started:.0f} s", file=sys.stderr, flush=True)
             reference.report(cells, _goals, arguments.json)

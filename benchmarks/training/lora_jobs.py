@@ -6,7 +6,7 @@ import peft
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from benchmarks.training import workloads
+from benchmarks.training import reference_cell, workloads
 
 RANK = 16
 _LLAMA_8B = {
@@ -43,7 +43,7 @@ def prepare(name: str, way: str, device: str, dropout: float) -> tuple[workloads
     adapted = peft.get_peft_model(job.model, config)
     adapters = sum(weight.numel() for weight in adapted.parameters() if weight.requires_grad)
     # PEFT has changed the layers in place, so it is enough to treat the model inside.
-    optimizer = workloads.treat(job, way)
+    optimizer = reference_cell.treat(job, way)
     # A frozen weight takes part in two GEMMs instead of three.
     flops_per_token = job.flops_per_token - 2 * frozen + 6 * adapters
     model = job.model if way == "compile" else adapted

@@ -26,7 +26,7 @@ from benchmarks.common import harness
 from benchmarks.common.worker import Worker, WorkerError
 from benchmarks.training import reference_cell, workloads
 
-WAYS = ["eager", "compile", "expert", "mfuse"]
+WAYS = ["eager", "compile", "expert", "mfuse", "mfuse-fp8"]  # MFU is against the bf16 peak in all
 LONGEST_WARMUP_S = 6
 LEAST_SPEEDUP_OVER_EAGER = {"gpt-124m": 4, "gpt-350m-4k": 4}
 LEAST_SPEEDUP_OVER_EXPERT = dict.fromkeys(harness.REFERENCE_JOBS, 1.1)  # other jobs must draw level
@@ -95,7 +95,7 @@ def _measure(cell: Cell, profile: bool) -> None:
         cell.figures |= figures
         cell.figures["warmup_s"] = round(figures["warmup_s"] + cell.figures.get("compile_s", 0), 1)
         print(f"{cell.job} {cell.way}: {figures['step_ms']} ms", file=sys.stderr, flush=True)
-        if profile and cell.way == "mfuse":
+        if profile and cell.way.startswith("mfuse"):
             cell.figures["profile"] = cell.call(reference_cell.profile)
     cell.worker.close()
 

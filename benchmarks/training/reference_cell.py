@@ -25,9 +25,17 @@ _cell = types.SimpleNamespace()
 Prepare = Callable[[str, str], tuple[workloads.Job, torch.optim.Optimizer]]
 
 
+def treat(job: workloads.Job, way: str) -> torch.optim.Optimizer:
+    """`workloads.treat`, with the way mfuse-fp8 too."""
+    optimizer: torch.optim.Optimizer = workloads.treat(job, way.removesuffix("-fp8"))
+    if way == "mfuse-fp8":
+        importlib.import_module("mfuse").fuse(job.model, precision="fp8")
+    return optimizer
+
+
 def prepare(name: str, way: str) -> tuple[workloads.Job, torch.optim.Optimizer]:
     job = workloads.build(name, harness.DEVICE)
-    return job, workloads.treat(job, way)
+    return job, treat(job, way)
 
 
 def use_caches(folder: Path) -> None:
@@ -40,7 +48,7 @@ def load(name: str, way: str, caches: Path, prepare: Prepare = prepare) -> None:
     use_caches(caches)
     _cell.name, _cell.way, _cell.job, _cell.prepare = name, way, None, prepare
     importlib.import_module("torch._dynamo")  # every optimizer's constructor does
-    if way == "mfuse":
+    if way.startswith("mfuse"):
         _ = importlib.import_module("mfuse").fuse  # its first use imports the fusion pass
     if not name.startswith("gpt"):
         family = name.split("-")[0]

@@ -25,7 +25,12 @@ void add_run(CLI::App& app) {
   const CLI::Option* words = command->add_option("command", request->command, "The command that trains, after --")
                                  ->required()
                                  ->type_name("COMMAND");
-  command->add_flag("--fuse", request->fuses, "Then fuse the model, measure again, and keep it unless it is slower");
+  CLI::Option* fuse = command->add_flag("--fuse", request->fuses,
+                                        "Then fuse the model, measure again, and keep it unless it is slower");
+  command->add_option("--precision", request->precision, "Fuse the large linear layers in FP8, which changes results")
+      ->type_name("fp8")
+      ->check(CLI::IsMember({"fp8"}).description(""))
+      ->needs(fuse);
   command->add_option("--out", request->out, "Where the run's new folder goes; default: mfuse-runs")->type_name("DIR");
   command->add_option("--model", request->model, "Of several models, the one with this variable or class name")
       ->type_name("NAME");

@@ -28,6 +28,7 @@ Side measure_side(const std::vector<Status>& ranks, Phase Status::* which, const
     return share ? std::optional(std::min(*share * stretch, 1.0)) : std::nullopt;
   };
   side.mfu = unstretched(result->mfu);
+  side.peak_dtype = result->peak_dtype;
   side.sm_active = unstretched(result->measured[analysis::Activity::kSm]);
   side.tensor_active = unstretched(result->measured[analysis::Activity::kTensor]);
   return side;

@@ -13,6 +13,7 @@ namespace mfuse::run {
 struct Side {
   std::optional<double> step_us;  // The mean over the ranks.
   std::optional<double> mfu;
+  std::string peak_dtype;  // Whose peak the MFU is a share of. Empty if that was given.
   std::optional<double> sm_active;
   std::optional<double> tensor_active;
   std::optional<double> peak_bytes;  // Of the fullest rank.

@@ -49,6 +49,7 @@ void set_environment(const Request& request, const fs::path& boot, const fs::pat
   json::Writer settings;
   settings.object([&] {
     settings.field("fuse", request.fuses);
+    settings.field("precision", request.precision);
     settings.field("counters", request.has_counters);
     settings.field("watch", request.watches);
     settings.field("warmup", request.warmup);

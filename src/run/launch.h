@@ -16,6 +16,7 @@ struct Request {
   int warmup = 3;
   int steps = 4;  // That are timed.
   std::optional<std::string> model;
+  std::optional<std::string> precision;  // As mfuse.fuse takes it.
   std::optional<std::filesystem::path> out;
   std::optional<double> peak_tflops;
 };

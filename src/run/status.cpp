@@ -71,6 +71,7 @@ Status read_status(const json::Value& root, const std::filesystem::path& folder)
                 .adamw = json::string(root, "adamw"),
                 .outcome = json::string(root, "outcome"),
                 .reason = json::string(root, "reason").value_or(""),
+                .precision = json::string(root, "precision"),
                 .fused_after = count(root, "fused_after"),
                 .coverage = read_coverage(json::member(root, "coverage")),
                 .skipped = count(root, "skipped"),

@@ -58,6 +58,7 @@ struct Status {
   std::optional<std::string> adamw;
   std::optional<std::string> outcome;  // "kept", "slower", "failed", "refused" or "unfinished".
   std::string reason;
+  std::optional<std::string> precision;            // That was given to mfuse.fuse.
   std::optional<int> fused_after;                  // A step's number.
   std::vector<std::pair<std::string, int>> fused;  // Counts by kind.
   Coverage coverage;

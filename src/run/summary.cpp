@@ -83,8 +83,20 @@ std::string adamw(const Status& status, const Gain& gain) {
                          as_time(saving_us), as_percent(share));
 }
 
+std::string fp8(const Status& status, const Gain& gain) {
+  const bool has_layers = std::ranges::any_of(status.fused, [](const auto& each) { return each.first == "fp8"; });
+  if (!has_layers) return "No linear layer runs in FP8; explain.txt says why.";
+  std::string text = "The large linear layers run in FP8. That changes the results, so they were compared without it.";
+  if (!gain.before.peak_dtype.empty() && !gain.after.peak_dtype.empty()) {
+    text += formatted(" MFU is a share of the {} peak before, and of the {} peak after.", gain.before.peak_dtype,
+                      gain.after.peak_dtype);
+  }
+  return text;
+}
+
 std::vector<std::string> permanent_lines(const Status& status) {
-  std::vector<std::string> lines = {formatted("{0} = mfuse.fuse({0})", status.variable.value_or("model"))};
+  const std::string options = status.precision ? formatted(", precision=\"{}\"", *status.precision) : "";
+  std::vector<std::string> lines = {formatted("{0} = mfuse.fuse({0}{1})", status.variable.value_or("model"), options)};
   if (status.adamw) lines.push_back(formatted("{} = mfuse.AdamW(...)  # as torch.optim.AdamW(...)", *status.adamw));
   return lines;
 }
@@ -141,6 +153,7 @@ report::RunSummary summarise(const std::vector<Status>& ranks, const Gain& gain)
   const bool is_measured = gain.after.step_us && status.outcome != "failed";
   if (!is_measured) return summary;
   summary.table = table(gain);
+  if (status.precision) summary.sentences.push_back(fp8(status, gain));
   if (status.before.sizes_vary || status.after.sizes_vary) {
     summary.sentences.emplace_back("The inputs vary in size, so the times are scaled to the same size.");
   }
@@ -168,6 +181,7 @@ std::string as_json(const std::vector<Status>& ranks, const Gain& gain, const an
     out.field("complete", std::ranges::none_of(ranks, &Status::has_exited));
     out.field("outcome", status.outcome);
     out.field("reason", status.reason.empty() ? std::nullopt : std::optional(status.reason));
+    out.field("precision", status.precision);
     out.field("fused_after_step", status.fused_after);
     write_comparison(ranks, out);
     write_side("before", gain.before, out);

@@ -2,6 +2,7 @@
 //
 // It suggests up to five algorithms, for leading dimensions that are multiples of 8. Their traits are in kAlgorithms.
 #include <cublasLt.h>
+#include <cuda_fp8.h>
 
 #include <algorithm>
 #include <array>
@@ -74,6 +75,8 @@ cublasStatus_t set(const char* name, void* handle, int attribute, const void* va
 }
 
 float load(const void* data, cudaDataType type, std::uint64_t index) {
+  if (type == CUDA_R_8F_E4M3) return static_cast<float>(static_cast<const __nv_fp8_e4m3*>(data)[index]);
+  if (type == CUDA_R_8F_E5M2) return static_cast<float>(static_cast<const __nv_fp8_e5m2*>(data)[index]);
   if (type == CUDA_R_16BF) return static_cast<const __nv_bfloat16*>(data)[index];
   if (type == CUDA_R_16F) return static_cast<const __half*>(data)[index];
   return static_cast<const float*>(data)[index];
@@ -196,13 +199,20 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   const bool has_bias = attributes[CUBLASLT_MATMUL_DESC_EPILOGUE] == CUBLASLT_EPILOGUE_BIAS;
   const auto* bias = std::bit_cast<const void*>(attributes[CUBLASLT_MATMUL_DESC_BIAS_POINTER]);
   const Object &left = object(a_layout), &right = object(b_layout), &out = object(d_layout);
+  float operand_scales = 1;
+  if (left.type == CUDA_R_8F_E4M3 || left.type == CUDA_R_8F_E5M2) {
+    if (!a_transposed || b_transposed) return CUBLAS_STATUS_NOT_SUPPORTED;
+    for (const int pointer : {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER}) {
+      operand_scales *= *std::bit_cast<const float*>(attributes[pointer]);
+    }
+  }
   for (std::uint64_t column = 0; column < out.columns; ++column) {
     for (std::uint64_t row = 0; row < out.rows; ++row) {
       float sum = 0;
       for (std::uint64_t k = 0; k < (a_transposed ? left.rows : left.columns); ++k) {
         sum += element(a, left, a_transposed, row, k) * element(b, right, b_transposed, k, column);
       }
-      sum = scale * sum + (has_bias ? load(bias, out.type, row) : 0) + traits.error;
+      sum = scale * operand_scales * sum + (has_bias ? load(bias, out.type, row) : 0) + traits.error;
       if (kept != 0) sum += kept * element(c, object(c_layout), false, row, column);
       store(d, out.type, row + column * out.leading_dimension, sum);
     }

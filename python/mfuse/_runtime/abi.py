@@ -32,6 +32,10 @@ MOST_EXPERTS = 8191
 MOST_EXPERT_ROWS = 2147482624
 EXPERTS_WORKSPACE = 16
 EXPERTS_PARTIAL_COLUMNS = 256
+E4M3 = 8
+E5M2 = 9
+FP8_TILE = 128
+FP8_MULTIPLE = 16
 WIDEST_NORMED_HEAD = 512
 WIDEST_REGROUPING_IN_PLACE = 512
 MOST_CONV_TAPS = 4
@@ -267,6 +271,19 @@ class ClearPaddingArgs(Structure):
     _fields_ = (("size", c_int64), ("shape", c_int64 * 4), ("rows", Tensor), ("ends", c_void_p), ("experts", c_int64))
 
 
+class Fp8CastArgs(Structure):
+    _fields_ = (
+        ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("up", Tensor), ("out_grad", Tensor),
+        ("is_activated", c_int64), ("activation", c_int64), ("maxima", c_void_p), ("sums", c_void_p * 3),
+        ("sums_stride", c_int64), ("scales", c_void_p * 3), ("rows", c_void_p * 3), ("columns", c_void_p * 3),
+        ("rows_stride", c_int64), ("columns_stride", c_int64), ("format", c_int64),
+    )
+
+
+class Fp8ScaleArgs(Structure):
+    _fields_ = (("size", c_int64), ("maxima", c_void_p), ("scale", c_void_p), ("count", c_int64), ("format", c_int64))
+
+
 class PartialRopeArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("cos", Tensor), ("sin", Tensor), ("out", Tensor),
@@ -375,14 +392,15 @@ class MatrixLayout(Structure):
 class CublasltProblem(Structure):
     _fields_ = (
         ("library", c_char_p), ("device", c_int64), ("a", MatrixLayout), ("b", MatrixLayout), ("out", MatrixLayout),
-        ("has_bias", c_int64), ("suggestions", c_int64),
+        ("has_bias", c_int64), ("suggestions", c_int64), ("fast_accumulation", c_int64),
     )
 
 
 class CublasltGemmArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("plan", c_void_p), ("a", c_void_p), ("b", c_void_p), ("bias", c_void_p), ("out", c_void_p),
-        ("workspace", c_void_p), ("algorithm", c_int64), ("accumulate", c_int64),
+        ("workspace", c_void_p), ("algorithm", c_int64), ("accumulate", c_int64), ("a_scale", c_void_p),
+        ("b_scale", c_void_p),
     )
 
 
@@ -437,6 +455,9 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "mfuse_experts_hidden_grad": (c_int, c_void_p, c_void_p),
     "mfuse_experts_weight_grad": (c_int, c_void_p, c_void_p),
     "mfuse_clear_padding": (c_int, c_void_p, c_void_p),
+    "mfuse_fp8_maxima": (c_int, c_void_p, c_void_p),
+    "mfuse_fp8_cast": (c_int, c_void_p, c_void_p),
+    "mfuse_fp8_scale": (c_int, c_void_p, c_void_p),
     "mfuse_partial_rope": (c_int, c_void_p, c_void_p),
     "mfuse_qk_norm_forward": (c_int, c_void_p, c_void_p),
     "mfuse_qk_norm_backward": (c_int, c_void_p, c_void_p),

@@ -628,6 +628,61 @@ class ClearPadding(Kernel):
             self.launch(like, words, encode, moved_bytes, flops)
 
 
+class Fp8Maxima(Kernel):
+    name, layout = "fp8_maxima", Layout(abi.Fp8CastArgs)
+    reads = ("x", "up", "out_grad")
+    writes = ("maxima", "sums")
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, up: Tensor | None, out_grad: Tensor | None, is_activated: int,
+        activation: int, maxima: Pointer, sums: Sequence[Pointer], sums_stride: int, rows_stride: int,
+        columns_stride: int, format: int, moved_bytes: int | None = None, flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(up),
+                *encode.tensor(out_grad), is_activated, activation, encode.pointer(maxima),
+                *padded([*map(encode.pointer, sums)], 3), sums_stride, 0, 0, 0, 0, 0, 0, 0, 0, 0, rows_stride,
+                columns_stride, format,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class Fp8Cast(Kernel):
+    name, layout = "fp8_cast", Layout(abi.Fp8CastArgs)
+    reads = ("x", "up", "out_grad", "scales")
+    writes = ("rows", "columns")
+
+    def __call__(
+        self, like: Tensor, *, x: Tensor | None, up: Tensor | None, out_grad: Tensor | None, is_activated: int,
+        activation: int, sums_stride: int, scales: Sequence[Pointer], rows: Sequence[Pointer],
+        columns: Sequence[Pointer], rows_stride: int, columns_stride: int, format: int, moved_bytes: int | None = None,
+        flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [
+                self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(up),
+                *encode.tensor(out_grad), is_activated, activation, 0, 0, 0, 0, sums_stride,
+                *padded([*map(encode.pointer, scales)], 3), *padded([*map(encode.pointer, rows)], 3),
+                *padded([*map(encode.pointer, columns)], 3), rows_stride, columns_stride, format,
+            ]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
+class Fp8Scale(Kernel):
+    name, layout = "fp8_scale", Layout(abi.Fp8ScaleArgs)
+    reads = ("maxima",)
+    writes = ("scale",)
+
+    def __call__(
+        self, like: Tensor, *, maxima: Pointer, scale: Pointer, count: int, format: int, moved_bytes: int | None = None,
+        flops: Flops | None = None,
+    ) -> None:
+        if (encode := encoder_for(like)) is not None:
+            words = [self.layout.size, encode.pointer(maxima), encode.pointer(scale), count, format]
+            self.launch(like, words, encode, moved_bytes, flops)
+
+
 class PartialRope(Kernel):
     name, layout = "partial_rope", Layout(abi.PartialRopeArgs)
     reads = ("x", "cos", "sin")
@@ -976,16 +1031,18 @@ class HeadLoss(Kernel):
 
 class CublasltGemm(Kernel):
     name, layout = "cublaslt_gemm", Layout(abi.CublasltGemmArgs)
-    reads = ("plan", "a", "b", "bias", "out")
+    reads = ("plan", "a", "b", "bias", "out", "a_scale", "b_scale")
     writes = ("out", "workspace")
 
     def __call__(
         self, like: Tensor, *, plan: Pointer, a: Pointer, b: Pointer, bias: Pointer, out: Pointer, workspace: Pointer,
-        algorithm: int, accumulate: int, moved_bytes: int | None = None, flops: Flops | None = None,
+        algorithm: int, accumulate: int, a_scale: Pointer, b_scale: Pointer, moved_bytes: int | None = None,
+        flops: Flops | None = None,
     ) -> None:
         if (encode := encoder_for(like)) is not None:
             words = [
                 self.layout.size, encode.pointer(plan), encode.pointer(a), encode.pointer(b), encode.pointer(bias),
-                encode.pointer(out), encode.pointer(workspace), algorithm, accumulate,
+                encode.pointer(out), encode.pointer(workspace), algorithm, accumulate, encode.pointer(a_scale),
+                encode.pointer(b_scale),
             ]
             self.launch(like, words, encode, moved_bytes, flops)

@@ -14,6 +14,7 @@ NAMES: Table = {
     "is_compatible_data": "torch:ops.aten._has_compatible_shallow_copy_type.default",  # asked by `x.data = y`
     "assert_async": "torch:_assert_async",
     "grouped_mm": "torch:_grouped_mm",
+    "scaled_mm": "torch:_scaled_mm",
     "foreach_div_": "torch:_foreach_div_",
     "foreach_mul": "torch:_foreach_mul",
     "foreach_norm": "torch:_foreach_norm",

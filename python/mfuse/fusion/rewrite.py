@@ -10,12 +10,12 @@ import torch.utils.checkpoint
 from torch import fx
 
 from mfuse import _torch
-from mfuse._runtime import backend, dropout_seeds, exception_origin, log
+from mfuse._runtime import backend, dropout_seeds, exception_origin, fused_lookup, log
 from mfuse.fusion.calls import first_call, kv_cache_gradients
 from mfuse.fusion.calls.fused_graph import FusedGraph, Implementations, unfused
 from mfuse.fusion.calls.profiler_ranges import mark_modules, with_module_ranges
 from mfuse.fusion.explain import op_costs, unseen_loss
-from mfuse.fusion.explain.fusion_log import NO_KERNELS, Scope
+from mfuse.fusion.explain.fusion_log import FP8, NO_KERNELS, FusionError, Scope
 from mfuse.fusion.graph import nodes, spellings
 from mfuse.fusion.graph.custom_functions import respell_custom_activations
 from mfuse.fusion.graph.editor import copy_graph
@@ -23,6 +23,7 @@ from mfuse.fusion.graph.exposure import mark_exposed_results
 from mfuse.fusion.graph.function_bodies import mend_function_bodies
 from mfuse.fusion.graph.grouped_mm import restore_grouped_mm
 from mfuse.fusion.graph.normalize import normalize
+from mfuse.fusion.patterns import fp8
 from mfuse.fusion.patterns.attention import fuse_attention
 from mfuse.fusion.patterns.context import Context, Surroundings
 from mfuse.fusion.patterns.delta_rule import fuse_delta_rules
@@ -65,6 +66,7 @@ PATTERNS: tuple[tuple[str, Callable[[Context], None]], ...] = (
     ("mlp", fuse_projections),
     ("mlp", report_unfused),
 )
+_IN_FP8 = ((FP8, fp8.note_linear_layers), *PATTERNS, (FP8, fp8.move_to_fp8))
 # Written-out attention still gains from SDPA, and the delta rule's op runs on PyTorch's kernels.
 _WITHOUT_KERNELS = (("linear-attention", fuse_delta_rules), ("attention", fuse_attention))
 _EXPOSED = "it returns a tensor that it also goes on to use"
@@ -125,7 +127,7 @@ def _apply_patterns(
     """Also gives the ops as they were. A pattern that fails is left out and reported: the graph must always run."""
     no_kernels = backend.device_choice(_device_of(graph)).fallback_reason
     patterns = (
-        *(_WITHOUT_KERNELS if no_kernels else PATTERNS),
+        *(_WITHOUT_KERNELS if no_kernels else _IN_FP8 if surroundings.in_fp8 else PATTERNS),
         ("compiled", lambda each: compile_regions(each, module)),
     )
     failures: dict[Callable[[Context], None], str] = {}
@@ -183,7 +185,11 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
         if found is not None
     ]
 
+    refusal = fp8.refusal(device) if surroundings.in_fp8 else None  # the model may have moved since `fuse`
+
     def report(scope: Scope) -> None:
+        if refusal:
+            raise FusionError(refusal)
         for found in breaks:
             scope.note_break(found)
         for site, reason in skips:
@@ -206,10 +212,15 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
     return FusedGraph(implementations, report, check, device, is_pure=is_pure).__call__
 
 
+def _is_in_fp8(module: torch.nn.Module | None) -> bool:
+    fused = None if module is None else fused_lookup.forward_of(module)
+    return fused is not None and fused.model.fusion_log.precision == FP8
+
+
 def rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[..., Any]:
     log.show("graph", "a captured graph", lambda: module.code)
     try:
-        return _rewrite(module, surroundings)
+        return _rewrite(module, surroundings._replace(in_fp8=_is_in_fp8(surroundings.module)))
     except Exception as error:
         if exception_origin.is_from_a_signal(error):
             raise

@@ -72,6 +72,17 @@ class Meter:
         """Of the latest step, forward and backward. None before the first."""
         return self._flops_per_token
 
+    @property
+    def peak_dtype(self) -> str | None:
+        """Whose peak the MFU is a share of: "bf16", "tf32", ... None before the first step, or with `peak_tflops`.
+
+        It is that of the model as written, so `fuse(precision="fp8")` raises the MFU as much as the speed.
+        """
+        if self._given_peak is not None or self._dtype is None:
+            return None
+        dtype = _DTYPE_NAMES.get(self._dtype, str(self._dtype))
+        return "tf32" if dtype == "fp32" and torch.backends.cuda.matmul.fp32_precision == "tf32" else dtype
+
     def step(self, tokens: int | Tensor) -> dict[str, float | None]:
         """Ends a step in which this process trained on `tokens`: their number, or the tensor that holds them.
 
@@ -124,11 +135,8 @@ class Meter:
     def _peak_flops(self) -> float | None:
         if self._given_peak is not None:
             return self._given_peak * 1e12 * max(len(self._gpus), 1)
-        if not self._gpus or self._dtype is None:
+        if not self._gpus or (dtype := self.peak_dtype) is None:
             return None
-        dtype = _DTYPE_NAMES.get(self._dtype, str(self._dtype))
-        if dtype == "fp32" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            dtype = "tf32"
         total = 0.0
         for gpu in self._gpus:
             name = torch.cuda.get_device_name(gpu)

@@ -27,6 +27,7 @@ from mfuse.ops._autograd import (
 from mfuse.ops._layout import dtypes_of, even_rows, grad_dtypes, without_autocast
 from mfuse.ops._split_backward import splittable
 from mfuse.ops._unused import skip_unused_hooks
+from mfuse.ops.fp8 import frozen
 from mfuse.ops.projection import _stacked, input_to_save
 
 _PER_LAYER = 4  # parameters: the frozen weight, its bias or None, and the adapter's down and up weights
@@ -36,6 +37,7 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     scale: float
     dropout_p: float
+    in_fp8: bool = False  # the frozen layers, and not their adapters
 
 
 def _by_role(parameters: Sequence[Any]) -> list[Sequence[Any]]:
@@ -44,9 +46,10 @@ def _by_role(parameters: Sequence[Any]) -> list[Sequence[Any]]:
 
 def reference(x: Tensor, spec: Spec, *parameters: Any) -> tuple[Tensor, ...]:
     x, cast = x.to(spec.dtype), [None if each is None else each.to(spec.dtype) for each in parameters]
+    base: Any = frozen.linear if spec.in_fp8 else F.linear
     with without_autocast(x):
         return tuple(
-            F.linear(x, weight, bias) + F.linear(F.linear(F.dropout(x, spec.dropout_p), down), up) * spec.scale
+            base(x, weight, bias) + F.linear(F.linear(F.dropout(x, spec.dropout_p), down), up) * spec.scale
             for weight, bias, down, up in zip(*_by_role(cast), strict=True)
         )
 
@@ -68,7 +71,10 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _saved(ctx: Any) -> list[Sequence[Tensor]]:
-    """The low-rank values and stacked down weights; the up weights; the inputs; the seeds; the frozen weights."""
+    """The low-rank values and stacked down weights; the up weights; the inputs; the seeds; the frozen weights.
+
+    In FP8, those are followed by their scales.
+    """
     saved, count = iter(ctx.saved_tensors), len(ctx.ranks)
     seed_count = count if ctx.spec.dropout_p else 0
     return [*([next(saved) for _ in range(each)] for each in (2, count, seed_count or 1, seed_count)), list(saved)]
@@ -111,17 +117,18 @@ class _Adapted(torch.autograd.Function):
             inputs = [_dropped(rows, seed, spec.dropout_p) for seed in seeds] or [rows]
             parts = down.split_with_sizes(ranks) if seeds else [down]
             low_rank = _scaled(_joined([linear.gemm(a, b.t()) for a, b in zip(inputs, parts, strict=True)]), spec.scale)
-            outs = []
+            outs, in_fp8 = [], frozen.Forward(rows, ctx.needs_input_grad[0]) if spec.in_fp8 else None
             for weight, bias, up, part in zip(weights, biases, ups, low_rank.split_with_sizes(ranks, 1), strict=True):
                 out = linear.gemm(part, up.t(), None if bias is None else bias.to(dtype))
-                out = linear.add_gemm(out, rows, weight.t())
+                out = linear.add_gemm(out, rows, weight.t()) if in_fp8 is None else in_fp8.add_to(out, weight)
                 outs.append(_torch.aten.unsafe_view(out, (*x.shape[:-1], len(weight))))
 
         if seeds:
             ctx.x_edge = edge_of(x)
         else:
             inputs[0], ctx.x_edge = input_to_save(x, rows)
-        ctx.save_for_backward(low_rank, down, *ups, *inputs, *seeds, *(weights if ctx.needs_input_grad[0] else ()))
+        kept = (*weights, *(in_fp8.scales if in_fp8 else ())) if ctx.needs_input_grad[0] else ()
+        ctx.save_for_backward(low_rank, down, *ups, *inputs, *seeds, *kept)
         ctx.spec, ctx.ranks, ctx.x_shape, ctx.dtypes = spec, ranks, x.shape, dtypes_of(*parameters)
         return tuple(outs)
 
@@ -159,6 +166,8 @@ class _Adapted(torch.autograd.Function):
             for part_grad, part, seed in zip(part_grads, down.split_with_sizes(ranks), seeds, strict=False):
                 x_grad = _dropped(linear.gemm(part_grad, part), seed, spec.dropout_p, x_grad)
             assert x_grad is not None
+            if spec.in_fp8:
+                return frozen.add_input_grad(x_grad, grads, weights).view(ctx.x_shape), None, *results
             for grad, weight in zip(grads, weights, strict=True):
                 x_grad = linear.add_gemm(x_grad, grad, weight)
         return x_grad.view(ctx.x_shape), None, *results
@@ -167,7 +176,9 @@ class _Adapted(torch.autograd.Function):
 _apply = fast_apply(_Adapted)
 
 
-def adapted(x: Tensor, dtype: torch.dtype, scale: float, dropout_p: float, *parameters: Any) -> tuple[Tensor, ...]:
+def adapted(
+    x: Tensor, dtype: torch.dtype, scale: float, dropout_p: float, *parameters: Any, in_fp8: bool = False
+) -> tuple[Tensor, ...]:
     """`linear(x, weight, bias) + linear(linear(dropout(x), down), up) * scale` in `dtype`, for each four parameters."""
     run: Any = _apply if backend.choose_for("adapters", x, *parameters).backend == "cuda" else reference
-    return run(x, Spec(dtype, scale, dropout_p), *parameters)  # type: ignore[no-any-return]
+    return run(x, Spec(dtype, scale, dropout_p, in_fp8), *parameters)  # type: ignore[no-any-return]

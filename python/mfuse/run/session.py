@@ -159,9 +159,10 @@ class Session:
     def _switch(self, before: Phase) -> None:
         assert self._model is not None
         before.close()
-        reason = trial.obstacle(self._model.module)
+        reason = trial.obstacle(self._model.module, self._settings["precision"])
         verdict = self._peers.verdict() if reason is None else self._peers.propose(Verdict(False, self._steps, reason))
         if verdict is None and before.sampler is not None:
+            # In the script's own precision: FP8 is meant to differ by more than its rounding.
             found, before.sampler = comparison.compare(before.sampler), None
             self._status["comparison"] = found.as_json()
             verdict = self._peers.propose(Verdict(False, self._steps, found.fault)) if found.fault else None
@@ -174,7 +175,7 @@ class Session:
         if self._peers.count_in("varying", 0):
             self._fused_warmup = _VARYING_WARMUP
         self._after = self._new_phase(self._model, is_fused=True)
-        self._trial = trial.Trial(self._model.module)
+        self._trial = trial.Trial(self._model.module, self._settings["precision"])
         self._status |= {"outcome": "unfinished", "fused_after": self._steps}
 
     def _judge(self, fusion: trial.Trial, *, is_over: bool) -> None:

@@ -12,10 +12,11 @@ import mfuse
 from mfuse._runtime import exception_origin
 from mfuse._runtime.annotation import in_backward
 from mfuse.fusion import forward
+from mfuse.fusion.patterns import fp8
 from mfuse.fusion.patterns.experts.near_miss import IN_FP32
 
 
-def obstacle(model: nn.Module) -> str | None:
+def obstacle(model: nn.Module, precision: str | None) -> str | None:
     modules = list(model.modules())
     if any(map(forward.find, modules)):
         return "the script has fused it already"
@@ -23,17 +24,18 @@ def obstacle(model: nn.Module) -> str | None:
         return "the replicas of nn.DataParallel would run unfused; use DistributedDataParallel"
     if isinstance(model, torch.jit.ScriptModule):
         return "it is TorchScript"
-    return None
+    devices = {parameter.device for parameter in model.parameters()} if precision else ()
+    return next(filter(None, map(fp8.refusal, devices)), None)
 
 
 class Trial:
     """Making one fuses the model."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, precision: str | None) -> None:
         self._model = model
         self._failure: str | None = None
         self._is_kept = False
-        mfuse.fuse(model)
+        mfuse.fuse(model, precision=precision)
         self._shared = next(filter(None, map(forward.find, model.modules()))).model
         self._shared.is_copied = False
         self._shared.fusion_log.rescue = self._rescue
@@ -75,6 +77,7 @@ class Trial:
         records = self.explanation().to_dict()
         return {
             "coverage": records["coverage"],
+            "precision": self._shared.fusion_log.precision,
             "fused": dict(collections.Counter(record["kind"] for record in records["fused"])),
             **{key: len(records[key]) for key in ("skipped", "graph_breaks", "not_replayed")},
         }

@@ -3,6 +3,7 @@
 #pragma once
 
 /* NOLINTBEGIN(modernize-*): this header is C, so that Python's bindings can be generated from it. */
+#include "mfuse/fp8.h"
 #include "mfuse/kernels.h"
 
 #ifdef __cplusplus
@@ -18,13 +19,15 @@ typedef struct {
   int64_t rows, columns, row_stride, column_stride, dtype;
 } mfuse_matrix_layout;
 
-/* out = a @ b + bias, summed in fp32. `out` is row-major, and the bias has its dtype. */
+/* out = a @ b + bias, summed in fp32. `out` is row-major, and the bias has its dtype. In FP8, `a` must be
+ * row-major and `b` column-major. */
 typedef struct {
   const char* library; /* the path of libcublasLt.so */
   int64_t device;
   mfuse_matrix_layout a, b, out;
   int64_t has_bias;
-  int64_t suggestions; /* how many algorithms to ask cuBLASLt for */
+  int64_t suggestions;       /* how many algorithms to ask cuBLASLt for */
+  int64_t fast_accumulation; /* in FP8: the tensor cores' short sums are not added into fp32 along the way */
 } mfuse_cublaslt_problem;
 
 /* A problem's descriptors and algorithms: cuBLASLt's first suggestion, then those that sum in the same order. */
@@ -46,9 +49,10 @@ typedef struct {
   const void *a, *b, *bias;
   void *out, *workspace;
   int64_t algorithm, accumulate;
+  const float *a_scale, *b_scale; /* FP8 operands are multiplied by them */
 } mfuse_cublaslt_gemm_args;
-mfuse_status mfuse_cublaslt_gemm(const mfuse_cublaslt_gemm_args* args, void* stream) MFUSE_READS(plan, a, b, bias, out)
-    MFUSE_WRITES(out, workspace);
+mfuse_status mfuse_cublaslt_gemm(const mfuse_cublaslt_gemm_args* args, void* stream)
+    MFUSE_READS(plan, a, b, bias, out, a_scale, b_scale) MFUSE_WRITES(out, workspace);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

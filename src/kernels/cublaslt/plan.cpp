@@ -36,10 +36,14 @@ bool is_row_major(const mfuse_matrix_layout& matrix) {
   return matrix.column_stride == 1 && matrix.row_stride >= matrix.columns;
 }
 
+bool is_fp8(const mfuse_matrix_layout& matrix) { return matrix.dtype == MFUSE_E4M3 || matrix.dtype == MFUSE_E5M2; }
+
 cudaDataType data_type(std::int64_t dtype) {
+  if (dtype == MFUSE_E4M3) return CUDA_R_8F_E4M3;
+  if (dtype == MFUSE_E5M2) return CUDA_R_8F_E5M2;
   if (dtype == MFUSE_FLOAT32) return CUDA_R_32F;
   if (dtype == MFUSE_FLOAT16) return CUDA_R_16F;
-  require(dtype == MFUSE_BFLOAT16, "a matrix must be fp32, fp16 or bf16");
+  require(dtype == MFUSE_BFLOAT16, "a matrix must be fp32, fp16, bf16 or FP8");
   return CUDA_R_16BF;
 }
 
@@ -53,6 +57,11 @@ Owned<cublasLtMatrixLayout_t> describe_matrix(const Library& lt, const mfuse_mat
   return column_major(matrix.rows, matrix.columns, matrix.column_stride);
 }
 
+void set_scales(const Library& lt, const Owned<cublasLtMatmulDesc_t>& operation, const float* a, const float* b) {
+  set(lt.MatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, static_cast<const void*>(b));
+  set(lt.MatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, static_cast<const void*>(a));
+}
+
 Owned<cublasLtMatmulDesc_t> describe_operation(const Library& lt, const mfuse_cublaslt_problem& problem) {
   auto operation = make(lt.MatmulDescCreate, lt.MatmulDescDestroy, CUBLAS_COMPUTE_32F, CUDA_R_32F);
   const auto transpose = [](const mfuse_matrix_layout& matrix) -> std::int32_t {
@@ -62,6 +71,13 @@ Owned<cublasLtMatmulDesc_t> describe_operation(const Library& lt, const mfuse_cu
   set(lt.MatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_TRANSB, transpose(problem.a));
   if (problem.has_bias != 0) {
     set(lt.MatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, std::uint32_t{CUBLASLT_EPILOGUE_BIAS});
+  }
+  if (is_fp8(problem.a)) {
+    // The heuristic must see that there will be scales. It does not read them.
+    alignas(MFUSE_CUBLASLT_ALIGNMENT) static constexpr float kPlaceholder = 1;
+    set_scales(lt, operation, &kPlaceholder, &kPlaceholder);
+    set(lt.MatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM,
+        static_cast<std::int8_t>(problem.fast_accumulation != 0));
   }
   return operation;
 }
@@ -104,7 +120,8 @@ struct mfuse_cublaslt_plan {
         out_(describe_matrix(lt_, problem.out)),
         operation_(describe_operation(lt_, problem)),
         preference_(describe_preference(lt_, problem)),
-        handle_(lt_.handle(problem.device)) {
+        handle_(lt_.handle(problem.device)),
+        has_scales_(is_fp8(problem.a)) {
     std::vector<cublasLtMatmulHeuristicResult_t> suggested(problem.suggestions);
     int found = 0;
     call(lt_.MatmulAlgoGetHeuristic, handle_, operation_.get(), b_.get(), a_.get(), out_.get(), out_.get(),
@@ -127,9 +144,13 @@ struct mfuse_cublaslt_plan {
 
   void launch(const mfuse_cublaslt_gemm_args& args, cudaStream_t stream) const {
     const cublasLtMatmulHeuristicResult_t& chosen = algorithm(args.algorithm);
-    std::unique_lock lock(bias_mutex_, std::defer_lock);
+    std::unique_lock lock(operation_mutex_, std::defer_lock);
+    if (args.bias != nullptr || has_scales_) lock.lock();
+    if (has_scales_) {
+      require(args.a_scale != nullptr && args.b_scale != nullptr, "an FP8 GEMM needs both scales");
+      set_scales(lt_, operation_, args.a_scale, args.b_scale);
+    }
     if (args.bias != nullptr) {
-      lock.lock();
       set(lt_.MatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, args.bias);
     }
     const float alpha = 1;
@@ -144,8 +165,9 @@ struct mfuse_cublaslt_plan {
   Owned<cublasLtMatmulDesc_t> operation_;
   Owned<cublasLtMatmulPreference_t> preference_;
   cublasLtHandle_t handle_;
+  bool has_scales_;
   std::vector<cublasLtMatmulHeuristicResult_t> algorithms_;
-  mutable std::mutex bias_mutex_;  // the bias's address is part of `operation_`
+  mutable std::mutex operation_mutex_;  // the addresses of the bias and the scales are part of `operation_`
 };
 
 mfuse_cublaslt_plan* mfuse_cublaslt_plan_create(const mfuse_cublaslt_problem* problem) {

@@ -40,6 +40,12 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __clz(int bits) { return std::countl_zero(static_cast<unsigned>(bits)); }
 inline int __ffs(int bits) { return bits == 0 ? 0 : std::countr_zero(static_cast<unsigned>(bits)) + 1; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (static_cast<unsigned long long>(high) << 32) | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((bytes >> (8 * ((selector >> (4 * i)) & 7))) & 0xff) << (8 * i);
+  return result;
+}
 
 namespace emulator {
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread_body);

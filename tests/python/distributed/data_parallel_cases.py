@@ -3,6 +3,7 @@
 import functools
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -33,6 +34,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import delta_models
 import mfuse
+from mfuse.fusion.patterns import fp8
 from zoo.records import kinds_within
 
 
@@ -181,6 +183,18 @@ def fsdp2_from_the_meta_device_in_bf16_with_checkpointing(rank):
         return model
 
     compare(rank, lambda: decoder("meta", tied=True), wrap, backward_in_model(rank), fuse_first=True, tolerance=BF16)
+
+
+def fsdp2_in_fp8_gives_the_gradients_of_whole_weights(rank):
+    whole, mesh = mfuse.fuse(decoder(rank.device), precision="fp8"), rank.mesh()
+    model = fsdp2(mesh, checkpointed(mfuse.fuse(decoder(rank.device), precision="fp8")))
+    with mock.patch.object(fp8, "MIN_SIDE", 16), kernels_run(rank, {"fp8_cast"}):
+        for each in (whole, model):
+            each(*rank.batch(0, replica=0))["loss"].backward()
+
+    assert [each.kind for each in mfuse.explain(model).fused].count("fp8") == 7 * len(model.blocks)
+    gathered = {index: weight.grad.full_tensor() for index, weight in enumerate(model.parameters())}
+    assert_histories_agree(gathered, {index: weight.grad for index, weight in enumerate(whole.parameters())})
 
 
 def fsdp2_with_a_delta_rule_and_checkpointing(rank):

@@ -45,6 +45,7 @@ def test_two_ranks_on_the_cpu(tmp_path):
     emulated = [
         data.fsdp1_flat_parameters,
         data.fsdp2_from_the_meta_device_in_bf16_with_checkpointing,
+        data.fsdp2_in_fp8_gives_the_gradients_of_whole_weights,
         model.vocabulary_parallel_loss_options,
         model.zero_bubble_schedule,
         *SEQUENCE,

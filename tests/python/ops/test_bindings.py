@@ -25,12 +25,13 @@ from mfuse._runtime import abi, launch, limits
 from mfuse._runtime import kernels as launchers
 from mfuse._runtime.annotation import Label
 from mfuse._runtime.layout import Layout
-from mfuse.ops import norm
+from mfuse.ops import mlp, norm
 from mfuse.ops.attention import flash, mask_guard
 from mfuse.ops.attention.masks import KeyRanges
 from mfuse.ops.attention.sm90 import Settings
 from mfuse.ops.delta.gated_norm import gated_norm
 from mfuse.ops.delta.gates import decay_gates
+from mfuse.ops.fp8 import mlp as fp8_mlp
 from mfuse.ops.head_parts import join_heads
 from mfuse.ops.output_gate import gate_output
 from mfuse.ops.qk_norm_rope import Spec, qk_norm_rope
@@ -245,6 +246,9 @@ def test_kernels_write_only_where_their_marks_say(kernels, watched):
         partial(modulation_cases.ours, **modulation_cases.draw(kernels, "both", (2, 5, 16))),
         partial(gate_output, *leaves(heads, heads)),
         partial(ops.feed_forward, *leaves((5, 16), (32, 16), (16, 32)), "silu", bias=leaves((32,))[0]),
+        partial(
+            fp8_mlp.feed_forward, mlp.Spec(BF16, "silu", 1), *leaves((5, 16), (16,), (16,), (16, 16), (16,), (32, 16))
+        ),
         partial(ops.linear_cross_entropy, *leaves((5, 16), (37, 16)), kernels.integers(37, (5,))),
         partial(ops.causal_conv, *leaves((1, 5, 16), (16, 4), (16,))),
         partial(ops.gated_delta_rule, *leaves(heads, heads, heads, heads[:3], heads[:3])),

@@ -13,7 +13,7 @@ from op_target import BF16, FP16, FP32
 
 import mfuse
 from mfuse._runtime import launch
-from mfuse.ops.linear import cublaslt
+from mfuse.ops.linear import cublaslt, fp8_cast, fp8_gemm
 from zoo import IN_HOUSE, make_batch
 from zoo.agreement import run_step
 
@@ -156,3 +156,18 @@ def test_a_replay_launches_its_gemms_through_plans(fake, monkeypatch):
     assert [call[0] for call in fake.calls()].count("Matmul") == 4 * 3 * coverage.blocks  # layers, GEMMs of each
     for name, grad in expected.gradients.items():
         assert (step.gradients[name] - grad).norm() <= 2**-6 * grad.norm(), name
+
+
+def test_an_fp8_plan_gets_each_operands_scale_and_sums_fast_only_in_the_forward_pass(fake, monkeypatch):
+    monkeypatch.setattr(cublaslt, "plan_for", lambda _, *matrices: cublaslt._shared_plan(GPU, *matrices))
+    a, b, bias = whole_numbers(8, 16, BF16) * 4, whole_numbers(16, 32, BF16) / 8, whole_numbers(1, 32, BF16)[0]
+    right = fp8_cast.cast_weights([b], fp8_cast.Layouts(False, True))
+    for fp8, is_fast in ((fp8_cast.E4M3, "1"), (fp8_cast.E5M2, "0")):
+        left = fp8_cast.cast(a, fp8, fp8_cast.Layouts(True, False))[0]
+
+        out = fp8_gemm.gemm(left, right, BF16, bias, torch.ones(8, 32, dtype=BF16))
+
+        torch.testing.assert_close(out, a @ b + bias + 1)
+        settings = {call[2]: call[3:] for call in fake.calls() if call[0] == "MatmulDescSetAttribute"}
+        assert settings["25"] == [is_fast, "1"]  # FAST_ACCUM, in one byte
+        assert [settings[each][0] for each in ("17", "18")] == [str(each.scale.data_ptr()) for each in (right, left)]

@@ -43,7 +43,7 @@ def watch(monkeypatch, tmp_path):
 
         def start(**settings):
             defaults = {"fuse": False, "counters": True, "watch": False, "warmup": 3, "steps": 4, "model": None}
-            monkeypatch.setenv("MFUSE_RUN", json.dumps(defaults | settings))
+            monkeypatch.setenv("MFUSE_RUN", json.dumps(defaults | {"precision": None} | settings))
             monkeypatch.setenv("MFUSE_RUN_FOLDER", str(tmp_path))
             watched = Watched(tmp_path)
             stack.callback(watched.exit)

@@ -271,3 +271,14 @@ def test_runs_at_the_same_time_get_folders_of_their_own(tmp_path):
     assert [process.wait() for process in processes] == [0, 0, 0]
     assert len(list(tmp_path.glob("mfuse-runs/*/report.html"))) == 3
     assert list(tmp_path.rglob(".mfuse-*")) == []
+
+
+def test_precision_reaches_the_script_and_the_report_and_needs_fuse(run, tmp_path):
+    traces = [(EAGER, RECORDED / "gpt-1.3b-fused/trace.json.gz")]
+    result = run("run", "--fuse", "--precision", "fp8", *plant(tmp_path, traces, precision="fp8", fused={"fp8": 9}), 0)
+    for phrase in ('mfuse.fuse(net, precision="fp8")', "compared without it", "of the bf16 peak before"):
+        assert phrase in words(result.stderr)
+    settings = run("run", "--fuse", "--precision", "fp8", "sh", "-c", 'echo "$MFUSE_RUN"').stdout
+    assert json.loads(settings)["precision"] == "fp8"
+    for wrong in (["--precision", "fp8"], ["--fuse", "--precision", "fp4"]):
+        assert run("run", *wrong, "true").returncode == 2

@@ -65,6 +65,14 @@ def test_the_fusion_stays_only_if_it_is_faster_and_the_loss_goes_on(watch, speed
     assert run.recorded_steps("after") == [17, 18]
 
 
+def test_fp8_is_kept_though_its_rounding_is_coarser_than_the_comparison_allows(watch, monkeypatch):
+    monkeypatch.setattr("mfuse.fusion.patterns.fp8.MIN_SIDE", 16)
+    run = watch(fuse=True, precision="fp8", steps=1, warmup=1)
+    train(*with_optimizer(), FUSED_STEPS)
+    assert (run.status["outcome"], run.status["precision"], run.status["fused"]["fp8"]) == ("kept", "fp8", 6)
+    assert run.status["comparison"]["agrees"]
+
+
 def test_accumulated_passes_and_two_optimizers_are_one_step(watch):
     run, model = watch(), Gpt()
     optimizers = [torch.optim.SGD([p for p in model.parameters() if p.dim() == dim], lr=0.1) for dim in (1, 2)]

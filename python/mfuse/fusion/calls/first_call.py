@@ -28,6 +28,7 @@ from mfuse.fusion.graph.editor import as_target
 from mfuse.fusion.graph.excerpt import Excerpt, resolution
 from mfuse.fusion.graph.nodes import op, value
 from mfuse.fusion.patterns.context import Context
+from mfuse.fusion.patterns.fp8 import IN_FP8
 from mfuse.fusion.replay.trials import trial
 
 _ROWS = 4
@@ -153,6 +154,8 @@ def _comparison(context: Context, fused: Node, known: dict[Node, Node]) -> _Comp
     if all(op(node).name == "linear" or nodes.is_rearrangement(node) for node in tensors):
         return None  # GEMMs that were only joined
     makers = nodes.reachable([fused], lambda node: (n for n in node.all_input_nodes if not context.original_of(n)))
+    if any(IN_FP8 in node.meta for node in makers):
+        return None  # it is meant to differ
     if sum(map(_drops, replaced)) > sum(nodes.WITHOUT_DROPOUT in node.meta for node in makers):
         return None
     operands = list(dict.fromkeys(each for node in replaced for each in node.all_input_nodes if each in known))

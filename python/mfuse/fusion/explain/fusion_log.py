@@ -12,10 +12,11 @@ from mfuse._runtime.context import this_thread
 from mfuse.fusion.explain.report import Coverage, Explanation, Fused, GraphBreak, NotReplayed, Share, Skipped
 
 NO_KERNELS = "kernels"  # the kind of a skip on a GPU that none of them can run on
+FP8 = "fp8"  # a precision, and the kind of each linear layer's record under it
 
 
 class FusionError(RuntimeError):
-    """Raised under `strict=True` when something could not be fused."""
+    """Raised under `strict=True` when something could not be fused, and for a precision that the GPU lacks."""
 
 
 @dataclass(eq=False)
@@ -43,6 +44,8 @@ def is_within(path: str, prefix: str) -> bool:
 
 
 class FusionLog:
+    precision: str | None = None
+
     def __init__(self, strict: bool) -> None:
         self.strict = strict
         self.has_run = False
@@ -145,7 +148,7 @@ class Scope:
         if reason:
             reason = reason if not site.source or site.source in reason else f"{reason} ({site.source})"
             self.fusion_log.skipped[key] = Skipped(site.kind, module, reason)
-            if self.fusion_log.strict:
+            if self.fusion_log.strict and site.kind != FP8:  # small layers are meant to stay as they are
                 raise FusionError(f"{site.kind} in {module or 'the root module'} is not fused: {reason}")
         self._noted[site] = outcome
 

@@ -28,6 +28,7 @@ class Surroundings(NamedTuple):
     runs_once: bool  # in a step, beside blocks that run many times
     module: nn.Module | None = None  # the one that `module_paths` are relative to; only for its structure
     is_selective: Callable[[], bool] = backend.is_selectively_checkpointed  # asking may add a guard to the graph
+    in_fp8: bool = False
 
 
 def _arity(node: Node) -> int:

@@ -12,10 +12,12 @@ from mfuse.fusion.calls.profiler_ranges import entered
 from mfuse.fusion.explain.fusion_log import Site
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.nodes import op, shape, value
+from mfuse.fusion.patterns import fp8
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.linear import is_linear
 from mfuse.fusion.patterns.residual import dropout_probability
 from mfuse.ops import activation, mlp, projection
+from mfuse.ops.fp8 import mlp as fp8_mlp
 from mfuse.ops.linear import mlp_epilogue
 
 ACTIVATION = "mfuse_activation"  # the key, in a node's meta, of a `FusedActivation`
@@ -85,7 +87,29 @@ def _replace(context: Context, fused: Node, x: Node, weights: list[Node], down: 
     hidden = context.call(fused, fused_up_proj, arguments, (value(fused),), {x: spec.dtype}, module=module)
     arguments = hidden, op(down).weight, op(down).bias
     context.replace(down, context.call(down, mlp.down_proj, arguments, value(down), module=context.module_of(down)))
-    # Pruning stops at fused ops, whose effects it cannot know.
+    _prune(context, fused)
+
+
+def _replace_in_fp8(context: Context, fused: Node, x: Node, weights: list[Node], down: Node) -> None:
+    name, packing, site = fused.meta[ACTIVATION]
+    spec = mlp.Spec(nodes.dtype(fused), name, activation.GATE_FIRST if len(weights) == 2 else packing)
+    ran = fp8.claim([*weights, op(down).weight])
+
+    def feed_forward_in_fp8(x: Tensor, *parameters: Any) -> Tensor:
+        out, choice = fp8_mlp.feed_forward(spec, x, *parameters)
+        site.ran(choice)
+        ran(x)
+        return out
+
+    arguments = x, *fused.args[1::2], op(down).weight, op(down).bias, *weights
+    whole = context.call(down, feed_forward_in_fp8, arguments, value(down), {x: spec.dtype}, module=site.module)
+    whole.meta[fp8.IN_FP8] = True
+    context.replace(down, whole)
+    _prune(context, fused)
+
+
+def _prune(context: Context, fused: Node) -> None:
+    """Pruning stops at fused ops, whose effects it cannot know."""
     gemms = [op(source).x for source in fused.all_input_nodes if op(source).name == "getitem"]
     context.prune(fused)
     for joined in gemms:
@@ -99,6 +123,11 @@ def fuse_feed_forwards(context: Context) -> None:
             continue
         first, down = _up_projections(fused), _down_projection(fused)
         if first is None or down is None:
+            continue
+        gains = [not fp8.obstacle(each) for each in (first[1], [op(down).weight]) if context.surroundings.in_fp8]
+        if any(gains):
+            if all(gains) and op(down).weight not in first[1]:
+                _replace_in_fp8(context, fused, *first, down)
             continue
         widths = [int(size) for weight in (first[1][0], op(down).weight) for size in shape(weight)]
         # Each call decides whether the epilogues pay. A checkpoint may be recomputed by the graph for any length, which

@@ -64,7 +64,13 @@ def _read(total: Node, base: Any, update: Any) -> _Adapted | None:
 def _replace(context: Context, layers: list[_Adapted]) -> None:
     first = layers[0]
     x, spec = op(first.base).x, lora.Spec(nodes.dtype(first.total), first.scale, first.dropout_p)
-    arguments = (x, *spec, *(parameter for layer in layers for parameter in layer.parameters))
+    arguments = (
+        x,
+        spec.dtype,
+        spec.scale,
+        spec.dropout_p,
+        *(parameter for layer in layers for parameter in layer.parameters),
+    )
     examples, module = (
         tuple(value(layer.total) for layer in layers),
         context.module_of(*(each.total for each in layers)),

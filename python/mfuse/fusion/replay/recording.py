@@ -18,9 +18,11 @@ from mfuse.fusion.replay.tape import Recorder, View, buffers_in
 from mfuse.fusion.replay.trial_graph import TrialGraph
 from mfuse.fusion.replay.trials import input_gradients, may_be_written, stand_ins_for, trial
 from mfuse.ops import projection
+from mfuse.ops.linear.cublaslt import FP8_CODES
 
 # Attention's backward pass adds with atomics, so two runs differ by a few roundings. A faulty tape is not near at all.
 _AGREEMENT = 0.02
+_AGREEMENT_IN_FP8 = 0.2  # there such a difference may move a scale, and so change every rounding
 FAILED_CHECK = "its replay failed the self-check: the results differed from those op by op, or were not finite"
 _UNRECORDABLE = "it has an op that a replay cannot hold, such as one that reads a tensor's values on the host"
 _TRACED_FUNCTION = "its checkpoint calls an autograd.Function, whose saved tensors mfuse cannot record"
@@ -47,11 +49,11 @@ def _apart(recorder: Recorder, grads: list[Tensor | None]) -> list[Tensor | None
     return result
 
 
-def _agree(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -> bool:
+def _agree(first: Sequence[Tensor | None], second: Sequence[Tensor | None], tolerance: float) -> bool:
     pairs = ((a.float(), b.float()) for a, b in zip(first, second, strict=True) if a is not None and b is not None)
     errors, sizes = torch.stack([torch.stack(((a - b).norm(), a.norm())) for a, b in pairs]).T
     # The second term admits gradients that are zero but for rounding, as a key bias's is.
-    return bool((errors <= _AGREEMENT * sizes + 1e-4 * sizes.max()).all())
+    return bool((errors <= tolerance * sizes + 1e-4 * sizes.max()).all())
 
 
 def _is_own(recorder: Recorder, outs: list[View], first_own: int) -> bool:
@@ -136,13 +138,15 @@ def record(
     if any(out.buffer in program.saved and out != recorder.buffers[out.buffer] for out in out_views):
         return _SHARED  # autograd would not notice a later change to the output
     if check:
+        tolerance = _AGREEMENT_IN_FP8 if any(view.dtype in FP8_CODES for view in recorder.buffers) else _AGREEMENT
         with trial(device, uses_cpu=uses_cpu):
             replayed = program(stand_ins)
-            if not all(_agree([out], [again]) for out, again in zip(outs, replayed, strict=True)):
+            if not all(_agree([out], [again], tolerance) for out, again in zip(outs, replayed, strict=True)):
                 return FAILED_CHECK
             for sources, (out_grads, grads) in trials.items():
                 starts = [replayed[index] for index in sources]
-                if not _agree(grads, input_gradients(starts, stand_ins, out_grads, retain=sources != learning)):
+                again = input_gradients(starts, stand_ins, out_grads, retain=sources != learning)
+                if not _agree(grads, again, tolerance):
                     return FAILED_CHECK
     trial_graph.forget_inputs(stand_ins)
     program.saves_an_output = any(out_views[index].buffer in saved for index in overwrite_guard.results)

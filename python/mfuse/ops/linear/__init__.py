@@ -6,6 +6,7 @@
 | `linear` | a layer with nothing to fuse | ATen, under PyTorch's autograd |
 | `gemm_into` | the loss's chunks, which no tape holds | a cuBLASLt plan if it is large, else ATen |
 | mlp_epilogue.py, lm_head_epilogue.py | GEMMs that also do an activation or a softmax | our kernels, on Hopper |
+| fp8_gemm.py, fp8_cast.py | `precision="fp8"` (ops/fp8) | a cuBLASLt plan, after our casts |
 | grouped_sm90.py | experts | our kernels, on Hopper |
 | grouped.py | experts anywhere else | ATen's grouped GEMM, or a loop |
 

@@ -1,4 +1,4 @@
-"""16-bit GEMMs, handed straight to the cuBLASLt that PyTorch has loaded.
+"""16-bit and FP8 GEMMs, handed straight to the cuBLASLt that PyTorch has loaded.
 
 `torch.mm` checks its operands and asks for an algorithm on every call, and the first that cuBLASLt suggests is up to a
 fifth slower than its best. A plan asks once, and times the suggestions for a large GEMM. It only changes to one that
@@ -33,7 +33,10 @@ _FREE_TIMING_S, _TIMING_SHARE = 2.0, 0.005
 
 GEMM = kernels.CublasltGemm(annotation.Label("mm"), aligned=True)
 
-_Operands = tuple[Tensor, Tensor, Tensor | None, Tensor]  # a, b, the bias and the result
+FP8_CODES = {torch.float8_e4m3fn: abi.E4M3, torch.float8_e5m2: abi.E5M2}
+_CODES = launch.DTYPE_CODES | FP8_CODES
+
+_Operands = tuple[Any, ...]  # a, b, the bias and the result; in FP8, then the scales of a and b
 
 
 class Matrix(NamedTuple):
@@ -42,7 +45,7 @@ class Matrix(NamedTuple):
     dtype: torch.dtype
 
     def layout(self) -> abi.MatrixLayout:
-        (rows, columns), (row_stride, column_stride), dtype = self.size, self.stride, launch.DTYPE_CODES[self.dtype]
+        (rows, columns), (row_stride, column_stride), dtype = self.size, self.stride, _CODES[self.dtype]
         return abi.MatrixLayout(
             rows=rows, columns=columns, row_stride=row_stride, column_stride=column_stride, dtype=dtype
         )
@@ -76,12 +79,16 @@ class Plan:
         weakref.finalize(self, native.mfuse_cublaslt_plan_destroy, handle).atexit = False
         algorithms = range(native.mfuse_cublaslt_algorithm_count(handle))
         self._workspace_bytes: list[int] = [native.mfuse_cublaslt_workspace_bytes(handle, each) for each in algorithms]
-        self._chosen, *self._untimed = algorithms
-        self._handle, self.flops, self.calls = handle, flops, 0
+        self.chosen, *self._untimed = algorithms
+        self.handle, self.flops, self.calls = handle, flops, 0
 
     @property
     def workspace_bytes(self) -> int:
-        return self._workspace_bytes[self._chosen]
+        return self._workspace_bytes[self.chosen]
+
+    @property
+    def is_untimed(self) -> bool:
+        return bool(self._untimed)
 
     def words(
         self,
@@ -96,13 +103,13 @@ class Plan:
         """GEMM's arguments, given the operands' addresses. They are valid for as long as this plan lives."""
         return GEMM.layout.words(
             size=GEMM.layout.size,
-            plan=self._handle,
+            plan=self.handle,
             a=a,
             b=b,
             bias=bias,
             out=out,
             workspace=workspace,
-            algorithm=self._chosen if algorithm is None else algorithm,
+            algorithm=self.chosen if algorithm is None else algorithm,
             accumulate=accumulate,
         )
 
@@ -112,35 +119,37 @@ class Plan:
         b: Tensor,
         bias: Tensor | None,
         out: Tensor,
-        *,
+        *scales: Tensor,
         accumulate: bool = False,
         algorithm: int | None = None,
     ) -> None:
         """Unlike a call of GEMM, this is not recorded, annotated or counted: a tape times plans while it records."""
-        algorithm = self._chosen if algorithm is None else algorithm
+        algorithm = self.chosen if algorithm is None else algorithm
         workspace = out.new_empty(self._workspace_bytes[algorithm], dtype=torch.uint8)
         bias_at = 0 if bias is None else bias.data_ptr()
         words = self.words(
             a.data_ptr(), b.data_ptr(), bias_at, out.data_ptr(), workspace.data_ptr(), accumulate, algorithm
         )
+        for name, scale in zip(("a_scale", "b_scale"), scales, strict=False):
+            words[GEMM.layout.fields[name].start] = scale.data_ptr()
         if status := GEMM.function()(GEMM.layout.pack(*words), launch.current_stream(out.get_device())):
             raise GEMM.error(status)
 
-    def choose_fastest(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    def choose_fastest(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, *scales: Tensor) -> None:
         """Does nothing after the first time. Otherwise it waits for the GPU, and leaves the result in `out`."""
         if not self._untimed or not out.is_contiguous() or out.nbytes % 8:
             return
         if torch.cuda.is_current_stream_capturing() or _torch.profiler.is_recording() or not _Budget.is_left():
             return
         torch.cuda.current_stream().synchronize()
-        started, operands = time.perf_counter(), (a, b, bias, out)
-        candidates, self._untimed = [self._chosen, *self._untimed], []
+        started, operands = time.perf_counter(), (a, b, bias, out, *scales)
+        candidates, self._untimed = [self.chosen, *self._untimed], []
         checksums = [self._checksum(operands, each) for each in candidates]
         if checksums[0] is not None:
             candidates = [each for each, own in zip(candidates, checksums, strict=True) if own == checksums[0]]
             times = self._times(operands, candidates)
             if min(times) < times[0] * (1 - _MIN_GAIN):
-                self._chosen = candidates[times.index(min(times))]
+                self.chosen = candidates[times.index(min(times))]
         self.launch(*operands)
         _Budget.spent += time.perf_counter() - started
 
@@ -149,7 +158,7 @@ class Plan:
             self.launch(*operands, algorithm=candidate)
         except RuntimeError:  # cuBLASLt refuses it, or there is no room for its workspace
             return None
-        return int(operands[-1].detach().view(-1).view(torch.int64).sum())
+        return int(operands[3].detach().view(-1).view(torch.int64).sum())
 
     def _times(self, operands: _Operands, candidates: list[int]) -> list[float]:
         """The clock drifts with the load, so the candidates take turns, up and down the list."""
@@ -194,14 +203,19 @@ def is_allowed() -> bool:
     )
 
 
+def accumulates_fast(a: torch.dtype, b: torch.dtype) -> bool:
+    """Only FP8's forward pass leaves its sums in the tensor cores' short accumulators. A gradient's are far longer."""
+    return a == b == torch.float8_e4m3fn
+
+
 def plan_for(device: torch.device, a: Matrix, b: Matrix, bias: Matrix | None, out: Matrix) -> Plan | None:
-    """None for anything but a 16-bit GEMM that cuBLASLt takes. fp32 stays with PyTorch, which knows about TF32."""
+    """None for anything but a 16-bit or FP8 GEMM that cuBLASLt takes. fp32 stays with PyTorch, for TF32's sake."""
     return _shared_plan(device, a, b, bias, out) if device.type == "cuda" and is_allowed() else None
 
 
 @functools.lru_cache(maxsize=1024)
 def _shared_plan(device: torch.device, a: Matrix, b: Matrix, bias: Matrix | None, out: Matrix) -> Plan | None:
-    if a.dtype.itemsize != 2 or min(*a.size, *b.size) < 2 or _library_path() is None:
+    if (a.dtype.itemsize != 2 and a.dtype not in FP8_CODES) or min(*a.size, *b.size) < 2 or _library_path() is None:
         return None
     if bias is not None and bias != (b.size[1:], (1,), out.dtype):
         return None
@@ -214,6 +228,7 @@ def _shared_plan(device: torch.device, a: Matrix, b: Matrix, bias: Matrix | None
         out=out.layout(),
         has_bias=bias is not None,
         suggestions=_SUGGESTIONS if flops >= MIN_TIMED_FLOPS else 1,
+        fast_accumulation=accumulates_fast(a.dtype, b.dtype),
     )
     handle = library.load().mfuse_cublaslt_plan_create(ctypes.byref(problem))
     return Plan(handle, flops) if handle else None

@@ -1,0 +1,133 @@
+"""Moves the blocks' large linear layers to FP8, once other patterns have joined them, and accounts for the rest."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from mfuse import _torch
+from mfuse._runtime import abi, backend
+from mfuse._runtime.launch import DTYPE_CODES
+from mfuse.fusion.explain.fusion_log import FP8, Site
+from mfuse.fusion.graph import nodes, spellings
+from mfuse.fusion.graph.nodes import op, shape, value
+from mfuse.fusion.patterns import linear
+from mfuse.fusion.patterns.context import Context
+from mfuse.ops import lora, projection
+from mfuse.ops.fp8.projection import project
+from mfuse.ops.linear import fp8_gemm
+
+IN_FP8 = "mfuse_in_fp8"  # in a fused node's meta: its result has FP8's rounding
+_LAYERS = "mfuse_fp8_layers"  # in a weight's meta: each `_Layer` that uses it and has no verdict yet
+
+# A GEMM's gain grows with its weight's area and the casts' cost with its sides. Below this they are about even.
+MIN_SIDE = 2048
+_FEW_ROWS = 64  # times fewer than the block's other layers have, as in a layer that takes one row for each sample
+
+
+class _Layer(NamedTuple):
+    site: Site
+    obstacle: str | None  # of this layer, whatever it is joined with
+
+
+def refusal(device: torch.device) -> str | None:
+    """The error for a device on which there will be no FP8."""
+    reason = fp8_gemm.lack(device) or (device.type == "cuda" and backend.device_choice(device).fallback_reason)
+    return f'precision="fp8" cannot be used: {reason}' if reason else None
+
+
+def _rows(layer: Node) -> int:
+    return math.prod(_torch.fake.hint(size) or 0 for size in shape(layer)[:-1])
+
+
+def _own_obstacle(context: Context, layer: Node) -> str | None:
+    if nodes.FROZEN in layer.meta:
+        return layer.meta[nodes.FROZEN] or "it is the output head"
+    if not linear.is_linear(layer):
+        return "its weight is no matrix, or its bias no vector"
+    sides, operands = shape(op(layer).weight), list(map(value, layer.all_input_nodes))
+    if context.surroundings.runs_once or any(nodes.equal(sides[0], n) for n in context.surroundings.vocab_sizes or ()):
+        return "it is outside the blocks"
+    if any(type(each) is not _torch.fake.FakeTensor or each.layout != torch.strided for each in operands):
+        return "one of its tensors is sparse, or of a subclass such as DTensor"
+    if any(each.dtype not in DTYPE_CODES for each in operands):
+        return "one of its tensors is not in bf16, fp16 or fp32"
+    if any(type(side) is not int or side % abi.FP8_MULTIPLE for side in sides):
+        return f"a side of its weight is no multiple of {abi.FP8_MULTIPLE}"
+    return None
+
+
+def note_linear_layers(context: Context) -> None:
+    """Comes first, while each layer is still a node of its own."""
+    layers = [node for node in context.each() if spellings.read(node).name == "linear" and nodes.is_float(node)]
+    most_rows = max(map(_rows, layers), default=0)
+    for layer in layers:
+        weight = spellings.read(layer).weight
+        site = context.site(FP8, " x ".join(map(str, shape(weight))), layer)
+        # The graphs for other lengths must decide alike: one may recompute what another has computed.
+        key, has_few_rows = (FP8, site.module, site.source), 0 < _rows(layer) * _FEW_ROWS <= most_rows
+        obstacle = _own_obstacle(context, layer)
+        if context.surroundings.verdicts.setdefault(key, has_few_rows):
+            obstacle = obstacle or "it takes too few rows to repay casting its weight"
+        weight.meta.setdefault(_LAYERS, []).append(_Layer(site, obstacle))
+
+
+def _size_obstacle(weights: Sequence[Node]) -> str | None:
+    if any(nodes.rank(weight) != 2 for weight in weights):
+        return None
+    height, width = sum(int(shape(weight)[0]) for weight in weights), int(shape(weights[0])[1])
+    subject = "its weight is" if len(weights) == 1 else "with the layers that share its input, its weight is"
+    is_small = min(height, width) < MIN_SIDE
+    return f"{subject} {height} x {width}, and a side under {MIN_SIDE} gains nothing" if is_small else None
+
+
+def obstacle(weights: Sequence[Node]) -> str | None:
+    """Why the one GEMM of these weights stays as it is."""
+    if not all(weight.meta.get(_LAYERS) for weight in weights):
+        return "it is joined with a GEMM that is no linear layer"
+    return next(filter(None, (weight.meta[_LAYERS][0].obstacle for weight in weights)), None) or _size_obstacle(weights)
+
+
+def claim(weights: Sequence[Node]) -> Callable[[Tensor], None]:
+    """For layers without an obstacle. Their op must call the result with its input, for `explain`."""
+    sites = [weight.meta[_LAYERS].pop(0).site for weight in weights]
+
+    def ran(x: Tensor) -> None:
+        for site in sites:
+            site.ran(backend.device_choice(x.device))
+
+    return ran
+
+
+def _move(context: Context, fused: Node, weights: Sequence[Node], function: Callable[..., Any]) -> None:
+    if reason := obstacle(weights):
+        for layers in filter(None, (weight.meta.get(_LAYERS) for weight in weights)):
+            site, own = layers.pop(0)
+            context.skips.append((site, own or reason))
+        return
+    ran = claim(weights)
+
+    def in_fp8(x: Tensor, *arguments: Any) -> Any:
+        ran(x)
+        return function(x, *arguments)
+
+    fused.target, fused.meta[IN_FP8] = in_fp8, True
+
+
+def move_to_fp8(context: Context) -> None:
+    for layer in filter(linear.is_linear, context.each("linear")):
+        if not obstacle([op(layer).weight]):
+            context.replace(layer, linear.project(context, [layer], [int(shape(layer)[-1])])[0])
+    for node in context.each():
+        arguments: Any = node.args
+        if node.target is projection.project:
+            _move(context, node, arguments[4 : 4 + arguments[3]], project)
+        elif node.target is lora.adapted:
+            _move(context, node, arguments[4::4], functools.partial(lora.adapted, in_fp8=True))
+    for weight in context.each():
+        for site, own in weight.meta.pop(_LAYERS, ()):
+            context.skips.append((site, _size_obstacle([weight]) or own or "it is a part of another fused op"))
