@@ -28,9 +28,7 @@ def measure(documents: int, normalizes: bool, rounds: int) -> dict[str, Any]:
     edges = torch.linspace(0, TOKENS, documents + 1, device=harness.DEVICE).int() if documents > 1 else None
 
     def forward() -> torch.Tensor:
-        return ops.gated_delta_rule(
-            q, k, v, inputs[3], inputs[4], use_qk_l2norm_in_kernel=normalizes, cu_seqlens=edges
-        )[0]
+        return ops.gated_delta_rule(q, k, v, inputs[3], inputs[4], use_qk_l2norm_in_kernel=normalizes, cu_seqlens=edges)[0]
 
     def backwards() -> list[Callable[[], Any]]:
         return [functools.partial(torch.autograd.grad, forward(), inputs, out_grad) for _ in range(CALLS)]
@@ -38,12 +36,7 @@ def measure(documents: int, normalizes: bool, rounds: int) -> dict[str, Any]:
     seconds = gpu_seconds(lambda: [forward] * CALLS, rounds), gpu_seconds(backwards, rounds)
     if not ops.launch_counts().get("delta_rule_backward"):
         raise RuntimeError("our kernels did not run; they need a Hopper GPU")
-    return {
-        "documents": documents,
-        "normalizes": normalizes,
-        "forward_ms": seconds[0] * 1e3,
-        "backward_ms": seconds[1] * 1e3,
-    }
+    return {"documents": documents, "normalizes": normalizes, "forward_ms": seconds[0] * 1e3, "backward_ms": seconds[1] * 1e3}
 
 
 def main() -> int:

@@ -443,6 +443,7 @@ def test_the_peak_follows_the_dtype_of_the_gemms(dtype, monkeypatch):
         tokens = train(model, device="cuda")
     torch.cuda.synchronize()
     reading = meter.step(tokens)
+    assert meter.peak_dtype == dtype
     options = f"--flops-per-token {meter.flops_per_token} --tokens-per-sec {reading['tokens_per_s']} --dtype {dtype}"
     expected = json.loads(run("mfu", *options.split(), "--json", "--gpu", torch.cuda.get_device_name()).stdout)
     assert reading["mfu"] == pytest.approx(expected["mfu"], rel=1e-6, abs=0)

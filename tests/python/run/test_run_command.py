@@ -273,7 +273,7 @@ def test_runs_at_the_same_time_get_folders_of_their_own(tmp_path):
     assert list(tmp_path.rglob(".mfuse-*")) == []
 
 
-def test_precision_reaches_the_script_and_the_report_and_needs_fuse(run, tmp_path):
+def test_precision_reaches_the_script_and_the_report_and_needs_fuse(tmp_path):
     traces = [(EAGER, RECORDED / "gpt-1.3b-fused/trace.json.gz")]
     result = run("run", "--fuse", "--precision", "fp8", *plant(tmp_path, traces, precision="fp8", fused={"fp8": 9}), 0)
     for phrase in ('mfuse.fuse(net, precision="fp8")', "compared without it", "of the bf16 peak before"):

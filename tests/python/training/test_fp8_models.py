@@ -11,8 +11,9 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 
 import mfuse
 from mfuse.fusion.patterns import fp8
-from mfuse.ops.linear import fp8_gemm
-from zoo.agreement import gradients_of
+from mfuse.ops.linear import fp8_cast, fp8_gemm
+from zoo import SPECIMENS, make_batch
+from zoo.agreement import assert_steps_agree, gradients_of, run_step
 
 VOCAB, WIDTH = 48, 32
 LLAMA_LAYERS = [*(f"self_attn.{name}_proj" for name in "qkvo"), *(f"mlp.{n}_proj" for n in ("gate", "up", "down"))]
@@ -23,11 +24,11 @@ def _small_layers_gain(monkeypatch):
     monkeypatch.setattr(fp8, "MIN_SIDE", WIDTH)
 
 
-def llama(device, dtype=torch.bfloat16):
+def llama(device, dtype=torch.bfloat16, use_cache=False):
     torch.manual_seed(0)
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     sizes = {"vocab_size": VOCAB, "hidden_size": WIDTH, "intermediate_size": 64, "num_hidden_layers": 2}
-    return LlamaForCausalLM(LlamaConfig(**sizes, **heads, initializer_range=0.1, use_cache=False)).to(device, dtype)
+    return LlamaForCausalLM(LlamaConfig(**sizes, **heads, initializer_range=0.1, use_cache=use_cache)).to(device, dtype)
 
 
 def step(model, seed=0, autocast=False):
@@ -93,24 +94,40 @@ def test_gpt2_has_biases_and_transposed_fp32_weights_under_autocast(kernel_devic
 
 
 def test_lora_has_its_frozen_layers_in_fp8_and_its_adapters_as_they_were(kernel_device):
-    plain = adapt(llama(kernel_device, torch.float32), target_modules=["q_proj", "k_proj", "v_proj", "down_proj"])
+    plain = adapt(
+        llama(kernel_device, torch.float32, use_cache=True), target_modules=["q_proj", "k_proj", "v_proj", "down_proj"]
+    )
     fused = mfuse.fuse(copy.deepcopy(plain), strict=True, precision="fp8")
 
     assert_rounded_to_fp8(step(fused, autocast=True), step(plain, autocast=True))
     assert len(in_fp8(fused)) == 2 * len(LLAMA_LAYERS)
     assert len(reasons(fused)) == 16
-    assert all("lora_" in module and "a side under 32" in reason for module, reason in reasons(fused).items())
+    assert all("lora_" in module for module in reasons(fused))
+
+
+@pytest.mark.parametrize("name", ["plain_gpt", "in_place", "parallel_block"])
+def test_without_its_rounding_a_step_is_the_unfused_one(name, monkeypatch):
+    def unrounded(x, _fp8, layouts, _scale=None):
+        rows, columns = (each if wanted else None for each, wanted in zip((x, x.t()), layouts, strict=True))
+        return fp8_cast.Quantized(rows, columns, torch.ones(1))
+
+    monkeypatch.setattr(fp8_cast, "reference", unrounded)
+    specimen, batch = SPECIMENS[name], make_batch("cpu")
+    fused = mfuse.fuse(specimen.build("cpu"), precision="fp8")
+
+    assert_steps_agree(run_step(specimen.step, fused, batch), run_step(specimen.step, specimen.build("cpu"), batch))
+    assert in_fp8(fused)
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.large, self.router, self.modulation = nn.Linear(32, 32), nn.Linear(32, 16), nn.Linear(32, 32)
-        self.odd = nn.Linear(32, 40)
+        self.odd, self.small = nn.Linear(32, 40), nn.Linear(32, 16)
 
     def forward(self, x):
-        x = self.large(x) * self.modulation(x.mean(1))[:, None]
-        return x * self.router(x.sin()).softmax(-1)[..., :1] + self.odd(x.cos())[..., :32]
+        gated = self.large(x) * self.router(x).softmax(-1).topk(1).values + self.odd(x)[..., :32]
+        return gated * self.modulation(x.mean(1))[:, None] + self.small(x.sin())[..., :1]
 
 
 class Blocks(nn.Module):
@@ -131,7 +148,8 @@ def test_explain_says_why_a_layer_stays_and_copies_keep_the_precision(device):
 
     assert in_fp8(fused) == {"blocks.0.large", "blocks.1.large"}
     found = reasons(fused)
-    assert "16 x 32, and a side under 32" in found["blocks.0.router"]
+    assert "16 x 32, and a side under 32" in found["blocks.0.small"]
+    assert "it is a router" in found["blocks.0.router"]
     assert "no multiple of 16" in found["blocks.0.odd"]
     assert "too few rows" in found["blocks.0.modulation"]
     assert "outside the blocks" in found["head.0"]

@@ -124,7 +124,7 @@ def fuse_feed_forwards(context: Context) -> None:
         first, down = _up_projections(fused), _down_projection(fused)
         if first is None or down is None:
             continue
-        gains = [not fp8.obstacle(each) for each in (first[1], [op(down).weight]) if context.surroundings.in_fp8]
+        gains = [fp8.gains(each) for each in (first[1], [op(down).weight]) if context.surroundings.in_fp8]
         if any(gains):
             if all(gains) and op(down).weight not in first[1]:
                 _replace_in_fp8(context, fused, *first, down)

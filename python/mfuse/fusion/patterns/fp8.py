@@ -1,5 +1,6 @@
 """Moves the blocks' large linear layers to FP8, once other patterns have joined them, and accounts for the rest."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -24,14 +25,17 @@ from mfuse.ops.linear import fp8_gemm
 IN_FP8 = "mfuse_in_fp8"  # in a fused node's meta: its result has FP8's rounding
 _LAYERS = "mfuse_fp8_layers"  # in a weight's meta: each `_Layer` that uses it and has no verdict yet
 
-# A GEMM's gain grows with its weight's area and the casts' cost with its sides. Below this they are about even.
+# A GEMM's gain grows with its weight's area and the casts' cost with its sides. Below this they are about even. Layers
+# that share an input count together.
 MIN_SIDE = 2048
+_NARROW = 16  # times less than that: such a layer, often a gate, does not take on the precision of those beside it
+_CHOICES = ("topk", "sort", "argsort", "argmax", "multinomial")
 _FEW_ROWS = 64  # times fewer than the block's other layers have, as in a layer that takes one row for each sample
 
 
 class _Layer(NamedTuple):
     site: Site
-    obstacle: str | None  # of this layer, whatever it is joined with
+    obstacle: str | None
 
 
 def refusal(device: torch.device) -> str | None:
@@ -44,7 +48,27 @@ def _rows(layer: Node) -> int:
     return math.prod(_torch.fake.hint(size) or 0 for size in shape(layer)[:-1])
 
 
+def _sides(layer: Node) -> str:
+    return " x ".join(map(str, shape(spellings.read(layer).weight)))
+
+
+def _is_router(layer: Node) -> bool:
+    """Whether something is chosen by its result, with no other GEMM in between."""
+
+    def is_passed(node: Node) -> bool:
+        return op(node).name not in (*spellings.MATMULS, "scaled_dot_product_attention")
+
+    return any(
+        nodes.name_of(each) in _CHOICES for each in nodes.reachable([layer], lambda n: filter(is_passed, n.users))
+    )
+
+
+def _too_small(layer: Node) -> str:
+    return f"its weight is {_sides(layer)}, and a side under {MIN_SIDE} gains nothing"
+
+
 def _own_obstacle(context: Context, layer: Node) -> str | None:
+    """One that holds whichever layers share its input."""
     if nodes.FROZEN in layer.meta:
         return layer.meta[nodes.FROZEN] or "it is the output head"
     if not linear.is_linear(layer):
@@ -56,7 +80,13 @@ def _own_obstacle(context: Context, layer: Node) -> str | None:
         return "one of its tensors is sparse, or of a subclass such as DTensor"
     if any(each.dtype not in DTYPE_CODES for each in operands):
         return "one of its tensors is not in bf16, fp16 or fp32"
-    if any(type(side) is not int or side % abi.FP8_MULTIPLE for side in sides):
+    if any(type(side) is not int for side in sides):
+        return "its weight's size varies"
+    if _is_router(layer):
+        return "it is a router"
+    if sides[1] < MIN_SIDE or sides[0] * _NARROW < MIN_SIDE:
+        return _too_small(layer)
+    if any(side % abi.FP8_MULTIPLE for side in sides):
         return f"a side of its weight is no multiple of {abi.FP8_MULTIPLE}"
     return None
 
@@ -64,36 +94,30 @@ def _own_obstacle(context: Context, layer: Node) -> str | None:
 def note_linear_layers(context: Context) -> None:
     """Comes first, while each layer is still a node of its own."""
     layers = [node for node in context.each() if spellings.read(node).name == "linear" and nodes.is_float(node)]
-    most_rows = max(map(_rows, layers), default=0)
+    obstacles = {layer: _own_obstacle(context, layer) for layer in layers}
+    most_rows, heights = max(map(_rows, layers), default=0), collections.Counter[Node]()  # by input
     for layer in layers:
-        weight = spellings.read(layer).weight
-        site = context.site(FP8, " x ".join(map(str, shape(weight))), layer)
+        heights[spellings.read(layer).x] += 0 if obstacles[layer] else shape(layer)[-1]
+    for layer, reason in obstacles.items():
+        call, site = spellings.read(layer), context.site(FP8, _sides(layer), layer)
         # The graphs for other lengths must decide alike: one may recompute what another has computed.
         key, has_few_rows = (FP8, site.module, site.source), 0 < _rows(layer) * _FEW_ROWS <= most_rows
-        obstacle = _own_obstacle(context, layer)
+        if heights[call.x] < MIN_SIDE:
+            reason = reason or _too_small(layer)
+        elif reason:  # joined with the others, it would hold them back
+            layer.meta[linear.APART] = True
         if context.surroundings.verdicts.setdefault(key, has_few_rows):
-            obstacle = obstacle or "it takes too few rows to repay casting its weight"
-        weight.meta.setdefault(_LAYERS, []).append(_Layer(site, obstacle))
+            reason = reason or "it takes too few rows to repay casting its weight"
+        call.weight.meta.setdefault(_LAYERS, []).append(_Layer(site, reason))
 
 
-def _size_obstacle(weights: Sequence[Node]) -> str | None:
-    if any(nodes.rank(weight) != 2 for weight in weights):
-        return None
-    height, width = sum(int(shape(weight)[0]) for weight in weights), int(shape(weights[0])[1])
-    subject = "its weight is" if len(weights) == 1 else "with the layers that share its input, its weight is"
-    is_small = min(height, width) < MIN_SIDE
-    return f"{subject} {height} x {width}, and a side under {MIN_SIDE} gains nothing" if is_small else None
-
-
-def obstacle(weights: Sequence[Node]) -> str | None:
-    """Why the one GEMM of these weights stays as it is."""
-    if not all(weight.meta.get(_LAYERS) for weight in weights):
-        return "it is joined with a GEMM that is no linear layer"
-    return next(filter(None, (weight.meta[_LAYERS][0].obstacle for weight in weights)), None) or _size_obstacle(weights)
+def gains(weights: Sequence[Node]) -> bool:
+    """Whether the one GEMM of these weights is to run in FP8."""
+    return all((layers := weight.meta.get(_LAYERS)) and not layers[0].obstacle for weight in weights)
 
 
 def claim(weights: Sequence[Node]) -> Callable[[Tensor], None]:
-    """For layers without an obstacle. Their op must call the result with its input, for `explain`."""
+    """For layers that gain. Their op must call the result with its input, for `explain`."""
     sites = [weight.meta[_LAYERS].pop(0).site for weight in weights]
 
     def ran(x: Tensor) -> None:
@@ -104,10 +128,7 @@ def claim(weights: Sequence[Node]) -> Callable[[Tensor], None]:
 
 
 def _move(context: Context, fused: Node, weights: Sequence[Node], function: Callable[..., Any]) -> None:
-    if reason := obstacle(weights):
-        for layers in filter(None, (weight.meta.get(_LAYERS) for weight in weights)):
-            site, own = layers.pop(0)
-            context.skips.append((site, own or reason))
+    if not gains(weights):
         return
     ran = claim(weights)
 
@@ -120,7 +141,7 @@ def _move(context: Context, fused: Node, weights: Sequence[Node], function: Call
 
 def move_to_fp8(context: Context) -> None:
     for layer in filter(linear.is_linear, context.each("linear")):
-        if not obstacle([op(layer).weight]):
+        if gains([op(layer).weight]):
             context.replace(layer, linear.project(context, [layer], [int(shape(layer)[-1])])[0])
     for node in context.each():
         arguments: Any = node.args
@@ -129,5 +150,5 @@ def move_to_fp8(context: Context) -> None:
         elif node.target is lora.adapted:
             _move(context, node, arguments[4::4], functools.partial(lora.adapted, in_fp8=True))
     for weight in context.each():
-        for site, own in weight.meta.pop(_LAYERS, ()):
-            context.skips.append((site, _size_obstacle([weight]) or own or "it is a part of another fused op"))
+        for site, reason in weight.meta.pop(_LAYERS, ()):
+            context.skips.append((site, reason or "it is a part of another fused op, such as the output head's loss"))

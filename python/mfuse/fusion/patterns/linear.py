@@ -16,6 +16,7 @@ from mfuse.fusion.patterns.context import Context
 from mfuse.ops import projection
 
 _ALIGNMENT = 8  # columns; an output that starts elsewhere would lose its fast kernels
+APART = "mfuse_apart"  # in a layer's meta: it is joined only with others that have this mark
 
 
 def is_linear(node: Any) -> bool:
@@ -46,7 +47,8 @@ def _family(linear: Node) -> tuple[Any, ...]:
     # Stacking weights that need no cast is a copy in each pass, which only a joined gradient GEMM repays.
     joinable = joinable and (weight.requires_grad or weight.dtype != nodes.dtype(linear))
     bias = None if call.bias is None else (nodes.dtype(call.bias), value(call.bias).requires_grad)
-    return call.x, nodes.dtype(linear), weight.dtype, weight.requires_grad, bias, None if joinable else linear
+    kind = nodes.dtype(linear), weight.dtype, weight.requires_grad, bias, APART in linear.meta
+    return call.x, *kind, None if joinable else linear
 
 
 def can_join(context: Context, linears: Sequence[Node]) -> bool:

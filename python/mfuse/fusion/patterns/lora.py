@@ -8,7 +8,7 @@ from torch.fx import Node
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.patterns.context import Context
-from mfuse.fusion.patterns.linear import is_linear
+from mfuse.fusion.patterns.linear import APART, is_linear
 from mfuse.fusion.patterns.residual import dropout_probability
 from mfuse.ops import lora
 
@@ -85,7 +85,8 @@ def fuse_lora(context: Context) -> None:
     for total in context.each("add"):
         call = op(total)
         if call.alpha == 1 and (layer := _read(total, call.x, call.other) or _read(total, call.other, call.x)):
-            families[op(layer.base).x, nodes.dtype(total), layer.scale, layer.dropout_p].append(layer)
+            kind = nodes.dtype(total), layer.scale, layer.dropout_p, APART in layer.base.meta
+            families[op(layer.base).x, *kind].append(layer)
     for first, *others in families.values():
         joined = [layer for layer in others if context.hoist(layer.parameters, first.total)]
         _replace(context, [first, *joined])
