@@ -21,7 +21,7 @@ _LAUNCHES = """
     profiler.end_range profiler.is_recording
 """
 _KERNELS = f"""
-    {_LAUNCHES} aten.cudnn_attention aten.cudnn_attention_backward aten.sdpa_choice aten.unsafe_view
+    {_LAUNCHES} aten.cudnn_attention aten.cudnn_attention_backward aten.scaled_mm aten.sdpa_choice aten.unsafe_view
     autograd.in_forward_mode autograd.set_grad_enabled cuda.is_cudnn_sdpa_enabled cuda.is_flash_sdpa_enabled cuda.sleep
     modes.dispatch_depth modes.dispatch_stack modes.is_under_functorch modes.without_autocast
     modes.without_dispatch_modes tensors.base tensors.hooks tensors.is_transformed

@@ -13,6 +13,7 @@ from rank_models import Attention, Block, Mlp, decoder, token_loss
 from rank_training import (
     BF16,
     BLOCK_KINDS,
+    FP32,
     KERNELS,
     assert_histories_agree,
     backward_in_loop,
@@ -193,8 +194,10 @@ def fsdp2_in_fp8_gives_the_gradients_of_whole_weights(rank):
             each(*rank.batch(0, replica=0))["loss"].backward()
 
     assert [each.kind for each in mfuse.explain(model).fused].count("fp8") == 7 * len(model.blocks)
-    gathered = {index: weight.grad.full_tensor() for index, weight in enumerate(model.parameters())}
-    assert_histories_agree(gathered, {index: weight.grad for index, weight in enumerate(whole.parameters())})
+    shards = {index: local(weight.grad) for index, weight in enumerate(model.parameters())}
+    parts = {index: weight.grad.chunk(rank.count)[rank.index] for index, weight in enumerate(whole.parameters())}
+    tolerance = 0.25 if rank.device.type == "cuda" else FP32  # there, another order of sums changes FP8's roundings
+    assert_histories_agree(shards, parts, tolerance)
 
 
 def fsdp2_with_a_delta_rule_and_checkpointing(rank):

@@ -28,6 +28,7 @@ FSDP2 = [
     data.fsdp2_with_the_head_apart,
     data.fsdp2_from_the_meta_device_in_bf16_with_checkpointing,
     data.fsdp2_units_inside_a_block,
+    data.fsdp2_in_fp8_gives_the_gradients_of_whole_weights,
     data.fsdp2_with_a_delta_rule_and_checkpointing,
 ]
 TENSOR = [model.tensor_parallel_with_ranks_that_act_differently, model.vocabulary_parallel_loss_options]
@@ -45,7 +46,6 @@ def test_two_ranks_on_the_cpu(tmp_path):
     emulated = [
         data.fsdp1_flat_parameters,
         data.fsdp2_from_the_meta_device_in_bf16_with_checkpointing,
-        data.fsdp2_in_fp8_gives_the_gradients_of_whole_weights,
         model.vocabulary_parallel_loss_options,
         model.zero_bubble_schedule,
         *SEQUENCE,

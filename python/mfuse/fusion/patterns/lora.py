@@ -86,7 +86,7 @@ def fuse_lora(context: Context) -> None:
         call = op(total)
         if call.alpha == 1 and (layer := _read(total, call.x, call.other) or _read(total, call.other, call.x)):
             kind = nodes.dtype(total), layer.scale, layer.dropout_p, APART in layer.base.meta
-            families[op(layer.base).x, *kind].append(layer)
+            families[op(layer.base).x, kind].append(layer)
     for first, *others in families.values():
         joined = [layer for layer in others if context.hoist(layer.parameters, first.total)]
         _replace(context, [first, *joined])

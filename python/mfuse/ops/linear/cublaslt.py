@@ -142,7 +142,8 @@ class Plan:
         if torch.cuda.is_current_stream_capturing() or _torch.profiler.is_recording() or not _Budget.is_left():
             return
         torch.cuda.current_stream().synchronize()
-        started, operands = time.perf_counter(), (a, b, bias, out, *scales)
+        started = time.perf_counter()
+        operands: _Operands = a, b, bias, out, *scales
         candidates, self._untimed = [self.chosen, *self._untimed], []
         checksums = [self._checksum(operands, each) for each in candidates]
         if checksums[0] is not None:

@@ -63,7 +63,7 @@ class _Source(NamedTuple):
         return {**tensors, "is_activated": self.activation is not None, "activation": code}
 
     def write_maxima(self, maxima: Tensor, sums: Sequence[Tensor | None] = ()) -> None:
-        unused = {"rows_stride": 0, "columns_stride": 0, "format": 0}
+        unused: dict[str, Any] = {"rows_stride": 0, "columns_stride": 0, "format": 0}
         _MAXIMA(self.x, **self._arguments(), maxima=maxima, sums=sums, sums_stride=_stride(sums), **unused)
 
     def write(self, fp8: torch.dtype, *targets: Quantized) -> None:
