@@ -138,7 +138,8 @@ class Weigher {
     });
     if (lacks_op && op.kind != "attention") found_.other_gemm_flops += op.flops.value_or(0);
     // The op around it is then a whole block's, whose input may be wider than the GEMM's operands.
-    for (const Member& member : lacks_op ? group : Group()) found_.of[member.second].dtype = Dtype::kUnknown;
+    const Dtype dtype = op.name == "fp8_mm" ? Dtype::kFp8 : Dtype::kUnknown;
+    for (const Member& member : lacks_op ? group : Group()) found_.of[member.second].dtype = dtype;
     spread(group, op.flops, op.model_flops.value_or(op.flops.value_or(0)), op.bytes);
   }
 
