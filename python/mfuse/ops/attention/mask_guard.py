@@ -170,9 +170,11 @@ def _in_pytorch(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     if seed is not None:
         no_bias = _for_every_score([query.new_zeros(1)], query.shape[2], key.shape[2])
         no_gap = torch.zeros_like(findings)  # which no form passes
-        keeps = keeps_from_seed(
-            lambda *each: _repaired(call, (*each, None, None, *no_bias), no_gap, seed), query, key, value
-        )  # type: ignore[arg-type]
+
+        def repair(*operands: Tensor) -> Any:
+            return _repaired(call, (*operands, None, None, *no_bias), no_gap, seed)
+
+        keeps = keeps_from_seed(repair, query, key, value)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, logits: Tensor | None) -> list[Tensor]:
         weights = weights_under(unfused.scores(q, k, call.how.scale, call.how.cap), mask, bias, call.masking, logits)
@@ -199,7 +201,7 @@ class _RepairedGradients(torch.autograd.Function):
     @with_pytorch_backward(_in_pytorch)
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         *others, sinks_grad = given
-        grads = [*map(strided_rows, others), None if sinks_grad is None else sinks_grad.contiguous()]
+        grads = [*(strided_rows(each) for each in others), None if sinks_grad is None else sinks_grad.contiguous()]
         if (out_grad := strided_rows(ctx.out_grads.pop("latest", None))) is not None:  # a second derivative may lack it
             *operands, findings, seed = map(strided_rows, ctx.saved_tensors)
             ctx.call.repair_gradients(operands, findings, seed, out_grad, grads)
