@@ -15,6 +15,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "exclusive_gpu: needs a GPU on which nothing else runs")
     config.addinivalue_line("markers", "inductor: really compiles its regions")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that a test makes
+    if torch.cuda.is_available():
+        os.environ["USE_HUB_KERNELS"] = "NO"  # or `from_pretrained` would download kernels for the GPU
 
 
 def pytest_runtest_setup(item):

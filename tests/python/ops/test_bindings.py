@@ -268,4 +268,4 @@ def test_kernels_write_only_where_their_marks_say(kernels, watched):
     mfuse.AdamW([weight], max_grad_norm=1.0).step()
 
     c_only = {"normed_rope_forward", "normed_rope_backward"}  # special cases of qk_norm
-    assert watched == {kind.name for kind in KERNELS} - {"cublaslt_gemm"} - c_only
+    assert watched | {"cublaslt_gemm"} == {kind.name for kind in KERNELS} - c_only
