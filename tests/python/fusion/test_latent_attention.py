@@ -167,6 +167,23 @@ def test_spellings_of_the_join(join, joins, kernel_device, monkeypatch, in_place
     assert any(in_place)
 
 
+class RotatedIntoItsSlice(Latent):
+    def forward(self, x):
+        heads = self.query(x).unflatten(-1, (2, 32))
+        heads[..., 16:] = rotated(heads.split(16, -1)[1], self.angles)
+        return F.scaled_dot_product_attention(*[heads.transpose(1, 2)] * 3).square().mean()
+
+
+def test_a_piece_of_a_split_may_be_overwritten_through_its_base(kernel_device, monkeypatch):
+    monkeypatch.setenv("MFUSE_COMPILE", "0")
+    eager, x = build_randomised(RotatedIntoItsSlice, kernel_device), torch.randn(2, 7, 24).to(kernel_device)
+    fused = mfuse.fuse(copy.deepcopy(eager))
+
+    assert_steps_agree(run_step(plain_step, fused, x), run_step(plain_step, eager, x))
+    assert not mfuse.explain(fused).graph_breaks
+    assert "rope" in {each.kind for each in mfuse.explain(fused).fused}
+
+
 def test_a_projection_that_is_read_again_is_not_overwritten(kernel_device, monkeypatch, in_place):
     fused, eager, x = models(kernel_device, monkeypatch, keeps_query=True)
 

@@ -69,6 +69,14 @@ def nodes_behind(starts: Iterable[tuple[Any, Path]], is_inside: Callable[[Any], 
             pending += ((follower, (*path, at)) for at, (follower, _) in enumerate(node.next_functions))
 
 
+def _grad_fn(example: Tensor) -> Any:
+    """PyTorch refuses to give that of a piece of a split whose base has since been written to. A view saves nothing."""
+    try:
+        return example.grad_fn
+    except RuntimeError:
+        return None
+
+
 def _saved_by_pytorch(captured: fx.Graph) -> set[int]:
     """The examples have been through autograd, except inside an op that is not PyTorch's, which may save anything."""
     found: list[Any] = []
@@ -77,7 +85,7 @@ def _saved_by_pytorch(captured: fx.Graph) -> set[int]:
             found += [example for at in node.meta[nodes.MAY_SAVE] for example in _examples(node.args[at])]
         elif node.op.startswith("call_") and not nodes.is_native(node):
             found += [example for each in (node, *node.all_input_nodes) for example in _examples(each)]
-    starts = [(example.grad_fn, ()) for node in captured.nodes for example in _examples(node)]
+    starts = [(_grad_fn(example), ()) for node in captured.nodes for example in _examples(node)]
     for node, _ in nodes_behind(starts, lambda _: True):
         found += [slot.data for slot in _torch.autograd.saved_slots(node)]
     return {_torch.tensors.storage_of(each) for each in found if isinstance(each, Tensor) and not each.is_sparse}
