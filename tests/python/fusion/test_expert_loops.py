@@ -157,6 +157,27 @@ def test_under_a_checkpoint():
     assert_wholly_fused(fused)
 
 
+def _stacks_of_one_rank(self, x, ids, weights):
+    out = torch.zeros_like(x)
+    for e in range(EXPERTS):
+        rows, slots = torch.where(ids == e)
+        if len(rows):
+            out[rows] += (x[rows] @ self.w1[e]).relu() @ self.w2[e] * weights[rows, slots, None]
+    return out
+
+
+@pytest.mark.parametrize("loop", [loops.where_and_continue, _stacks_of_one_rank])
+def test_a_loop_that_skips_all_its_experts_gives_the_router_no_gradient(loop, kernel_device):
+    model, fused = looped(loop, device=kernel_device, choices=EXPERTS + 2)
+    for bias, is_reached in ((0, True), (0, True), (1000, False), (0, True)):
+        for block in (*model.blocks, *fused.blocks):
+            block.router.bias.data[EXPERTS:] = bias  # of other ranks' experts
+
+        assert ("cues" in assert_same_step(fused, model).gradients) == is_reached
+
+    assert_wholly_fused(fused)
+
+
 def test_a_gradient_penalty():
     def penalised(model):
         x, cues, upstream = inputs_for(model)

@@ -44,6 +44,7 @@ class Loop(NamedTuple):
     target: int | None  # what the result starts from, if not from zeros
     overwrites: bool  # a token's row of it, and does not add to that
     skips_empty: bool  # experts, whose own parameters then get no gradient
+    may_skip_all: bool  # as on a rank that is sent no token; nothing that the loop reads gets a gradient then
 
     def routing(self, operands: Sequence[Any]) -> tuple[Tensor, Tensor]:
         """The ids, counted from the first expert, and the routing weights."""

@@ -212,6 +212,11 @@ def _check_target(write: Write, outside: Outside, read: set[int]) -> None:
         raise Unproved("its result is not a contiguous tensor of floats")
 
 
+def _has_every_expert(experts: range, ids: Node | None) -> bool:
+    choices = routing_ops.top_k_choices(ids)
+    return choices is not None and experts.start <= 0 and choices <= experts.stop
+
+
 def prove(terms: Sequence[Term], outside: Outside) -> Loop:
     if not terms:
         raise Unproved("it writes nothing")
@@ -266,4 +271,5 @@ def prove(terms: Sequence[Term], outside: Outside) -> Loop:
         target=target,
         overwrites=first.write.kind == "put",
         skips_empty=bool(first.write.conditions),
+        may_skip_all=bool(first.write.conditions) and not _has_every_expert(experts, outside.node_of(ids.path)),
     )

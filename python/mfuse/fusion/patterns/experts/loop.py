@@ -41,6 +41,15 @@ def _total(loop: Loop, site: Site, operands: Sequence[Any], inputs: tuple[Tensor
     return call.listed(inputs, members, loop.transposed, loop.skips_empty) if members else call.routed(*inputs)
 
 
+def _has_expert(loop: Loop, ids: Tensor) -> Tensor:
+    return (ids >= 0) & (ids < len(loop.experts))
+
+
+def _skips_all(loop: Loop, ids: Tensor) -> bool:
+    """This waits for the GPU, as the loop did. With `nonzero`, a tape sees that the host reads values."""
+    return loop.may_skip_all and torch.is_grad_enabled() and not len(_has_expert(loop, ids).nonzero())
+
+
 def fuse_loop(context: Context, node: Node, loop: Loop) -> None:
     site, dtype = context.site("experts", f"routing + {loop.detail}", node), nodes.dtype(node)
     is_overwritten = nodes.FROZEN in node.meta
@@ -50,9 +59,10 @@ def fuse_loop(context: Context, node: Node, loop: Loop) -> None:
         if is_overwritten:  # the op saves them, where the loop saved copies
             x, weights = x.clone(), weights.clone()
         total = _total(loop, site, operands, (x, ids, weights))
+        total = total.detach() if _skips_all(loop, ids) else total
         if loop.target is not None:
             start = operands[loop.target].view(total.shape)
-            has_expert = (ids >= 0) & (ids < len(loop.experts)) if loop.overwrites else None
+            has_expert = _has_expert(loop, ids) if loop.overwrites else None
             total = start + total if has_expert is None else total.to(dtype).where(has_expert, start)
         return as_result(total, dtype, operands[-1])
 
