@@ -151,6 +151,18 @@ def test_a_checkpoint_recomputes_it_without_a_wait_at_any_length(reentrant, kern
     assert_taken_over(fused, "flex_attention")
 
 
+def test_a_mask_for_each_row_is_taken_over_at_any_batch_size(kernel_device):
+    fused = fused_stack(calling(), kernel_device)
+    for batch in (BATCH + 1, BATCH):
+        prefix = 7 * torch.arange(batch, device=kernel_device)
+        mask_mod = flex.or_masks(causal, lambda b, h, q, k, prefix=prefix: k < prefix[b])
+        mask = flex.create_block_mask(mask_mod, batch, None, LENGTH, LENGTH, device=kernel_device)
+        fused(torch.ones(batch, LENGTH, 32, dtype=torch.bfloat16, device=kernel_device, requires_grad=True), mask)
+
+    assert_accurate(fused, [mask], dense(mask))
+    assert_taken_over(fused, "flex_attention")
+
+
 @pytest.mark.gpu
 def test_each_replay_of_a_cuda_graph_reads_the_mask():
     fused, (ids, mask) = fused_stack(calling(), "cuda"), packed("cuda")

@@ -57,6 +57,16 @@ def test_varlen_attn_with_documents_that_change_shares_one_tape(kernel_device, m
     assert len(tapes) == 2  # for a constant `longest`, and for any
 
 
+def test_the_number_of_documents_may_change_where_queries_and_keys_have_boundaries_of_their_own(kernel_device):
+    attend = on_tokens(lambda *given: varlen.varlen_attn(*given, TOKENS, TOKENS, window_size=(-1, 0)))
+    fused = fused_stack(attend, kernel_device, key_heads=2)
+    for starts in ((9, 30), (5, 20, 41)):
+        cu = ints(kernel_device, 0, *starts, TOKENS)
+        assert_accurate(fused, [cu, cu.clone()], on_tokens(lambda *qkv, cu=cu: attention(*qkv, cu, cu, None, -1, 0, 0)))
+
+    assert_taken_over(fused, "varlen_attn")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [(-1, 0), (5, 0), (3, 7), (-1, -1)])
 def test_it_agrees_with_pytorchs_own_varlen_kernel(window):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from mfuse import _torch
 from mfuse.fusion.explain.fusion_log import Site
@@ -106,6 +106,11 @@ def equal(first: Any, second: Any) -> bool:
 
 def same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(map(equal, first, second))
+
+
+def guard_same_shape(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Guards on the answer. The inputs of an opaque call have symbols of their own, which no traced op has equated."""
+    return len(first) == len(second) and all(guard_or_false(a == b) for a, b in zip(first, second, strict=True))
 
 
 def broadcasts_to(small: Sequence[Any], large: Sequence[Any]) -> bool:

@@ -44,9 +44,10 @@ def _check_tables(call: attention_calls.FlexCall) -> None:
     counts, (batch, heads, *_) = shape(call.tables[0]), shape(call.query)
     ranks = list(map(nodes.rank, call.tables))
     is_regular = ranks in ([3, 4], [3, 4, 3, 4]) and all(
-        nodes.same_shape(shape(each)[:2], counts[:2]) for each in call.tables
+        nodes.guard_same_shape(shape(each)[:2], counts[:2]) for each in call.tables
     )
-    if not (is_regular and nodes.broadcasts_to(counts[:1], [batch]) and int(counts[1]) in (1, int(heads))):
+    fits_batch = nodes.equal(counts[0], 1) or nodes.guard_same_shape(counts[:1], [batch])
+    if not (is_regular and fits_batch and int(counts[1]) in (1, int(heads))):
         raise Kept("its BlockMask was made for another batch size or number of heads")
 
 

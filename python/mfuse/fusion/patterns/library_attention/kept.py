@@ -40,7 +40,7 @@ def check_tensors(call: Node, sources: Sequence[Node], device: torch.device) -> 
 def check_kernel(shapes: Sequence[Sequence[Any]], dtype: torch.dtype, device: torch.device) -> None:
     """The shapes are the query's, the key's and the value's, as [batch, heads, positions, width]."""
     query, key, value = shapes
-    if not nodes.equal(query[0], key[0]) or not nodes.same_shape(key[:3], value[:3]):
+    if not nodes.guard_same_shape(query[:1], key[:1]) or not nodes.guard_same_shape(key[:3], value[:3]):
         raise Kept("its key or value is broadcast over the batch or the heads")
     if any(nodes.equal(size, 0) for shape in shapes for size in shape) or nodes.equal(query[2], 1):
         raise Kept("it is empty, or has a single query")

@@ -24,7 +24,9 @@ def _shapes(operands: Sequence[Node], boundaries: Sequence[Any]) -> list[tuple[A
     examples = unpacked(list(map(value, operands)))
     if not all(nodes.is_tensor(each) and nodes.dtype(each) == torch.int32 for each in boundaries):
         raise Kept("its cu_seqlens are not int32 tensors")
-    if not all(nodes.rank(each) == 1 and nodes.same_shape(shape(each), shape(boundaries[0])) for each in boundaries):
+    if not all(
+        nodes.rank(each) == 1 and nodes.guard_same_shape(shape(each), shape(boundaries[0])) for each in boundaries
+    ):
         raise Kept("its queries and keys have different numbers of sequences")
     if any(each.dim() != 4 - bool(boundaries) or each.dtype != examples[0].dtype for each in examples):
         raise Kept("its query, key and value differ in their dtype or their number of axes")
