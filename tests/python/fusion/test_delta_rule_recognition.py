@@ -377,7 +377,7 @@ def chunk_gated_delta_rule(q, k, v, g, beta, scale=None, initial_state=None, out
     edges = [0, q.shape[1]] if cu_seqlens is None else cu_seqlens.tolist()
     parts = [[x[:, start:end] for x in (q, k, v, g, beta)] for start, end in zip(edges, edges[1:])]
     outs, states = zip(*(by_token(*part, scale=scale) for part in parts))
-    return torch.cat(outs, 1), torch.cat(states) if output_final_state else None
+    return torch.cat([*outs, 0 * v[:, edges[-1]:]], 1), torch.cat(states) if output_final_state else None
 """
 
 
@@ -416,6 +416,17 @@ def test_flas_function_is_swapped_with_its_boundaries(fla, through_transformers,
         theirs.reset_mock()
         assert_steps_agree(step(fused, 9, 1, use_cache=True, **keywords), expected)
     assert not theirs.called
+    assert_swapped(fused)
+
+
+@pytest.mark.filterwarnings("ignore:mfuse could not capture")
+def test_flas_boundaries_may_end_before_the_row(fla):
+    eager = Model(fla.chunk_gated_delta_rule, CallingFla)
+    fused, x = mfuse.fuse(copy.deepcopy(eager)), torch.randn(1, 9, WIDTH)
+
+    for edges in ([0, 2, 9], [0, 2, 7]):
+        found, expected = (each(x, cu_seqlens=torch.tensor(edges), output_final_state=True) for each in (fused, eager))
+        torch.testing.assert_close(found[:, : edges[-1]], expected[:, : edges[-1]])
     assert_swapped(fused)
 
 

@@ -1,10 +1,12 @@
 """A call of the rule, as it stands in a captured graph: how to make it with the op, and how to make it as written."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mfuse.fusion.graph.editor import with_axis_order
@@ -41,10 +43,21 @@ class Swap(NamedTuple):
             q = q.to(torch.promote_types(q.dtype, dtypes[0]))
         if initial is not None and torch.is_grad_enabled():  # the op saves it, and a cache overwrites it
             initial = initial.clone()
-        keywords: Any = {"use_qk_l2norm_in_kernel": normalize, "cu_seqlens": None if at is None else tensors[at]}
-        found = gated_delta_rule(q, k, v, g, beta, scale, initial, len(dtypes) > 1, **keywords)
+        rule = gated_delta_rule if at is None else functools.partial(_in_documents, tensors[at])
+        found = rule(q, k, v, g, beta, scale, initial, len(dtypes) > 1, use_qk_l2norm_in_kernel=normalize)
         out, final, *_ = *map(_laid_out, found, dtypes, axis_orders), None
         return (out, final) if is_pair else out
+
+
+def _in_documents(boundaries: Tensor, *given: Any, use_qk_l2norm_in_kernel: bool) -> tuple[Tensor, Tensor | None]:
+    """fla lets the boundaries end before the row does. The rest then becomes one more document."""
+    q, k, v, g, beta, scale, initial, wants_final = given
+    whole = torch.cat((boundaries, boundaries.new_full((1,), q.shape[1])))
+    initial = None if initial is None else F.pad(initial, (0, 0, 0, 0, 0, 0, 0, 1))
+    out, final = gated_delta_rule(
+        q, k, v, g, beta, scale, initial, wants_final, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, cu_seqlens=whole
+    )
+    return out, None if final is None else final[:-1]
 
 
 def _laid_out(result: Any, dtype: torch.dtype, order: tuple[int, ...]) -> Tensor:
