@@ -105,7 +105,7 @@ def test_a_write_to_a_chunk_shows_in_the_logits(run):
 @pytest.mark.parametrize(
     "rank",
     [
-        lambda logits: logits.argmax(-1),
+        lambda logits: logits.argmax(-1).detach_(),  # which a view refuses
         lambda logits: torch.argmax(logits[:, :-1, :90].float(), dim=2, keepdim=True),
         lambda logits: logits.transpose(1, 2).argmax(1),
         lambda logits: torch.cat([each.argmax(-1) for each in logits.chunk(3)]),

@@ -27,4 +27,4 @@ def argmax(logits: LossInputs, dim: Any = None, keepdim: Any = False, *more: Any
             for chunk in rows.split(_CHUNK_TOKENS)
         ]
         result = torch.cat(tops).view(logits.row_shape)
-        return result.unsqueeze(pending.class_axis) if keepdim else result
+        return (result.unsqueeze(pending.class_axis) if keepdim else result).clone()  # PyTorch's is no view
