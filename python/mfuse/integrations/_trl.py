@@ -50,10 +50,10 @@ def is_running_in(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == _HOME and _takes_the_switch(frame.f_code)
 
 
-def model_in(frame: FrameType) -> Any:
-    """The model on which the frame's forward was called, unless that only passes on to the model's own forward."""
+def call_in(frame: FrameType) -> tuple[Any, bool]:
+    """The model on which the frame's forward was called, and whether TRL's head is to run, and not the model's."""
     variables = frame.f_locals
-    return variables.get(frame.f_code.co_varnames[0]) if variables.get(HEAD_SWITCH) else None
+    return variables.get(frame.f_code.co_varnames[0]), bool(variables.get(HEAD_SWITCH))
 
 
 def head_of(model: Any) -> Any:

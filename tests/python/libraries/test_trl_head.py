@@ -149,6 +149,19 @@ def test_with_equal_weights_dpos_loss_is_ln_2_in_each_micro_batch(device, refere
         outputs.loss.backward()
 
 
+def test_a_head_that_only_gives_metrics_changes_too(device):
+    """As in SFT with adapters and label smoothing."""
+    model = make(device, "before")
+    model.peft_config = {}
+    for _ in range(3):
+        loss = model(torch.arange(24, device=device).view(2, 12)).sum()
+        with torch.no_grad():
+            score(model)
+        loss.backward()
+    fused, skipped = records(model)
+    assert fused and not any("after the first step" in each.reason for each in skipped)
+
+
 def test_other_models_copies_and_unfuse_get_trls_own_code(device, when):
     names = dict(vars(utils))
     model, other = make(device, when), make(device, None)

@@ -191,16 +191,18 @@ def notice(result: Any) -> None:
     frame = _trls_frame()
     if frame is None or isinstance(frame.f_globals.get(_trl.FUNCTION), _StandIn):
         return
-    model = _trl.model_in(frame)
+    model, uses_head = _trl.call_in(frame)
     fused = fused_lookup.forward_of(model) if isinstance(model, nn.Module) else None
     if fused is None or not (functions := _trls_forwards(model)):
         return
-    if model not in _heads or not relay.is_redirected(functions[0]):
+    if uses_head and (model not in _heads or not relay.is_redirected(functions[0])):
         relay.restore(functions[0])
         _heads[model] = _meet(fused, functions[0])
         relay.redirect(functions[0], _trl.HEAD_SWITCH, _forward)
-    head = _heads[model]
-    for each in _torch.pytree.leaves(result) if head.awaits_backward else ():
+    # The gradient may come through the model's own head, while TRL's only gives metrics.
+    if (head := _heads.get(model)) is None or not head.awaits_backward:
+        return
+    for each in _torch.pytree.leaves(result):
         if type(each) is Tensor and each.grad_fn is not None:
             each.grad_fn.register_prehook(head.on_backward)
             break
