@@ -138,7 +138,7 @@ def test_it_says_nothing(watch, device, cause, monkeypatch):
     if cause == "no room on another rank":
         monkeypatch.setattr(peers.Peers, "count", property(lambda _: 2, lambda *_: None), raising=False)
     run = watch(warmup=1, steps=1)
-    train(Checkpointed(None if cause == "no checkpoints" else False), device, 5)
+    train(Checkpointed(None if cause == "no checkpoints" else False), device, 5, length=lambda _: 16)
 
     assert run.status["stage"] == "done" and "checkpointing" not in run.notes
     assert (run.status["before"]["without_checkpointing"] is None) == (cause == "no checkpoints")
