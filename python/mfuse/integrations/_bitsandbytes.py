@@ -99,10 +99,20 @@ def takes(form: Format, x: Tensor, bias: Tensor | None, tensors: Sequence[Tensor
     return packed.shape[1:] == (1,) and all(each.dtype == torch.float32 for each in nested or [scales])
 
 
+def is_4_bit(module: nn.Module) -> bool:
+    kind = getattr(sys.modules.get("bitsandbytes.nn"), "Linear4bit", None)
+    return kind is not None and type(module).forward is kind.forward
+
+
+def with_a_dense_weight(layer: Any, x: Tensor) -> Tensor:
+    """The matmul of a 4-bit layer whose weight has been replaced by a matrix."""
+    dtype = layer.compute_dtype or x.dtype
+    return nn.functional.linear(x.to(dtype), layer.weight.to(dtype)).to(x.dtype)
+
+
 def cast_biases(module: nn.Module) -> bool:
     """Does what a layer's first call is about to do, and what would break the graph for good. True if any was cast."""
-    kind = getattr(sys.modules.get("bitsandbytes.nn"), "Linear4bit", None)
-    layers: list[Any] = [each for each in module.modules() if type(each).forward is kind.forward] if kind else []
+    layers: list[Any] = list(filter(is_4_bit, module.modules()))
     stale = [
         each
         for each in layers

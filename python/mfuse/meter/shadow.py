@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mfuse import _torch
-from mfuse.integrations import _trl
+from mfuse.integrations import _bitsandbytes, _trl
 from mfuse.meter import wrappers
 from mfuse.meter.calls import is_record
 from mfuse.meter.matmuls import MatmulRecorder
@@ -80,6 +80,10 @@ class Shadow:
         # On a GPU, TRL's head is a Triton kernel, which needs data. The class's forward has the same matmul.
         if (forward := wrappers.own_forward(module)) is not None and not _trl.is_chunked_forward(forward):
             state["forward"] = types.MethodType(forward, shadow)
+        if _bitsandbytes.is_4_bit(module):  # its packed weight does not show the matmul's sizes
+            shape = torch.Size((state["out_features"], state["in_features"]))
+            _torch.modules.parameters(shadow)["weight"] = self._weight(shape, torch.float32, requires_grad=False)
+            state["forward"] = types.MethodType(_bitsandbytes.with_a_dense_weight, shadow)
         # This takes the place of the whole of __call__, and so also of the hooks that apply to every module.
         state[_torch.modules.CALL_SLOT] = functools.partial(self._recorder.call, shadow)
         return shadow

@@ -74,6 +74,27 @@ def test_with_dropout_and_a_reentrant_checkpoint_it_trains_as_unfused(folder, ta
     assert_all_fused(fused)
 
 
+def test_under_fp8_explain_lists_each_4_bit_layer(device):
+    layers = (bnb.nn.Linear4bit(64, 64, bias=False, compute_dtype=torch.float32) for _ in range(2))
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.LayerNorm(64), each) for each in layers)).to(device)
+    with pytest.warns(UserWarning, match="has no effect"):
+        mfuse.fuse(model, precision="fp8")(torch.randn(3, 64, device=device))
+    assert {each.module for each in mfuse.explain(model).skipped if "quantised" in each.reason} == {"0.1", "1.1"}
+
+
+def test_the_meter_counts_4_bit_layers_as_dense_ones(folder, device):
+    def counted(model):
+        meter = mfuse.Meter(model)
+        (batch,) = batches(device, [12])
+        run_step(QWEN.step, model, batch)
+        meter.step(24)
+        return meter.flops_per_token, meter.peak_dtype
+
+    dense = QWEN.build().to(device, torch.bfloat16)
+    flops, dtype = counted(adapt(load_quantized(folder, device, torch.bfloat16)))
+    assert flops and (flops, dtype) == counted(adapt(dense))
+
+
 @pytest.mark.filterwarnings("ignore:mfuse could not capture any block")
 def test_8_bit_layers_run_as_written():
     """Not on a GPU, where they round their inputs to int8, and so magnify a difference in the last bit."""

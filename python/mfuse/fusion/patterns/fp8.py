@@ -109,6 +109,9 @@ def note_linear_layers(context: Context) -> None:
         if context.surroundings.verdicts.setdefault(key, has_few_rows):
             reason = reason or "it takes too few rows to repay casting its weight"
         call.weight.meta.setdefault(_LAYERS, []).append(_Layer(site, reason))
+    for layer in context.each():
+        if nodes.QUANTIZED in layer.meta:
+            context.skips.append((context.site(FP8, "", layer), "its weight is quantised"))
 
 
 def gains(weights: Sequence[Node]) -> bool:
