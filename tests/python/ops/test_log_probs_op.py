@@ -139,18 +139,6 @@ def test_a_row_that_overflows_spoils_only_its_own_results_and_gradient(target):
         assert each.isnan().nonzero().tolist() == [[1, 2]]
 
 
-def test_one_constant_switches_to_pytorchs_kernels(kernels, monkeypatch):
-    inputs = inputs_of(kernels, FP32)
-    monkeypatch.setattr(row_summary, "USES_KERNELS", False)
-    launches = ops.launch_counts()
-    with kernels.falling_back("linear_log_probs", "switched off"):
-        ours = ops.linear_log_probs(**inputs)
-    theirs = plain(**inputs)
-    torch.testing.assert_close(tuple(ours), theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(each[0].sum(), inputs["hidden"]) for each in (ours, theirs)))
-    assert ops.launch_counts() == launches
-
-
 @every_head
 def test_a_cuda_graph_follows_new_labels(gpu, frozen):
     inputs = inputs_of(gpu, FP32, frozen)

@@ -98,7 +98,7 @@ class _StandIn:
         if obstacle := _obstacle(given):
             return obstacle
         rows, (weight, bias) = given.hidden.to(gemm_dtype(given.hidden)), given.scored_head()
-        choice = row_summary.choose(rows if len(rows) else rows.new_empty(1))
+        choice = backend.choose(rows if len(rows) else rows.new_empty(1))
         if choice.fallback_reason:  # TRL's Triton kernels are faster than PyTorch's
             return choice.fallback_reason
         scoring = row_summary.Scoring.of(given.temperature, given.logit_scale, given.softcap)

@@ -174,6 +174,6 @@ def linear_log_probs(
             results = _in_pytorch(rows, weight.to(dtype), cast_bias, classes, ignore_index, scoring)
     else:
         if not torch.compiler.is_compiling():
-            backend.counted("linear_log_probs", row_summary.choose(rows))
+            backend.counted("linear_log_probs", backend.choose(rows))
         results, _ = score_rows(rows, weight, bias, classes, ignore_index, scoring)
     return LogProbs(*(each.view(labels.shape) for each in results))

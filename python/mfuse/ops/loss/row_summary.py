@@ -9,14 +9,11 @@ from mfuse._runtime import backend, kernels
 from mfuse._runtime.annotation import Label
 from mfuse.ops._layout import working_dtype
 
-USES_KERNELS = True  # False leaves both passes to PyTorch's kernels
-
 # A summary's columns, as log_probs.h has them.
 ROW_MAX, LOG_TOTAL, LOG_PROB, ENTROPY, MEAN_SCORE, LOG_SUM_OF_SQUARES = range(6)
 
 _FORWARD = kernels.LogProbsForward(Label("log_probs", "loss"))
 _BACKWARD = kernels.LogProbsBackward(Label("log_probs_backward", "loss"))
-_SWITCHED_OFF = backend.Choice("reference", "the kernels of linear_log_probs are switched off")
 _SOFTMAX_ELEMENTS = 1 << 24  # the GEMMs want many rows at once, and PyTorch's fp32 temporaries few
 _LEAST_LOG = -1024  # stands for -inf beside an exp that is 0, as for a class that a bias bans
 
@@ -39,12 +36,6 @@ class Scoring(NamedTuple):
         return scores.tanh() * self.cap if self.cap else scores
 
 
-def choose(like: Tensor) -> backend.Choice:
-    """`like` has the logits' device and dtype."""
-    choice = backend.choose(like)
-    return _SWITCHED_OFF if choice.backend == "cuda" and not USES_KERNELS else choice
-
-
 def _parts(rows: int, classes: int) -> list[slice]:
     step = max(_SOFTMAX_ELEMENTS // classes, 1)
     return [slice(start, start + step) for start in range(0, rows, step)]
@@ -65,7 +56,7 @@ def _summary_in_pytorch(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]
 
 def summarize(logits: Tensor, labels: Tensor, summary: Tensor, top1: Tensor, classes: int, scoring: Scoring) -> None:
     """Fills `summary` and `top1`. All tensors are contiguous."""
-    if choose(logits).backend == "cuda":
+    if backend.choose(logits).backend == "cuda":
         scale, cap = scoring
         _FORWARD(
             logits, logits=logits, labels=labels, summary=summary, top1=top1, classes=classes, scale=scale, cap=cap
@@ -105,7 +96,7 @@ def overwrite_with_grad(
     scoring: Scoring,
 ) -> None:
     """All tensors are contiguous."""
-    if choose(logits).backend == "cuda":
+    if backend.choose(logits).backend == "cuda":
         _BACKWARD(
             logits,
             logits=logits,
