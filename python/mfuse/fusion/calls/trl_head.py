@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from mfuse import _torch
-from mfuse._runtime import fused_lookup, launch
+from mfuse._runtime import backend, fused_lookup, launch
 from mfuse._runtime.backend import Choice
 from mfuse.fusion.explain import unseen_loss
 from mfuse.fusion.explain.fusion_log import Scope, Site
