@@ -119,6 +119,6 @@ def _count_on_a_shadow(model: nn.Module, call: Call) -> _Trace | None:
         torch.autocast("cpu", dtype, enabled=dtype is not None, cache_enabled=False),
     ):
         shadow = Shadow(model, recorder)
-        with without_gpu.OnTheCpu():
+        with without_gpu.OnTheCpu(recorder.add_weight):
             shadow.run(*call.arguments)
     return _Trace(recorder.matmuls, call.extents) if recorder.matmuls else None

@@ -78,7 +78,8 @@ class Shadow:
             _torch.modules.parameters(shadow)[name] = self._weight(*weight)
         state.pop("forward", None)
         # On a GPU, TRL's head is a Triton kernel, which needs data. The class's forward has the same matmul.
-        if (forward := wrappers.own_forward(module)) is not None and not _trl.is_chunked_forward(forward):
+        forward = wrappers.own_forward(module)
+        if forward is not None and not any(map(_trl.is_chunked_forward, wrappers.layers_of(forward))):
             state["forward"] = types.MethodType(forward, shadow)
         if _bitsandbytes.is_4_bit(module):  # its packed weight does not show the matmul's sizes
             shape = torch.Size((state["out_features"], state["in_features"]))

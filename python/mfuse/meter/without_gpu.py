@@ -1,6 +1,7 @@
 """Lets a forward that was written for a GPU run on fake CPU tensors. A forked process cannot use CUDA at all."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,19 +13,24 @@ from torch.overrides import TorchFunctionMode
 from mfuse import _torch
 
 
-def _on_the_cpu(value: Any) -> Any:
-    """Such a tensor is one that the forward has from a closure or a global."""
-    if isinstance(value, Tensor) and value.is_cuda:
-        stand_in = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-        return torch.nn.Parameter(stand_in, value.requires_grad) if isinstance(value, torch.nn.Parameter) else stand_in
-    return value
-
-
 class OnTheCpu(TorchFunctionMode):
+    def __init__(self, add_weight: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._add_weight = add_weight
+
+    def _on_the_cpu(self, tensor: Tensor) -> Tensor:
+        """One that is elsewhere is one that the forward has from a closure or a global."""
+        if tensor.is_cpu or isinstance(tensor, _torch.fake.FakeTensor):
+            return tensor
+        stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        if isinstance(tensor, torch.nn.Parameter):
+            self._add_weight(stand_in := torch.nn.Parameter(stand_in, tensor.requires_grad))
+        return stand_in
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.device:
             return function(*args, **kwargs or {})
-        args, kwargs = _torch.pytree.map_only(Tensor, _on_the_cpu, (args, kwargs or {}))
+        args, kwargs = _torch.pytree.map_only(Tensor, self._on_the_cpu, (args, kwargs or {}))
         if function in (Tensor.cuda, Tensor.pin_memory):
             return args[0]
         if function is Tensor.to and len(args) > 1 and isinstance(args[1], str | int | torch.device):

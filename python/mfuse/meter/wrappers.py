@@ -27,7 +27,7 @@ def gathered_dtype(model: nn.Module) -> torch.dtype | None:
     return None
 
 
-def _layers(forward: Any) -> Iterator[Any]:
+def layers_of(forward: Any) -> Iterator[Any]:
     """A forward, then the one that it wraps, and so on."""
     for _ in range(16):
         if forward is None:
@@ -38,7 +38,7 @@ def _layers(forward: Any) -> Iterator[Any]:
 
 def own_autocast(model: nn.Module) -> torch.dtype | None:
     """The dtype of an autocast that decorates the model's forward, as Accelerate's does."""
-    for layer in _layers(_torch.modules.unwrapped(model).forward):
+    for layer in layers_of(_torch.modules.unwrapped(model).forward):
         for cell in getattr(layer, "__closure__", None) or ():
             if isinstance(autocast := cell.cell_contents, torch.autocast) and _torch.modes.is_autocast_on(autocast):
                 return autocast.fast_dtype
@@ -53,7 +53,7 @@ def compute_dtype(model: nn.Module) -> torch.dtype | None:
 
 def own_forward(module: nn.Module) -> Callable[..., Any] | None:
     """The function that the instance has in place of its class's forward, if it can be bound to another instance."""
-    layers = list(_layers(vars(module).get("forward")))
+    layers = list(layers_of(vars(module).get("forward")))
     while any(map(fused_lookup.is_fused_forward, layers)):
         del layers[0]
     methods = (layer for layer in layers if isinstance(layer, types.MethodType) and layer.__self__ is module)

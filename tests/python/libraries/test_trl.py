@@ -134,6 +134,7 @@ def test_the_callback_logs_the_mfu_though_trls_head_needs_data(method, folder, d
     monkeypatch.setattr(_ChunkedLogProbFunction, "apply", as_triton_does)
     monkeypatch.setenv("MFUSE_METER_DIR", ".")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.model.norm.register_forward_pre_hook(lambda _, given: given[0].data_ptr() and None)  # only its copy may run
     with fresh_accelerate():
         trainer = make_trainer(method, model, lora=False, **trainer_options(device))
         trainer.add_callback(MfuCallback(peak_tflops=1))

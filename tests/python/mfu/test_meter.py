@@ -460,3 +460,18 @@ def test_top_shows_the_reading(board):
     files = [file.read_text() for file in board.iterdir()]
     shown = [gpu["mfu"] for gpu in json.loads(top.stdout)["gpus"] if gpu["mfu"] is not None]
     assert shown == [pytest.approx(reading["mfu"], abs=1e-4)], (files, top.stdout, top.stderr)
+
+
+@pytest.mark.parametrize("where", ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_weight_that_the_forward_has_from_a_closure_counts(where):
+    layer = nn.Linear(WIDTH, VOCAB, bias=False, device=where)
+
+    class Closed(nn.Module):
+        def forward(self, x):
+            return layer(x)
+
+    meter = mfuse.Meter(model := Closed(), peak_tflops=1)
+    model(torch.ones(2, 5, WIDTH, device=where))
+    meter.step(10)
+
+    assert meter.flops_per_token == 4 * WIDTH * VOCAB  # the input has no gradient
