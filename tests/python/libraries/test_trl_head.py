@@ -117,6 +117,13 @@ def test_every_field_and_gradient_is_trls(device, when, config, temperature, fro
     assert (record.module, record.backend, skipped) == ("lm_head", "cuda" if device == "cuda" else "reference", [])
 
 
+def test_a_failure_of_our_head_leaves_trls(device, monkeypatch):
+    fused, plain = (make(device, when) for when in ("before", None))
+    monkeypatch.setattr("mfuse.ops.loss.log_probs._chunk_tokens", None)
+    with pytest.warns(UserWarning, match="TRL's own head runs, because mfuse failed: TypeError"):
+        assert not is_ours(assert_second_steps_agree(fused, plain))
+
+
 def test_a_batch_without_labels_gives_zeros(device):
     fused = make(device, "before")
     step(fused)

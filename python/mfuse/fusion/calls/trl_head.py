@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from mfuse import _torch
-from mfuse._runtime import backend, fused_lookup, launch
+from mfuse._runtime import backend, exception_origin, fused_lookup, launch
 from mfuse._runtime.backend import Choice
+from mfuse.fusion.calls.fused_graph import is_ours
 from mfuse.fusion.explain import unseen_loss
 from mfuse.fusion.explain.fusion_log import Scope, Site
 from mfuse.fusion.explain.report import Skipped
@@ -83,9 +84,14 @@ class _StandIn:
         return getattr(self._theirs, name)
 
     def apply(self, *args: Any) -> Any:
-        # A watcher would only add to each op's host time.
-        with _torch.modes.without_torch_function():
-            outcome = self._fused(args)
+        try:
+            with _torch.modes.without_torch_function():  # a watcher would only add to each op's host time
+                outcome = self._fused(args)
+        except Exception as error:
+            if not is_ours(error):
+                raise
+            outcome = f"mfuse failed: {exception_origin.headline(error)}"
+            self._head.scope.fusion_log.warn(f"TRL's own head runs, because {outcome}")
         if not isinstance(outcome, str):
             return outcome
         self._head.note(outcome)
@@ -159,8 +165,8 @@ def _with_our_head(as_written: FunctionType, model: nn.Module) -> FunctionType:
 
 
 def _forward(as_written: FunctionType, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    is_ours = not torch.compiler.is_compiling() and kwargs[_trl.HEAD_SWITCH]
-    return (_with_our_head(as_written, model) if is_ours else as_written)(model, *args, **kwargs)
+    may_swap = not torch.compiler.is_compiling() and kwargs[_trl.HEAD_SWITCH]
+    return (_with_our_head(as_written, model) if may_swap else as_written)(model, *args, **kwargs)
 
 
 def _trls_frame() -> FrameType | None:
