@@ -41,11 +41,11 @@ __device__ __forceinline__ void transpose_into(TransposedTile& tile, const Bytes
 #pragma unroll
   for (int pair = 0; pair < kPack / 2; ++pair) {
     const unsigned interleave = pair % 2 == 0 ? 0x5140 : 0x7362;
-    const Word upper = __byte_perm(rows[0].words[pair / 2], rows[1].words[pair / 2], interleave);
-    const Word lower = __byte_perm(rows[2].words[pair / 2], rows[3].words[pair / 2], interleave);
+    const Word first_rows = __byte_perm(rows[0].words[pair / 2], rows[1].words[pair / 2], interleave);
+    const Word last_rows = __byte_perm(rows[2].words[pair / 2], rows[3].words[pair / 2], interleave);
     const unsigned column = (threadIdx.x % kLanes * kPack) + (2 * pair);
-    pack_in(tile, column, group / 2).words[group % 2] = __byte_perm(upper, lower, 0x5410);
-    pack_in(tile, column + 1, group / 2).words[group % 2] = __byte_perm(upper, lower, 0x7632);
+    pack_in(tile, column, group / 2).words[group % 2] = __byte_perm(first_rows, last_rows, 0x5410);
+    pack_in(tile, column + 1, group / 2).words[group % 2] = __byte_perm(first_rows, last_rows, 0x7632);
   }
 }
 

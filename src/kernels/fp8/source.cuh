@@ -65,8 +65,9 @@ struct TileCoord {
 template <Dtype kType, bool kActivated = false, bool kGated = false, bool kBackward = false>
 struct Source {
   static constexpr bool kIsActivated = kActivated;
-  static constexpr int kMatrices = kBackward ? (kGated ? 3 : 2) : 1;
-  static constexpr int kMinBlocks = kBackward ? 2 : (kActivated || kType == Dtype::kFloat32 ? 3 : 4);
+  static constexpr int kMatrices = kBackward ? 2 + int{kGated} : 1;
+  static constexpr int kForwardBlocks = kActivated || kType == Dtype::kFloat32 ? 3 : 4;
+  static constexpr int kMinBlocks = kBackward ? 2 : kForwardBlocks;
 
   struct Loaded {
     Stored<kType, kPack> x, up, out_grad;

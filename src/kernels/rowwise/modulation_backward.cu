@@ -158,7 +158,10 @@ void run(const mfuse_modulation_backward_args& args, void* stream) {
   const std::array outputs{SampleSums::Output{vector_of(args.x_bias_grad, shape, "x_bias_grad"), true},
                            wanted(args.gate_grad, "gate_grad"), wanted(args.scale_grad, "scale_grad"),
                            wanted(args.shift_grad, "shift_grad")};
-  if (shape.empty()) return SampleSums(outputs, args.workspace, samples.count, 0, shape.width).add_up(stream);
+  if (shape.empty()) {
+    SampleSums(outputs, args.workspace, samples.count, 0, shape.width).add_up(stream);
+    return;
+  }
 
   const auto rows_if = [&](bool is_read, const mfuse_tensor& tensor, const char* name) {
     const Operand operand = is_read ? rows_of(tensor, shape, name) : Operand{};

@@ -35,9 +35,9 @@ BackwardWorkspace::BackwardWorkspace(const Sizes& sizes, void* workspace)
   const Variant variant = sizes.variant();
   const std::int64_t tiles = std::int64_t{sizes.batch} * sizes.heads * query_tiles;
   const auto take = [&](auto*& part, std::int64_t part_bytes) {
+    const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(workspace) + bytes;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the workspace is null when only its size is wanted
-    part =
-        reinterpret_cast<std::remove_reference_t<decltype(part)>>(reinterpret_cast<std::uintptr_t>(workspace) + bytes);
+    part = reinterpret_cast<std::remove_reference_t<decltype(part)>>(address);
     bytes += ceil_div<std::int64_t>(part_bytes, 128) * 128;
   };
   const auto take_parts = [&](HeadTensor& parts, int columns) {

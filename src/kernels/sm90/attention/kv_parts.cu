@@ -44,8 +44,11 @@ void sum_kv_parts(const Problem& problem, const BackwardWorkspace& workspace, vo
                       workspace.kv_parts};
   const std::uint32_t packs = rows * (std::max(problem.head_dim, problem.value_dim) / kPack);
   const Launch how{dim3(ceil_div<std::uint32_t>(packs, kThreads), 2), kThreads, stream};
-  if (problem.dtype == Dtype::kFloat16) return launch(attention_backward_sum<Dtype::kFloat16>, how, params);
-  launch(attention_backward_sum<Dtype::kBfloat16>, how, params);
+  if (problem.dtype == Dtype::kFloat16) {
+    launch(attention_backward_sum<Dtype::kFloat16>, how, params);
+  } else {
+    launch(attention_backward_sum<Dtype::kBfloat16>, how, params);
+  }
 }
 
 }  // namespace mfuse::kernels::attention

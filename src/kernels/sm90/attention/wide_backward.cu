@@ -114,7 +114,8 @@ class Producer {
 
   __device__ __forceinline__ void load_key_job(TileOrder::TileIndex keys) {
     const BackwardWorkspace& workspace = params_.workspace;
-    const Job job = C::kJoinsDkAndDv ? Job::kDkAndDv : (keys.tile % 2 == 0 ? Job::kDk : Job::kDv);
+    const Job either = keys.tile % 2 == 0 ? Job::kDk : Job::kDv;
+    const Job job = C::kJoinsDkAndDv ? Job::kDkAndDv : either;
     keys.tile /= C::kKeyJobs;
     const auto begin = [&](int steps) { publish({job, keys.batch, keys.head, keys.tile * C::kHeld, steps}); };
     QuerySteps<C::kHeld>{workspace, keys}.run(begin, [&](int head, int tile, const BackwardStep& step) {

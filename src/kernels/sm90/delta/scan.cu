@@ -354,16 +354,21 @@ __global__ void __launch_bounds__(kWarpgroup + kWarp, 1) delta_rule_scan(const _
   }
   __syncthreads();
   const Work work(params.problem, blockIdx.x);
-  const Scan scan = kBackward ? (blockIdx.y == 0 ? Scan::kReverse : Scan::kStates) : Scan::kOutput;
+  const Scan backward_scan = blockIdx.y == 0 ? Scan::kReverse : Scan::kStates;
+  const Scan scan = kBackward ? backward_scan : Scan::kOutput;
   const int warp = warp_uniform(threadIdx.x / kWarp);
   if (warp == kWarpsPerWarpgroup) {
     if (lane() == 0) produce(params, shared, work, scan);
     return;
   }
   Consumer consumer(params.problem, shared, work, warp);
-  if (scan == Scan::kOutput) return consumer.run<Scan::kOutput>();
-  if (scan == Scan::kStates) return consumer.run<Scan::kStates>();
-  consumer.run<Scan::kReverse>();
+  if (scan == Scan::kOutput) {
+    consumer.run<Scan::kOutput>();
+  } else if (scan == Scan::kStates) {
+    consumer.run<Scan::kStates>();
+  } else {
+    consumer.run<Scan::kReverse>();
+  }
 }
 
 }  // namespace
