@@ -1,3 +1,4 @@
+#include <CLI/CLI.hpp>  // In newer versions, App.hpp lacks IsMember.
 #include <algorithm>
 #include <fstream>
 #include <memory>
