@@ -19,6 +19,11 @@ def _mfuse_does_not_warn():
     assert [str(each.message) for each in seen if "mfuse" in str(each.message)] == []
 
 
+@pytest.fixture(autouse=True)
+def _our_head_runs_under_trl(monkeypatch):
+    monkeypatch.setattr("mfuse.fusion.calls.trl_head.RUNS_ON_A_GPU", True)
+
+
 @pytest.fixture(params=["before", "after"])
 def when(request):
     """Whether `fuse` is called before or after the trainer is made."""

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import mfuse
+from mfuse.fusion.calls import trl_head
 from mfuse.integrations import _trl
 from zoo.agreement import assert_gradients_agree, gradients_of
 
@@ -122,6 +123,15 @@ def test_a_failure_of_our_head_leaves_trls(device, monkeypatch):
     monkeypatch.setattr("mfuse.ops.loss.log_probs._chunk_tokens", None)
     with pytest.warns(UserWarning, match="TRL's own head runs, because mfuse failed: TypeError"):
         assert not is_ours(assert_second_steps_agree(fused, plain))
+
+
+def test_while_ours_is_off_on_a_gpu_trls_head_runs_there_and_is_listed(device, monkeypatch):
+    monkeypatch.setattr(trl_head, "RUNS_ON_A_GPU", False)
+    monkeypatch.setattr(trl_head, "_is_on_a_gpu", lambda model: True)
+    fused, plain = (make(device, when) for when in ("before", None))
+    assert not is_ours(assert_second_steps_agree(fused, plain))
+    taken, (skip,) = records(fused)
+    assert not taken and "not yet verified" in skip.reason
 
 
 def test_a_batch_without_labels_gives_zeros(device):

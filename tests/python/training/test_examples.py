@@ -66,6 +66,7 @@ def test_trainer_in_bf16_gives_the_unfused_losses(run_example, device, monkeypat
 
 def test_trl_with_lora_gives_the_unfused_losses(run_example, device, monkeypatch):
     pytest.importorskip("trl")
+    monkeypatch.setattr("mfuse.fusion.calls.trl_head.RUNS_ON_A_GPU", True)
     trainer = run_example("with_trl")
 
     report = mfuse.explain(trainer.model).to_dict()

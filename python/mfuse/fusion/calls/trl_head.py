@@ -35,6 +35,9 @@ from mfuse.ops.loss.labels import LabelError
 if TYPE_CHECKING:
     from mfuse.fusion.forward import FusedForward
 
+# Turn this on once tests/python/libraries/test_trl*.py have passed on a GPU. They turn it on for themselves.
+RUNS_ON_A_GPU = False
+
 _SITE = Site("loss", "", "", "output head + log-probabilities, under TRL's forward")
 _FIRST_STEP = "TRL's own head has run; mfuse's takes its place after the first step"
 _NEVER_A_LABEL = -(2**62)
@@ -143,6 +146,16 @@ def _is_checkpointed() -> bool:
     return hooks is not None and _torch.checkpoint.pass_under(hooks[0]) is not None
 
 
+def _why_never(function: FunctionType, model: nn.Module) -> str | None:
+    if not RUNS_ON_A_GPU and _is_on_a_gpu(model):
+        return "mfuse's is not yet verified under TRL on a GPU"
+    return _trl.why_unknown(function)
+
+
+def _is_on_a_gpu(model: nn.Module) -> bool:
+    return any(each.is_cuda for each in model.parameters())
+
+
 def _with_our_head(as_written: FunctionType, model: nn.Module) -> FunctionType:
     head = _heads.get(model)
     if head is None:  # a deep copy of the model shares its function
@@ -155,7 +168,7 @@ def _with_our_head(as_written: FunctionType, model: nn.Module) -> FunctionType:
         return as_written
     if head.awaits_backward:
         return as_written
-    obstacle = _trl.why_unknown(as_written)
+    obstacle = _why_never(as_written, model)
     if obstacle is None and _is_checkpointed():
         obstacle = "it is inside a checkpoint, whose two passes must save the same tensors"
     if obstacle is not None:
@@ -185,7 +198,7 @@ def _meet(fused: "FusedForward", function: FunctionType) -> _Head:
     learns = torch.is_grad_enabled() and any(each.requires_grad for each in fused.module.parameters())
     head = _Head(scope, awaits_backward=learns or _trl.is_its_own_reference(fused.module))
     unseen_loss.settle(scope.fusion_log)
-    if obstacle := _trl.why_unknown(function):
+    if obstacle := _why_never(function, fused.module):
         head.note(obstacle)
     else:  # which `strict` lets pass
         scope.fusion_log.skipped[_FIRST_STEP, scope.path] = Skipped(_SITE.kind, scope.path, _FIRST_STEP)
