@@ -58,6 +58,13 @@ def test_hard_cases(gpu, case):
     check(gpu, inputs | HARD[case](inputs))
 
 
+@pytest.mark.xfail(reason="the normalised key is rounded to bf16, which takes its gradient's error over the limit")
+def test_repeated_keys_that_reflect_and_whose_norm_rounds(gpu):
+    inputs = drawn(gpu, 300)
+
+    check(gpu, inputs | HARD["repeated keys that reflect"](inputs))
+
+
 def test_a_state_that_underflows_leaves_the_gradients_finite(gpu):
     inputs = drawn(gpu, 256, states=2)
     tie = torch.tensor(0x8000, dtype=torch.int32).view(torch.float32)  # half of bf16's least number
