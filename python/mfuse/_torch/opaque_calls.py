@@ -20,7 +20,36 @@ _BUILD = "torch._dynamo.variables.base:VariableTracker.build"
 READS: Reads = {"PythonCall": [_WRAP, _SYMBOL, _PARTIAL, _BUILD]}
 
 
-class PythonCall:
+class InTrace:
+    """What a call and a statement both ask of Dynamo's translator."""
+
+    _translator: Any
+
+    @staticmethod
+    def constant(variable: Any) -> Any:
+        return variable.as_python_constant() if variable.is_python_constant() else UNKNOWN
+
+    @property
+    def module_id(self) -> int:
+        """That of the innermost submodule that is running, or 0."""
+        with contextlib.suppress(StopIteration, ValueError):
+            return int(next(reversed(self._translator.nn_module_stack)).partition("@")[0])
+        return 0
+
+    def _guard(self, source: Any, method: Callable[[Any], bool]) -> None:
+        """The graph holds while `method` is true of the source, and its object lives. Dynamo never frees a guard."""
+        reference = weakref.WeakMethod(method)
+
+        def holds(root: Any) -> bool:
+            return (alive := reference()) is not None and alive(root)
+
+        def add(builder: Any, guard: Any) -> None:
+            builder.get_guard_manager(guard).add_lambda_guard(holds, [f"{guard.name} computes the same"], None)
+
+        self._translator.output.guards.add(source.make_guard(add))
+
+
+class PythonCall(InTrace):
     """Of a Python function or method. Its arguments are Dynamo's variables, which the methods here can read."""
 
     def __init__(self, call: TracedCall, function: Any, receiver: Any, source: Any, args: Any, kwargs: Any) -> None:
@@ -62,21 +91,10 @@ class PythonCall:
     def example(variable: Any) -> Any:
         return variable.as_proxy().node.meta.get("example_value")
 
-    @staticmethod
-    def constant(variable: Any) -> Any:
-        return variable.as_python_constant() if variable.is_python_constant() else UNKNOWN
-
     def attribute(self, variable: Any, name: str) -> Any:
         """Traces `getattr(variable, name, None)`, guards included."""
         function, *constants = (find(_BUILD)(self._translator, each) for each in (getattr, name, None))
         return function.call_function(self._translator, [variable, *constants], {}).realize()
-
-    @property
-    def module_id(self) -> int:
-        """That of the innermost submodule that is running, or 0."""
-        with contextlib.suppress(StopIteration, ValueError):
-            return int(next(reversed(self._translator.nn_module_stack)).partition("@")[0])
-        return 0
 
     def guard_callee(self) -> None:
         """As tracing it would."""
@@ -84,16 +102,7 @@ class PythonCall:
         self._call.guard_function()
 
     def guard_root(self, method: Callable[[Any], bool]) -> None:
-        """The graph holds while `method(root)` is true, and its object lives. Dynamo never frees a guard."""
-        reference = weakref.WeakMethod(method)
-
-        def holds(root: Any) -> bool:
-            return (alive := reference()) is not None and alive(root)
-
-        def add(builder: Any, guard: Any) -> None:
-            builder.get_guard_manager(guard).add_lambda_guard(holds, [f"{guard.name} computes the same"], None)
-
-        self._translator.output.guards.add(self._source.make_guard(add))
+        self._guard(self._source, method)
 
     def make_opaque(self, target: Callable[..., Any], tensors: Sequence[Any]) -> fx.Node:
         """Makes `target(*tensors)` the call's result."""

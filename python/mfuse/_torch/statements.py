@@ -1,9 +1,7 @@
 """Lets Dynamo pass over a run of statements that ends in a `for` loop, and puts one node in their place."""
 
-import contextlib
 import functools
 import types
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch import fx
 from . import tracing
 from .modules import BUFFERS, CHILDREN, PARAMETERS
 from .names import Reads, find
+from .opaque_calls import InTrace
 from .tracing import UNKNOWN, is_a_tensor, object_of
 
 _WRAP = "torch._dynamo.variables.builder:wrap_fx_proxy"
@@ -26,7 +25,7 @@ READS: Reads = {"offer_to": [_WRAP, _CONSTANT, _SIZE, _BUILD, _LIVE, _RESUMED]}
 _found = functools.cache(find)
 
 
-class Position:
+class Position(InTrace):
     """Where a trace stands, before an instruction. Its variables are Dynamo's, which the methods here can read."""
 
     def __init__(self, translator: Any) -> None:
@@ -44,13 +43,6 @@ class Position:
     @property
     def fake_mode(self) -> Any:
         return self._translator.output.fake_mode
-
-    @property
-    def module_id(self) -> int:
-        """That of the innermost submodule that is running, or 0."""
-        with contextlib.suppress(StopIteration, ValueError):
-            return int(next(reversed(self._translator.nn_module_stack)).partition("@")[0])
-        return 0
 
     def loop_at(self, lines: range) -> int | None:
         """The instruction that starts the next loop whose header is on these lines."""
@@ -88,10 +80,6 @@ class Position:
         return variable.as_proxy().node if is_traced else None
 
     @staticmethod
-    def constant(variable: Any) -> Any:
-        return variable.as_python_constant() if variable.is_python_constant() else UNKNOWN
-
-    @staticmethod
     def object_behind(variable: Any) -> Any:
         """Unless the trace has made it, and so no guard can fetch it."""
         return UNKNOWN if variable.source is None else object_of(variable)
@@ -109,16 +97,7 @@ class Position:
         return owner in effects and bool(effects.has_pending_mutation_of_attr(effects[owner], name))
 
     def guard(self, variable: Any, method: Callable[[Any], bool]) -> None:
-        """The graph holds while `method(object)` is true, and the method's own object lives."""
-        reference = weakref.WeakMethod(method)
-
-        def holds(root: Any) -> bool:
-            return (alive := reference()) is not None and alive(root)
-
-        def add(builder: Any, guard: Any) -> None:
-            builder.get_guard_manager(guard).add_lambda_guard(holds, [f"{guard.name} computes the same"], None)
-
-        self._translator.output.guards.add(variable.source.make_guard(add))
+        self._guard(variable.source, method)
 
     def skip_to_end_of(self, loop: int, target: Callable[..., Any], operands: Sequence[Any]) -> Any:
         """Gives the variable for `target(*operands)`. The trace goes on at the loop, and finds nothing to loop over."""

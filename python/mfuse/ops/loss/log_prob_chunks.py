@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mfuse import _torch
 from mfuse._runtime import abi
 from mfuse._runtime.launch import launcher
 from mfuse.ops import linear
 from mfuse.ops._layout import working_dtype
+from mfuse.ops.linear.grouped import has_values
 from mfuse.ops.loss import row_summary
 from mfuse.ops.loss.labels import start_label_check
 from mfuse.ops.loss.row_summary import Scoring
@@ -38,10 +38,6 @@ class _LabelledRows:
         if self._kept is None:
             return self._masked(tensor, others)
         return tensor.new_full((self._rows, *tensor.shape[1:]), others).index_copy_(0, self._kept, tensor)
-
-
-def _has_no_values(tensor: Tensor) -> bool:
-    return isinstance(tensor, _torch.fake.FakeTensor) or tensor.is_meta
 
 
 def _logits_by_chunk(rows: Tensor, weight: Tensor, bias: Tensor | None, chunk: int) -> Iterator[tuple[slice, Tensor]]:
@@ -75,7 +71,7 @@ def chunked_log_probs(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each row's summary and top class. With `ahead`, also its log-probability's gradient by its hidden state."""
     wide, scoring = working_dtype(hidden.dtype), Scoring(*constants)
-    labelled = None if _has_no_values(hidden) else _LabelledRows(labels, classes, ignore_index)
+    labelled = _LabelledRows(labels, classes, ignore_index) if has_values(hidden) else None
     if labelled is not None:
         hidden, labels = labelled.take(hidden), labelled.take(labels)
     summary, top1 = hidden.new_empty((len(hidden), abi.LOG_PROBS_SUMMARY), dtype=wide), labels.new_empty(len(hidden))
@@ -118,7 +114,7 @@ def chunked_log_probs_backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The `wanted` gradients of hidden, weight and bias, from recomputed logits."""
     scoring = Scoring(*constants)
-    labelled = None if _has_no_values(hidden) else _LabelledRows(labels, classes, ignore_index)
+    labelled = _LabelledRows(labels, classes, ignore_index) if has_values(hidden) else None
     if labelled is not None:
         hidden, labels, summary, log_prob_grad = map(labelled.take, (hidden, labels, summary, log_prob_grad))
         entropy_grad = None if entropy_grad is None else labelled.take(entropy_grad)
