@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -15,6 +16,7 @@
 
 #include "common/format.h"
 #include "common/text.h"
+#include "run/bound_fork.h"
 #include "run/witness.h"
 
 namespace mfuse::run {
@@ -75,8 +77,7 @@ void stop_by(int number) {
 }
 
 // Passes signals on until the child has ended, and gives its status from waitpid.
-int relay_signals(pid_t child, const sigset_t& awaited) {
-  Witness witness;
+int relay_signals(pid_t child, const sigset_t& awaited, Witness& witness) {
   int stop_request = 0;
   bool is_stopped = false;
   while (true) {
@@ -105,29 +106,36 @@ Supervisor::Supervisor() : ignored_children_(std::signal(SIGCHLD, SIG_DFL) == SI
 }
 
 Ending Supervisor::run(const std::vector<std::string>& command) const {
-  std::array<int, 2> exec_error{};
-  if (pipe2(exec_error.data(), O_CLOEXEC) != 0) throw std::system_error(errno, std::generic_category(), "pipe");
-  const pid_t child = fork();
+  // One way goes the word to start, and the other way the cause if that fails.
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw std::system_error(errno, std::generic_category(), "socketpair");
+  }
+  const auto [ours, theirs] = ends;
+  const pid_t child = bound_fork();
   if (child < 0) throw std::system_error(errno, std::generic_category(), "cannot start the command");
+  char go = 0;
   if (child == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);  // The one signal that cannot be passed on.
+    if (read(theirs, &go, 1) != 1) _exit(kCannotRun);
     if (ignored_children_) std::signal(SIGCHLD, SIG_IGN);
     sigprocmask(SIG_SETMASK, &inherited_mask_, nullptr);
     exec(command);
     const int cause = errno;
-    _exit(write(exec_error[1], &cause, sizeof cause) < 0 ? 1 : kCannotRun);
+    _exit(write(theirs, &cause, sizeof cause) < 0 ? 1 : kCannotRun);
   }
-  close(exec_error[1]);
+  close(theirs);
+  // The witness comes after the command's process and before its code, which thus gets each signal exactly once.
+  Witness witness;
   int cause = 0;
-  const bool has_failed = read(exec_error[0], &cause, sizeof cause) > 0;
-  close(exec_error[0]);
+  const bool has_failed = send(ours, &go, 1, MSG_NOSIGNAL) == 1 && read(ours, &cause, sizeof cause) > 0;
+  close(ours);
   if (has_failed) {
     std::fputs(formatted("mfuse run: cannot start {}: {}\n", printable(command.front()), std::strerror(cause)).c_str(),
                stderr);
     return {.status = cause == ENOENT ? kNotFound : kCannotRun, .has_started = false};
   }
 
-  const int status = relay_signals(child, awaited_);
+  const int status = relay_signals(child, awaited_, witness);
   // What ended the command may have reached this process too, and is no reason to give up the report.
   const timespec now{};
   while (sigtimedwait(&awaited_, nullptr, &now) > 0) {

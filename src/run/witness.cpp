@@ -13,12 +13,16 @@
 #include <fstream>
 #include <iterator>
 
+#include "run/bound_fork.h"
+
 namespace mfuse::run {
 namespace {
 
 using namespace std::chrono_literals;
 
 constexpr auto kPatience = 100ms;
+constexpr auto kNoLimit = -1ms;
+constexpr int kReady = 0;  // The first report, which is no signal's number.
 
 // So that signalling mfuse by its name or its command line does not reach this process.
 void drop_the_name() {
@@ -28,17 +32,20 @@ void drop_the_name() {
   std::fill_n(program_invocation_name, length, '\0');
 }
 
+void report(int reports, int number) {
+  if (write(reports, &number, sizeof number) < 0) _exit(1);
+}
+
 [[noreturn]] void report_signals(int reports) {
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
   drop_the_name();
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (stream != reports) close(stream);
   }
+  report(reports, kReady);
   sigset_t all;
   sigfillset(&all);
   while (true) {
-    const int number = sigwaitinfo(&all, nullptr);
-    if (number > 0 && write(reports, &number, sizeof number) < 0) _exit(1);
+    if (const int number = sigwaitinfo(&all, nullptr); number > 0) report(reports, number);
   }
 }
 
@@ -47,10 +54,11 @@ void drop_the_name() {
 Witness::Witness() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return;
-  pid_ = fork();
+  pid_ = bound_fork();
   if (pid_ == 0) report_signals(ends[1]);
   close(ends[1]);
   reports_ = ends[0];
+  take_report(kNoLimit);
 }
 
 Witness::~Witness() {

@@ -13,7 +13,7 @@ namespace mfuse::run {
 // All signals must be blocked when one is made.
 class Witness {
  public:
-  Witness();
+  Witness();  // Returns once the bystander is ready.
   Witness(const Witness&) = delete;
   Witness& operator=(const Witness&) = delete;
   ~Witness();
