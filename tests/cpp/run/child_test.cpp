@@ -57,7 +57,8 @@ TEST(BoundFork, EndsAChildWhoseParentDiedBeforeItRan) {
 }
 
 TEST(Supervisor, LeavesNothingBehindWhenKilledAsTheCommandStarts) {
-  EXPECT_EQ(printed_under_a_supervisor("echo started; kill -KILL $PPID; exec sleep 100"), "started\n");
+  // A process that is forked beside the command would then exist, and not yet run.
+  EXPECT_EQ(printed_under_a_supervisor("echo started; sleep 0.15; kill -KILL $PPID; exec sleep 100"), "started\n");
 }
 
 TEST(Supervisor, DoesNotRepeatASignalToTheJobAsTheCommandStarts) {
