@@ -415,8 +415,8 @@ class CublasltProblem(Structure):
 class CublasltGemmArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("plan", c_void_p), ("a", c_void_p), ("b", c_void_p), ("bias", c_void_p), ("out", c_void_p),
-        ("workspace", c_void_p), ("algorithm", c_int64), ("accumulate", c_int64), ("a_scale", c_void_p),
-        ("b_scale", c_void_p),
+        ("workspace", c_void_p), ("algorithm", c_int64), ("accumulate", c_int64), ("alpha", c_double),
+        ("a_scale", c_void_p), ("b_scale", c_void_p),
     )
 
 

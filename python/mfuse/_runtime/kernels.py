@@ -1072,13 +1072,13 @@ class CublasltGemm(Kernel):
 
     def __call__(
         self, like: Tensor, *, plan: Pointer, a: Pointer, b: Pointer, bias: Pointer, out: Pointer, workspace: Pointer,
-        algorithm: int, accumulate: int, a_scale: Pointer, b_scale: Pointer, moved_bytes: int | None = None,
-        flops: Flops | None = None,
+        algorithm: int, accumulate: int, alpha: float, a_scale: Pointer, b_scale: Pointer,
+        moved_bytes: int | None = None, flops: Flops | None = None,
     ) -> None:
         if (encode := encoder_for(like)) is not None:
             words = [
                 self.layout.size, encode.pointer(plan), encode.pointer(a), encode.pointer(b), encode.pointer(bias),
-                encode.pointer(out), encode.pointer(workspace), algorithm, accumulate, encode.pointer(a_scale),
+                encode.pointer(out), encode.pointer(workspace), algorithm, accumulate, alpha, encode.pointer(a_scale),
                 encode.pointer(b_scale),
             ]
             self.launch(like, words, encode, moved_bytes, flops)

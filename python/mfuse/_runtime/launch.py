@@ -146,6 +146,8 @@ class Kernel:
                 label = label._replace(flops=flops[0], model_flops=flops[1])
             if (recorder := this_thread.recorder) is not None:
                 recorder.launched(self, words, label)
+                if not recorder.runs_kernels:
+                    return
             addresses = [word.data_ptr() if isinstance(word, Tensor) else word for word in words]
             with annotation.around(label):
                 status = self._enqueue(addresses, like.get_device())

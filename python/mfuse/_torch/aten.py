@@ -38,6 +38,7 @@ SOFTMAX_PARAMETERS = ("dim", "_stacklevel", "dtype")  # of F.softmax and F.log_s
 # Ops that Inductor fuses, beside views and those that are tagged as pointwise. By the names of their packets:
 COPYING_NAMES = frozenset(["clone", "_unsafe_view", "_reshape_copy", "lift_fresh_copy"])
 FUSIBLE_NAMES = frozenset(["_to_copy", "_prelu_kernel", "_softmax", "_log_softmax", "_fused_rms_norm"])
+SOFTMAX_AND_CAST_NAMES = frozenset(["_to_copy", "_softmax", "_softmax_backward_data"])
 MEMORY_VIEW_NAMES = frozenset(["as_strided", "_reshape_alias"])  # their results depend on their operand's strides
 
 

@@ -1,9 +1,11 @@
 """The state of the autograd engine, its saved-tensor hooks, and the names of its nodes."""
 
 import functools
+import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -33,9 +35,18 @@ READS: Reads = {
 __getattr__ = on_first_use(globals(), NAMES)
 graph_task_id: Callable[[], int]
 
+Result = TypeVar("Result")
+_PLAIN_THREAD = "mfuse-plain"
+
 
 def in_forward_mode() -> bool:
-    return bool(forward_ad._current_level >= 0)
+    return bool(forward_ad._current_level >= 0) and not threading.current_thread().name.startswith(_PLAIN_THREAD)
+
+
+def outside_transforms(function: Callable[[], Result]) -> Result:
+    """Calls it on a new thread. That leaves vmap and every mode behind, except for forward mode's level."""
+    with ThreadPoolExecutor(1, _PLAIN_THREAD) as thread:
+        return thread.submit(function).result()
 
 
 def node_class(function: Any) -> Any:

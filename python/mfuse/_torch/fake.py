@@ -46,6 +46,14 @@ def is_symbol(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and bool(size.node.expr.is_Symbol)
 
 
+def is_polynomial(number: Any) -> bool:
+    """Whether it is a constant, or an integer made of symbols by sums and products alone."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return True
+    expression = number.node.expr
+    return not expression.free_symbols or (isinstance(number, torch.SymInt) and expression.is_polynomial() is True)
+
+
 def pinned_expressions(sizes: Iterable[Any]) -> list[tuple[Any, int]]:
     """The expressions in these sizes that the trace has assumed to keep their present values, if those are over 1."""
     nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]

@@ -62,14 +62,6 @@ def _dropped(rows: Tensor, seed: Tensor, p: float, plus: Tensor | None = None) -
     return total
 
 
-def _scaled(low_rank: Tensor, scale: float) -> Tensor:
-    return low_rank if scale == 1 else low_rank * scale
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), 1)
-
-
 def _saved(ctx: Any) -> list[Sequence[Tensor]]:
     """The low-rank values and stacked down weights; the up weights; the inputs; the seeds; the frozen weights.
 
@@ -116,7 +108,7 @@ class _Adapted(torch.autograd.Function):
             seeds: list[Any] = [new_seed("adapter", x, spec.dropout_p) for _ in downs if spec.dropout_p]
             inputs = [_dropped(rows, seed, spec.dropout_p) for seed in seeds] or [rows]
             parts = down.split_with_sizes(ranks) if seeds else [down]
-            low_rank = _scaled(_joined([linear.gemm(a, b.t()) for a, b in zip(inputs, parts, strict=True)]), spec.scale)
+            low_rank = linear.gemms_side_by_side(inputs, [part.t() for part in parts], spec.scale)
             outs, in_fp8 = [], frozen.Forward(rows, ctx.needs_input_grad[0]) if spec.in_fp8 else None
             for weight, bias, up, part in zip(weights, biases, ups, low_rank.split_with_sizes(ranks, 1), strict=True):
                 out = linear.gemm(part, up.t(), None if bias is None else bias.to(dtype))
@@ -144,9 +136,7 @@ class _Adapted(torch.autograd.Function):
         grads = [even_rows(grad) for grad in out_grads]
 
         with without_autocast(low_rank):
-            low_rank_grad = _scaled(
-                _joined([linear.gemm(grad, up) for grad, up in zip(grads, ups, strict=True)]), spec.scale
-            )
+            low_rank_grad = linear.gemms_side_by_side(grads, ups, spec.scale)
             part_grads = low_rank_grad.split_with_sizes(ranks, 1) if seeds else [low_rank_grad]
             down_grads: Sequence[Tensor | None] = [None] * len(ranks)
             if down_dtype := max(filter(None, down_dtypes), key=lambda each: each.itemsize, default=None):

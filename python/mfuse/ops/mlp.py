@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mfuse import _torch
-from mfuse._runtime import backend
+from mfuse._runtime import backend, by_size
 from mfuse._runtime.backend import Choice
 from mfuse.ops import _checks, linear, norm
 from mfuse.ops._autograd import (
@@ -227,7 +227,7 @@ def up_proj(
     if (
         backend.choose(x, bias, up_bias, *weights).backend != "cuda"
         or not mlp_epilogue.can_run(x.device, spec.dtype, (depth, width, out_width))
-        or not mlp_epilogue.is_faster(x.numel() // depth, depth, width)
+        or not by_size.branch(mlp_epilogue.is_faster, x.numel() // depth, depth, width)
         or backend.is_selectively_checkpointed()
     ):
         values, choice = _in_two_passes(x, spec, bias, up_bias, *weights, between=between)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from mfuse import _torch
-from mfuse._runtime import abi, backend, kernels, library
+from mfuse._runtime import abi, backend, by_size, kernels, library
 from mfuse._runtime.annotation import Label
 from mfuse._runtime.backend import Choice
 from mfuse._runtime.launch import last_error, launcher
@@ -107,18 +107,18 @@ def _vectors(vectors: Tensor | None, like: Tensor, sample_axes: int) -> Tensor |
 
 
 @functools.lru_cache(maxsize=1024)
-def _workspace_floats(device: torch.device, shape: torch.Size) -> int:
+def _workspace_bytes(device: torch.device, shape: torch.Size) -> int:
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         size: int = library.load().mfuse_modulation_workspace_bytes(*shape)
     if size < 0:
         raise RuntimeError(f"mfuse_modulation_workspace_bytes: {last_error()}")
-    return size // 4
+    return size
 
 
 def _workspace_for(rows: Tensor) -> Tensor | None:
     if isinstance(rows, _torch.fake.FakeTensor):
         return None
-    return rows.new_empty(_workspace_floats(rows.device, rows.shape), dtype=torch.float32)
+    return by_size.workspace(rows, _workspace_bytes, rows.device, rows.shape)
 
 
 @launcher(

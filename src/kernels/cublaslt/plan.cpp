@@ -153,7 +153,7 @@ struct mfuse_cublaslt_plan {
     if (args.bias != nullptr) {
       set(lt_.MatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, args.bias);
     }
-    const float alpha = 1;
+    const auto alpha = static_cast<float>(args.alpha);
     const float beta = args.accumulate != 0 ? 1 : 0;
     call(lt_.Matmul, handle_, operation_.get(), &alpha, args.b, b_.get(), args.a, a_.get(), &beta, args.out, out_.get(),
          args.out, out_.get(), &chosen.algo, args.workspace, chosen.workspaceSize, stream);

@@ -1,5 +1,6 @@
 """Plans against tests/fakes/cublaslt.cpp, which logs each call and multiplies on the CPU."""
 
+import copy
 import ctypes
 import gc
 import itertools
@@ -12,6 +13,7 @@ import torch
 from op_target import BF16, FP16, FP32
 
 import mfuse
+from families import watch_families
 from mfuse._runtime import launch
 from mfuse.ops.linear import cublaslt, fp8_cast, fp8_gemm
 from zoo import IN_HOUSE, make_batch
@@ -156,6 +158,39 @@ def test_a_replay_launches_its_gemms_through_plans(fake, monkeypatch):
     assert [call[0] for call in fake.calls()].count("Matmul") == 4 * 3 * coverage.blocks  # layers, GEMMs of each
     for name, grad in expected.gradients.items():
         assert (step.gradients[name] - grad).norm() <= 2**-6 * grad.norm(), name
+
+
+class Adapted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen = torch.nn.ModuleList(torch.nn.Linear(16, 16, bias=False) for _ in range(2)).requires_grad_(False)
+        self.downs, self.ups = (
+            torch.nn.ModuleList(torch.nn.Linear(*sizes, bias=False) for _ in range(2)) for sizes in ((16, 8), (8, 16))
+        )
+
+    def forward(self, x):
+        gate, up = (self.frozen[i](x) + self.ups[i](self.downs[i](x)) * 1.5 for i in range(2))
+        return torch.nn.functional.silu(gate) * up
+
+
+def test_all_of_loras_gemms_are_plans_also_at_a_length_that_was_never_recorded(fake, monkeypatch):
+    monkeypatch.setattr(cublaslt, "plan_for", lambda _device, *matrices: cublaslt._shared_plan(GPU, *matrices))
+    torch.manual_seed(0)
+    eager = torch.nn.Sequential(Adapted(), Adapted()).bfloat16()
+    fused, served = mfuse.fuse(copy.deepcopy(eager)), watch_families(monkeypatch)
+
+    def gradients(model, length):
+        x = whole_numbers(2 * length, 16, BF16).reshape(2, length, 16).contiguous().requires_grad_()
+        inputs = [x, *(each for each in model.parameters() if each.requires_grad)]
+        return torch.cat([grad.float().flatten() for grad in torch.autograd.grad(model(x).sum(), inputs)])
+
+    for length in (3, 4, 9, 5, 6, 8, 7):
+        gradients(fused, length)
+    fake.calls(), served.clear()
+    found, expected = gradients(fused, 11), gradients(eager, 11)
+
+    assert served and [call[0] for call in fake.calls()].count("Matmul") == 2 * (5 + 8)
+    assert (found - expected).norm() <= 2**-5 * expected.norm()
 
 
 def test_an_fp8_plan_gets_each_operands_scale_and_sums_fast_only_in_the_forward_pass(fake, monkeypatch):

@@ -43,8 +43,13 @@ def replays(spy):
 
 
 @pytest.fixture
-def recordings(spy):
-    return spy(program.Program, "__init__")
+def recordings(monkeypatch):
+    """The programs of the tapes that were recorded."""
+    programs, record = [], replay.record
+    monkeypatch.setattr(
+        replay, "record", lambda *given, **named: programs.append(record(*given, **named)) or programs[-1]
+    )
+    return programs
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 from training_runs import assert_kernels_ran, assert_trains_alike, batches
 
 import mfuse
-from mfuse.fusion.replay import program_cache
+from mfuse.fusion.replay import family, program_cache
 from zoo import SPECIMENS
 from zoo.agreement import assert_tensors_agree
 from zoo.batch import LAYERS
@@ -61,9 +61,10 @@ def test_a_block_that_reads_its_cache_gets_the_real_one(device):
     assert_trains_alike(mfuse.fuse(build()), build(), cached_step, batches(device, [12, 12]))
 
 
-def test_new_lengths_cost_one_more_capture_and_only_frequent_ones_a_tape(
+def test_new_lengths_cost_one_more_capture_and_without_families_only_frequent_ones_a_tape(
     taped_device, captures, recordings, replays, monkeypatch
 ):
+    monkeypatch.setattr(family, "_MAX_CREDITS", 0)
     monkeypatch.setattr(program_cache, "CALLS_TO_EARN_A_TAPE", 2 * LAYERS + 1)
     fused, eager = mfuse.fuse(LLAMA.build(taped_device)), LLAMA.build(taped_device)
     assert_trains_alike(fused, eager, cached_step, batches(taped_device, range(5, 6 + program_cache.FIRST_SHAPES)))

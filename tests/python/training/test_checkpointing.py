@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 from training_runs import MODES, assert_kernels_ran, assert_trains_alike, batches
 
 import mfuse
-from mfuse.fusion.replay import program_cache
+from mfuse.fusion.replay import family, program_cache
 from zoo import SPECIMENS
 from zoo.agreement import assert_gradients_agree, gradients_of, run_step
 from zoo.batch import LAYERS
@@ -68,6 +68,7 @@ def test_one_checkpoint_around_several_blocks(taped_device, replays):
 
 
 def test_many_lengths_in_flight_are_each_recomputed_as_they_first_ran(taped_device, monkeypatch, recordings):
+    monkeypatch.setattr(family, "_MAX_CREDITS", 0)
     monkeypatch.setattr(program_cache, "FIRST_SHAPES", 1)
     monkeypatch.setattr(program_cache, "CALLS_TO_EARN_A_TAPE", LAYERS + 1)
     fused, eager = checkpointed_gpt(taped_device, "non-reentrant"), GPT.build(taped_device)

@@ -20,14 +20,17 @@ from mfuse.ops.attention.masks import KeyRanges
 KEPT = "it calls FlexAttention, which keeps its own kernel"
 
 
+def _part_of_reading(name: str, reader: BlockMaskReader, grid: Grid, sources: Sequence[Any]) -> Any:
+    return getattr(reading_of(reader, grid, sources), name)
+
+
 def _read(reader: BlockMaskReader, grid: Grid, sources: Sequence[Any]) -> Reading:
-    read, recorder = functools.partial(reading_of, reader, grid), this_thread.recorder
-    if recorder is None:
-        return read(sources)
-    form = recorder.decided(sources, lambda given: read(given).form)
+    if (recorder := this_thread.recorder) is None:
+        return reading_of(reader, grid, sources)
+    form = recorder.decided(sources, functools.partial(_part_of_reading, "form", reader, grid))
     if not form.has_spans:
         return Reading(form)
-    return Reading(form, recorder.looked_up(sources, lambda given: read(given).spans))  # type: ignore[arg-type,return-value]
+    return Reading(form, recorder.looked_up(sources, functools.partial(_part_of_reading, "spans", reader, grid)))
 
 
 @dataclass

@@ -19,10 +19,14 @@ from mfuse.ops.attention.sm90 import Settings
 NO_MASK = Mask(None, 0.0, None)
 
 
+def _data_of_the_first(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0].data
+
+
 def _unversioned(tensor: Tensor) -> Tensor:
     """The guard keeps the mask for its backward pass. The model's own ops may not, so the user may overwrite it."""
     recorder = this_thread.recorder
-    return tensor.data if recorder is None else recorder.looked_up([tensor], lambda given: given[0].data)
+    return tensor.data if recorder is None else recorder.looked_up([tensor], _data_of_the_first)
 
 
 class MaskedAttention(NamedTuple):

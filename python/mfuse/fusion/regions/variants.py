@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from mfuse import _torch
-from mfuse._runtime import exception_origin, log
+from mfuse._runtime import by_size, exception_origin, log
+from mfuse._runtime.context import this_thread
 from mfuse._torch import fake, inductor
 from mfuse.fusion.checkpointing.non_reentrant import hooks_put_aside
 from mfuse.fusion.graph import nodes
@@ -100,7 +101,7 @@ class Variants:
         """`edit` may change each trace before it is compiled."""
         self._function, self._varying, self._edit = function, varying, edit
         self._variants: list[tuple[Hashable, _Variant]] = []
-        self._known: dict[Hashable, Compiled] = {}
+        self._known: dict[Hashable, tuple[Compiled, _Variant, list[int]]] = {}
         self._failure: str | None = None
 
     @property
@@ -172,16 +173,19 @@ class Variants:
             torch.are_deterministic_algorithms_enabled(),
             *[(a.shape, a.stride(), a.dtype) if isinstance(a, Tensor) else a for a in arguments],
         )
-        known = self._known.get(layout)
-        if known is not None:
-            return known
+        compiled, variant, numbers = self._known.get(layout) or self._learn(layout, arguments)
+        if this_thread.recorder is not None:
+            by_size.branch(variant.holds, numbers)
+        return compiled
+
+    def _learn(self, layout: Hashable, arguments: Sequence[Any]) -> tuple[Compiled, _Variant, list[int]]:
         variant, numbers = self._variant_for(arguments), _numbers(arguments)
         with self._noting_failure(), _undisturbed():
             inductor.finish(variant.compiled)
         if len(self._known) == _MAX_LAYOUTS:
             self._known.clear()
-        self._known[layout] = functools.partial(_call, variant.compiled, [numbers[at] for at in variant.symbols])
-        return self._known[layout]
+        compiled = functools.partial(_call, variant.compiled, [numbers[at] for at in variant.symbols])
+        return self._known.setdefault(layout, (compiled, variant, numbers))
 
 
 def _call(compiled: Callable[[list[Any]], Sequence[Tensor]], symbols: list[int], arguments: Sequence[Any]) -> Any:

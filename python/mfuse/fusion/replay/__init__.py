@@ -18,8 +18,10 @@ How, for one graph and one set of shapes:
    MFUSE_LOG=replay prints it.
 5. Program (program.py). One autograd function runs those passes. A graph's first program must agree with its trial.
 
-Shapes that seldom come get no tape (program_cache.py). The graph then runs op by op, as it does wherever something has
-to see each op: a dispatch mode, selective checkpointing, or a saved-tensor hook. `explain` says why.
+Only a few shapes are recorded (program_cache.py). Their tapes show what any other shape's would be (family.py).
+
+The graph runs op by op wherever something has to see each op: a dispatch mode, selective checkpointing, or a
+saved-tensor hook. `explain` says why.
 
 Three things make a replay behave as the ops would:
 
@@ -30,7 +32,7 @@ Three things make a replay behave as the ops would:
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -43,9 +45,10 @@ from mfuse._torch.checkpoint import Pass, pass_under
 from mfuse.fusion.checkpointing import reentrant
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.live_backward import checks_in
+from mfuse.fusion.replay.family import Families, can_have_families, features_of
 from mfuse.fusion.replay.overwrites import OverwriteGuard
 from mfuse.fusion.replay.program import Program
-from mfuse.fusion.replay.program_cache import ProgramCache
+from mfuse.fusion.replay.program_cache import ProgramCache, Variants
 from mfuse.fusion.replay.recording import record
 from mfuse.fusion.replay.trials import computes_on_cpu, dry_run
 from mfuse.ops.linear import cublaslt
@@ -53,7 +56,8 @@ from mfuse.ops.linear import cublaslt
 _MAX_VARIANTS = 4
 _MAX_RESULTS = 4  # each needs a backward pass of its own
 _OBSERVED = "selective checkpointing, a dispatch mode or a saved-tensor hook has to see each of its ops"
-_RARE = "its shapes keep changing, and a replay is recorded only for those that come often"
+_RARE = "its shapes keep changing, and only those that come often are recorded, because {}"
+_UNLIKE = "too few of them could share a tape"
 _CAPTURING = "it met new shapes or another kind of mask while a CUDA graph was being captured"
 _MASKS = f"it has met more than {_MAX_VARIANTS} kinds of mask"
 
@@ -109,14 +113,18 @@ class _Replayer:
         overwrite_guard: OverwriteGuard,
         uses_cpu: bool,
         stale_checks: Sequence[Callable[[], bool]],
+        has_families: bool,
     ) -> None:
         self._stale_checks = stale_checks
         self._graph, self._device, self._varying, self.overwrite_guard = graph, device, varying, overwrite_guard
         self._uses_cpu, self._cache = uses_cpu, ProgramCache()
+        self._families = Families(graph)
+        if not has_families:
+            self._families.give_up("its code rounds or divides a size")
         self._is_checked = False
         self._refusal: str | None = None  # why nothing more is recorded
 
-    def _record(self, inputs: Sequence[Any]) -> Program | str:
+    def _record(self, inputs: Sequence[Any], times_gemms: bool) -> Program | str:
         try:
             with reentrant.answer_held():
                 return record(
@@ -126,6 +134,7 @@ class _Replayer:
                     self.overwrite_guard,
                     uses_cpu=self._uses_cpu,
                     check=not self._is_checked,
+                    times_gemms=times_gemms,
                 )
         except Exception as error:  # a trial leaves no trace
             if exception_origin.is_from_a_signal(error) or isinstance(error, torch.OutOfMemoryError):
@@ -135,30 +144,57 @@ class _Replayer:
                 dry_run(self._graph, inputs, self._device, uses_cpu=self._uses_cpu)
             return f"recording it failed ({exception_origin.headline(error)})"
 
+    def _is_capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def _from_a_family(self, context: Hashable, inputs: Sequence[Any]) -> Program | None:
+        if self._families.failure is not None or self._is_capturing():
+            return None
+        return self._families.program_for(context, features_of([inputs[at] for at in self._varying]), inputs)
+
+    def _admitted(self, key: tuple[Any, ...], inputs: Sequence[Any]) -> Variants | None:
+        """For rare shapes, if a family serves them or can learn from them."""
+        if self._refusal is not None or self._cache.is_pinned(key):
+            return None
+        program = self._from_a_family(key[0], inputs)
+        if program is None and not self._families.wants_a_sample:
+            return None
+        variants = self._cache.admit(key, is_frequent=False)
+        variants.programs += [] if program is None else [program]
+        return variants
+
+    def _new_program(self, variants: Variants, context: Hashable, inputs: Sequence[Any]) -> Program | str:
+        if not variants.is_frequent and (program := self._from_a_family(context, inputs)):
+            return program
+        recorded, self._is_checked = self._record(inputs, variants.is_frequent), True
+        if isinstance(recorded, str):
+            self._refusal = recorded
+            return recorded
+        recorded.stale_checks = self._stale_checks
+        if self._varying:
+            self._families.add(recorded, context, features_of([inputs[at] for at in self._varying]))
+        return recorded
+
     def _program_for(self, inputs: Sequence[Any], current: Pass, hooks: Any) -> Program | str:
         varying = (inputs[index] for index in self._varying)
         shapes = ((item.shape, item.stride()) if isinstance(item, Tensor) else item for item in varying)
         # Attention may run differently in the two passes of a reentrant checkpoint than outside one.
-        key = reentrant.in_either_pass(), *_ambient_settings(), *shapes
-        variants = self._cache.programs_for(key, current is Pass.RECOMPUTED)
+        key = (reentrant.in_either_pass(), *_ambient_settings()), *shapes
+        variants = self._cache.variants_for(key, current is Pass.RECOMPUTED) or self._admitted(key, inputs)
         if current is Pass.CHECKPOINTED:
             self._cache.pin(key, hooks[0])
         if variants is None:
-            return self._refusal or _RARE
-        for program in variants:
+            return self._refusal or _RARE.format(self._families.failure or _UNLIKE)
+        for program in variants.programs:
             if program.applies_to(inputs):
                 return program
-        if self._refusal is not None or len(variants) == _MAX_VARIANTS:
+        if self._refusal is not None or len(variants.programs) == _MAX_VARIANTS:
             return self._refusal or _MASKS
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if self._is_capturing():
             return _CAPTURING
-        recorded, self._is_checked = self._record(inputs), True
-        if isinstance(recorded, str):
-            self._refusal = recorded
-        else:
-            recorded.stale_checks = self._stale_checks
-            variants.append(recorded)
-        return recorded
+        found = self._new_program(variants, key[0], inputs)
+        variants.programs += [] if isinstance(found, str) else [found]
+        return found
 
     def __call__(self, *inputs: Any) -> Any:
         hooks = _torch.autograd.top_saved_tensors_hooks(True)
@@ -228,5 +264,5 @@ def replayer_for(
     # A number that only a replaced call took, such as flash_attn's max_seqlen, is no reason for another tape.
     counts = [nodes.is_tensor(node) or bool(node.users) for node in inputs]
     varying = [index for index, example in enumerate(examples) if counts[index] and not is_fixed(example)]
-    uses_cpu = computes_on_cpu(graph)
-    return lambda function: _Replayer(function, device, varying, overwrite_guard, uses_cpu, checks_in(captured))
+    settings = overwrite_guard, computes_on_cpu(graph), checks_in(captured), can_have_families(captured)
+    return lambda function: _Replayer(function, device, varying, *settings)

@@ -10,12 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mfuse.fusion.replay.runs import bytes_of, lay_out
+from mfuse.fusion.replay.runs import bytes_of, offsets_of
+from mfuse.fusion.replay.symbols import derive, example_of
 from mfuse.fusion.replay.tape import Allocation, Entry, Launch, Memory, View, buffers_in
 
 # An arena is freed as a whole, after the backward pass. Beyond this size, the GPU has so much to do that the host's
 # time is free.
 _MAX_BYTES = 160 << 20
+
+
+def _moved_offset(offset: int, start: int, itemsize: int) -> int:
+    return offset + start // itemsize
 
 
 class Arena(NamedTuple):
@@ -28,7 +33,7 @@ class Arena(NamedTuple):
     def _moved(self, field: Any) -> Any:
         if not isinstance(field, View) or field.buffer not in self.offsets:
             return field
-        offset = field.offset + self.offsets[field.buffer] // field.dtype.itemsize
+        offset = derive(_moved_offset, field.offset, self.offsets[field.buffer], field.dtype.itemsize)
         return field._replace(buffer=self.whole.buffer, offset=offset)
 
     def moved(self, entries: Sequence[Entry]) -> list[Entry]:
@@ -49,11 +54,12 @@ def arena_for(memory: Memory, entries: Sequence[Entry], saved: Collection[int]) 
     """`entries` are those of all passes, and `saved` the buffers that nothing but the backward pass is given."""
     allocated = buffers_in([each for each in entries if isinstance(each, Allocation)])
     as_tensors = buffers_in([each for each in entries if not isinstance(each, Allocation | Launch)])
-    sizes = {buffer: bytes_of(memory.buffers[buffer]) for buffer in sorted(allocated.intersection(saved) - as_tensors)}
+    members = sorted(allocated.intersection(saved) - as_tensors)
+    sizes = {buffer: example_of(bytes_of(memory.buffers[buffer])) for buffer in members}
     while sum(sizes.values()) > _MAX_BYTES:
         del sizes[max(sizes, key=sizes.__getitem__)]
     if len(sizes) < 2:
         return None
-    offsets, size = lay_out(sizes, dict.fromkeys(sizes, range(1)))
+    offsets, size = offsets_of(memory, dict.fromkeys(sizes, range(1)))
     memory.buffers.append(View(len(memory.buffers), 0, (size,), (1,), torch.uint8))
     return Arena(memory.buffers[-1], offsets)

@@ -1,6 +1,7 @@
 """Writes a stretch of tape out as a straight-line Python function."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,8 +12,10 @@ from torch import Tensor
 from mfuse import _torch
 from mfuse._runtime import launch, log
 from mfuse._runtime.annotation import Label
+from mfuse._runtime.by_size import Derived
 from mfuse.fusion.replay import gemms, runs
 from mfuse.fusion.replay.arena import Arena
+from mfuse.fusion.replay.symbols import Sizes, Symbol, derive, example_of, has_symbols
 from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Memory, Opaque, View, buffers_in
 
 Replay = Callable[[list[Any], Callable[[Label], None] | None], tuple[Any, ...]]
@@ -53,7 +56,7 @@ def _pieces(entries: Sequence[Entry], memory: Memory) -> Iterator[Call | Opaque 
             unused[entry.result.buffer] = entry.result
             continue
         is_seed = _is_seed(entry, unused)
-        new_bytes = sum(runs.bytes_of(unused.pop(buffer)) for buffer in buffers_in(entry) & unused.keys())
+        new_bytes = sum(example_of(runs.bytes_of(unused.pop(buffer))) for buffer in buffers_in(entry) & unused.keys())
         is_full = run_bytes + new_bytes > _RUN_BYTES or spent_bytes > _SPENT_BYTES
         if run and not is_seed and (not isinstance(entry, Launch) or is_full):
             yield run
@@ -62,11 +65,15 @@ def _pieces(entries: Sequence[Entry], memory: Memory) -> Iterator[Call | Opaque 
             run.append(entry)
             run_bytes += new_bytes
             spent = (buffer for buffer in buffers_in(entry) if last_use.get(buffer) == index)
-            spent_bytes += sum(runs.bytes_of(memory.buffers[buffer]) for buffer in spent)
+            spent_bytes += sum(example_of(runs.bytes_of(memory.buffers[buffer])) for buffer in spent)
         else:
             yield entry
     if run:
         yield run
+
+
+def _itself(item: Any) -> Any:
+    return item
 
 
 class _Writer:
@@ -74,10 +81,17 @@ class _Writer:
         self._memory = memory
         empty = _torch.tensors.empty_strided_cuda if memory.device.type == "cuda" else _torch.tensors.empty_strided_cpu
         self.names: dict[str, Any] = {"empty": empty, "view": _torch.tensors.reinterpret}
+        self.symbols: dict[Symbol, None] = {}
 
     def name(self, item: Any) -> str:
         self.names[name := f"c{len(self.names)}"] = item
         return name
+
+    def _numbers(self, numbers: Sequence[Any]) -> str:
+        return f"({''.join(f'{self.expression(each)}, ' for each in numbers)})".replace(", )", ",)")
+
+    def _layout(self, view: View) -> str:
+        return f"{self._numbers(view.size)}, {self._numbers(view.stride)}"
 
     def _buffer(self, buffer: int) -> str:
         constant = self._memory.constants.get(buffer)
@@ -87,15 +101,19 @@ class _Writer:
         if isinstance(item, View):
             whole = self._buffer(item.buffer)
             is_whole = item == self._memory.buffers[item.buffer]
-            return whole if is_whole else f"view({whole}, {item.size}, {item.stride}, {item.offset})"
+            return whole if is_whole else f"view({whole}, {self._layout(item)}, {self.expression(item.offset)})"
         if isinstance(item, list):
             return f"[{', '.join(map(self.expression, item))}]"
-        is_literal = item is None or type(item) in (int, bool) or (type(item) is float and math.isfinite(item))
+        if has_symbols(item):
+            symbol = item if isinstance(item, Symbol) else derive(_itself, item)
+            self.symbols[symbol] = None
+            return repr(symbol)
+        is_literal = item is None or type(item) in (int, bool, Derived) or (type(item) is float and math.isfinite(item))
         return repr(item) if is_literal else self.name(item)
 
     def allocation(self, buffer: int) -> str:
         view = self._memory.buffers[buffer]
-        return f"b{buffer} = empty({view.size}, {view.stride}, {self.name(view.dtype)})"
+        return f"b{buffer} = empty({self._layout(view)}, {self.name(view.dtype)})"
 
     def run(self, launches: list[Launch], private: set[int], allocated: set[int]) -> Iterator[str]:
         run = runs.Run(self._memory, launches, private, allocated)
@@ -109,15 +127,16 @@ class _Writer:
             )
             addresses[buffer] = f"p{buffer}"
         if private:
-            yield f"held.append(empty(({run.scratch_bytes},), (1,), {self.name(torch.uint8)}))"
+            yield f"held.append(empty(({self.expression(run.scratch_bytes)},), (1,), {self.name(torch.uint8)}))"
             addresses[runs.SCRATCH] = "held[-1].data_ptr()"
         packed = f"{self.name(run.pack)}({', '.join(addresses[buffer] for buffer in run.buffers)})"
+        packed += f" + {self.expression(run.numbers)}" if run.numbers else ""
         yield f"{self.name(run)}({packed}, stream, show)  # {', '.join(each.label.op for each in launches)}"
         yield "del held"
 
     def statement(self, entry: Call | Opaque) -> str:
         if isinstance(entry, Opaque):
-            call = f"{self.name(entry.function)}({self.expression(entry.arguments)})"
+            call = f"{self.expression(entry.function)}({self.expression(entry.arguments)})"
         else:
             keywords = (f"{key}={self.expression(item)}" for key, item in entry.kwargs.items())
             function = _BINDINGS.get(entry.function, _torch.aten.cpp_function(entry.function))
@@ -175,8 +194,22 @@ def write_function(
     results = {view: f"r{index}" for index, view in enumerate(returned)}
     lines += [f"{name} = {writer.expression(view)}" for view, name in results.items()]
     lines.append(f"return {', '.join(results[view] for view in returned)},")
-    source = "\n    ".join(["def replay(given, show):", *lines])
+    start = "def replay(given, show):"
+    if writer.symbols:
+        start = f"def replay(values, given, show):\n    {list(writer.symbols)} = values"
+    source = "\n    ".join([start, *lines])
     log.show("replay", "a replayed pass", lambda: source)
     exec(compile(source, "<mfuse replay>", "exec"), writer.names)
     function: Replay = writer.names["replay"]
+    vars(function)["symbols"] = list(writer.symbols)
     return function
+
+
+def _with_values(function: Any, values: list[Any], sizes: Sizes, given: list[Any], show: Any) -> Any:
+    return function(values, given, show and (lambda label: show(sizes.value_of(label))))
+
+
+def bound(function: Replay, sizes: Sizes) -> Replay:
+    """What a function that was written from a tape with symbols is for one set of shapes."""
+    values = [sizes[symbol] for symbol in vars(function)["symbols"]]
+    return functools.partial(_with_values, function, values, sizes) if values else function

@@ -1,13 +1,19 @@
 """Turns a tape's GEMMs into launches of cuBLASLt."""
 
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mfuse._runtime import abi
+from mfuse.fusion.replay.symbols import derive, example_of, has_symbols
 from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Memory, View, buffers_in, gemm_operands
 from mfuse.ops.linear import cublaslt
+
+
+class NoPlan(Exception):
+    """cuBLASLt does not take a GEMM in these shapes, though it did in those that a template was made for."""
 
 
 def _operands(entry: Entry) -> tuple[Any, ...]:
@@ -15,13 +21,42 @@ def _operands(entry: Entry) -> tuple[Any, ...]:
     return (isinstance(entry, Call) and gemm_operands(entry.function, entry.args, entry.kwargs)) or ()
 
 
-def _plan_for(entry: Entry, device: torch.device) -> cublaslt.Plan | None:
-    if not isinstance(entry, Call) or not _operands(entry) or entry.results[0] is None:
+class _Gemm(NamedTuple):
+    a: View
+    b: View
+    bias: View | None
+    out: View
+    accumulates: bool = False
+    alpha: float = 1.0
+
+
+def _read(entry: Entry) -> _Gemm | None:
+    if not isinstance(entry, Call):
         return None
-    views = *_operands(entry), entry.results[0]
-    if any(view and view.offset * view.dtype.itemsize % abi.CUBLASLT_ALIGNMENT for view in views):
+    if _operands(entry) and entry.results[0] is not None:
+        return _Gemm(*_operands(entry), entry.results[0])  # type: ignore[call-arg]
+    if entry.function is not torch.ops.aten.addmm.out or entry.args[0] != entry.kwargs["out"]:
         return None
-    return cublaslt.plan_for(device, *(view and cublaslt.Matrix(view.size, view.stride, view.dtype) for view in views))
+    (out, a, b), beta, alpha = entry.args, entry.kwargs.get("beta", 1), entry.kwargs.get("alpha", 1)
+    return _Gemm(a, b, None, out, beta == 1, float(alpha)) if beta in (0, 1) and not has_symbols(alpha) else None
+
+
+def _plan(device: torch.device, offsets: Sequence[tuple[int, int]], *matrices: Any) -> cublaslt.Plan | None:
+    is_aligned = not any(offset * itemsize % abi.CUBLASLT_ALIGNMENT for offset, itemsize in offsets)
+    return cublaslt.plan_for(device, *matrices) if is_aligned else None
+
+
+def _settings(plan: cublaslt.Plan | None) -> tuple[int, int, int]:
+    """Its handle, algorithm and workspace. The last two are read together, as timing the plan may change both."""
+    if plan is None:
+        raise NoPlan
+    return plan.handle, plan.chosen, plan.workspace_bytes
+
+
+def _plan_for(gemm: _Gemm, device: torch.device) -> Any:
+    views = gemm[:4]
+    offsets = tuple((view.offset, view.dtype.itemsize) for view in views if view and view.offset != 0)
+    return derive(_plan, device, offsets, *(view and cublaslt.Matrix(*view[2:]) for view in views))
 
 
 def with_weight_grads_first(entries: Sequence[Entry]) -> list[Entry]:
@@ -44,16 +79,18 @@ def as_launches(entries: Sequence[Entry], memory: Memory) -> list[Entry]:
     """Adds the GEMMs' workspaces to `memory`."""
     lowered: list[Entry] = []
     for entry in entries:
-        plan = _plan_for(entry, memory.device)
-        if plan is None:
+        gemm = _read(entry)
+        plan = gemm and _plan_for(gemm, memory.device)
+        if gemm is None or example_of(plan) is None:
             lowered.append(entry)
             continue
         assert isinstance(entry, Call)
-        made = [view for view in entry.results if view is not None]
-        if size := plan.workspace_bytes:
-            memory.buffers.append(View(len(memory.buffers), 0, (size,), (1,), torch.uint8))
-            made.append(memory.buffers[-1])
-        a, b, bias = _operands(entry)
-        fields = plan.words(a, b, bias or 0, made[0], made[1] if size else 0)
+        handle, algorithm, size = (derive(operator.getitem, derive(_settings, plan), at) for at in range(3))
+        made, workspace = [view for view in entry.results if view is not None], None
+        if size != 0:
+            memory.buffers.append(workspace := View(len(memory.buffers), 0, (size,), (1,), torch.uint8))
+            made.append(workspace)
+        operands = gemm.a, gemm.b, gemm.bias or 0, gemm.out, workspace or 0
+        fields = cublaslt.words(handle, algorithm, *operands, gemm.accumulates, gemm.alpha)
         lowered += [*map(Allocation, made), Launch(cublaslt.GEMM, fields, entry.label, keeps=plan)]
     return lowered

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from copy import copy as shallow_copy
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,55 +14,36 @@ from mfuse._runtime.context import this_thread
 from mfuse._torch.checkpoint import Pass
 from mfuse.fusion.explain.fusion_log import Notes
 from mfuse.fusion.replay.arena import arena_for
-from mfuse.fusion.replay.casts import merge_casts
-from mfuse.fusion.replay.codegen import Replay, write_function
+from mfuse.fusion.replay.codegen import Replay, bound, write_function
 from mfuse.fusion.replay.gemms import as_launches, with_weight_grads_first
 from mfuse.fusion.replay.recomputation import split_off_tail
 from mfuse.fusion.replay.saved_copies import Copy, Writes
-from mfuse.fusion.replay.tape import Entry, Memory, Recorder, View, buffers_in
+from mfuse.fusion.replay.symbols import Sizes
+from mfuse.fusion.replay.tape import Backward, Tape, View, buffers_in
 from mfuse.fusion.replay.trial_graph import Tensors, TrialGraph
 from mfuse.ops._autograd import arrived, edge_of, kernels_can_take
 from mfuse.ops._split_backward import splittable
 from mfuse.ops._unused import skip_unused_hooks
 
 
-class Backward(NamedTuple):
-    """A recorded backward pass, from the gradients of some outputs."""
-
-    entries: list[Entry]
-    out_grads: list[View]
-    grads: list[View | None]
-
-
 class Program:
-    def __init__(
-        self,
-        recorder: Recorder,
-        inputs: list[View | None],
-        entries: list[Entry],
-        outs: list[View],
-        backwards: dict[tuple[int, ...], Backward],
-        graph: TrialGraph,
-        copies: dict[int, View],
-    ) -> None:
-        """`entries` are the forward pass. `backwards` go by the outputs that they start from.
-
-        `copies` are saved in place of the inputs that they go by.
-        """
-        self._memory = memory = Memory(recorder.device, recorder.buffers, recorder.constants, recorder.has_kernels)
+    def __init__(self, tape: Tape, make_graph: Callable[[], TrialGraph]) -> None:
+        """A tape with symbols gives a template, which runs only through `with_sizes`."""
+        self.tape, self._make_graph, self._sizes = tape, make_graph, Sizes()
+        self._memory = memory = tape.memory._replace(buffers=list(tape.memory.buffers))
+        inputs, entries, self.outs, backwards = tape.inputs, tape.entries, tape.outs, tape.backwards
         self._given = [None if view is None else view.buffer for view in inputs]
-        self._entries = merge_casts(entries, buffers_in(inputs)) if memory.has_kernels else entries
-        self.outs = outs
-        kept = buffers_in((list(backwards.values()), graph.saved_views)) & buffers_in((inputs, entries))
+        kept = buffers_in((list(backwards.values()), tape.saved)) & buffers_in((inputs, entries))
         self._needed = kept - memory.constants.keys()
         self._arena = arena = None
         if memory.has_kernels:
-            passes = [*self._entries, *(entry for each in backwards.values() for entry in each.entries)]
-            handed_out = buffers_in((outs, [each.grads for each in backwards.values()]))
+            passes = [*entries, *(entry for each in backwards.values() for entry in each.entries)]
+            handed_out = buffers_in((tape.outs, [each.grads for each in backwards.values()]))
             self._arena = arena = arena_for(memory, as_launches(passes, memory), self._needed - handed_out)
         self.saved = self._holders(self._needed)
-        self.saved_views = [copies.get(buffer, memory.buffers[buffer]) for buffer in self.saved]
-        self.forward = write_function(memory, arena, self._entries, self._given, [*outs, *self.saved_views])
+        self.saved_views = [tape.copies.get(buffer, memory.buffers[buffer]) for buffer in self.saved]
+        self._saves_its_outs = not buffers_in(tape.outs).isdisjoint(self.saved)
+        self.forward = write_function(memory, arena, entries, self._given, [*tape.outs, *self.saved_views])
         self.backwards = {
             sources: write_function(
                 memory,
@@ -72,15 +54,19 @@ class Program:
             )
             for sources, each in backwards.items()
         }
+        self._template: Program | None = None
         self.learning = max(backwards, key=len, default=())
-        self.decisions = recorder.decisions
+        self.decisions = tape.decisions
         self.notes = Notes()
         self.dropout_ops: list[str] = []
         self.stale_checks: Sequence[Callable[[], bool]] = ()  # see graph/live_backward.py
-        self.graph, self.key = graph, object()  # the key stands for it where it must not be kept alive
-        # What the caller may overwrite, and no launch copies: indexes of saved tensors, and whether an output is one.
-        self.overwritable: list[tuple[int, bool]] = []  # each with whether it is a hidden state
-        self.saves_an_output = False
+        self.key = object()  # stands for it where it must not be kept alive
+        self.overwritable = [  # by their indexes among the saved tensors
+            (self.saved_views.index(view), is_hidden)
+            for index, is_hidden in tape.overwritable.items()
+            if (view := inputs[index]) in self.saved_views
+        ]
+        self.saves_an_output = tape.saves_an_output
         self.writes: Writes | None = None  # if set, a replay outside a checkpoint copies the inputs among them
 
         def reached(backward: Backward) -> set[int]:
@@ -88,12 +74,35 @@ class Program:
 
         used = reached(backwards[self.learning]) if backwards else set()
         self.partial = {sources for sources, each in backwards.items() if reached(each) != used}
-        self.wanting = [index for index, is_wanting in enumerate(recorder.wants_gradient) if is_wanting]
+        self.wanting = [index for index, is_wanting in enumerate(tape.wants_gradient) if is_wanting]
         self._unused = [index for index in self.wanting if index not in used] if backwards else []
         # What leads to an input in a second derivative: itself, its saved tensor, or else an edge made for that.
         self.saved_at = {i: self.saved_views.index(inputs[i]) for i in used if inputs[i] in self.saved_views}  # type: ignore[arg-type]
-        self.parameters = [index for index in used - self.saved_at.keys() if recorder.is_parameter[index]]
-        self.unsaved = [index for index in used - self.saved_at.keys() if not recorder.is_parameter[index]]
+        self.parameters = [index for index in used - self.saved_at.keys() if tape.is_parameter[index]]
+        self.unsaved = [index for index in used - self.saved_at.keys() if not tape.is_parameter[index]]
+
+    def for_tape(self, tape: Tape) -> "Program":
+        """The program of another tape of its family."""
+        program = Program(tape, self._make_graph)
+        program.notes, program.dropout_ops = self.notes, self.dropout_ops
+        program.stale_checks, program.writes = self.stale_checks, self.writes
+        return program
+
+    def with_sizes(self, sizes: Sizes, make_graph: Callable[[], TrialGraph]) -> "Program":
+        """A template's program for one set of shapes. They share their code."""
+        program = shallow_copy(self)
+        vars(program).pop("_halves", None)
+        program._template, program._sizes, program._make_graph = self, sizes, make_graph
+        program.outs, program.saved_views, program.decisions = sizes.value_of(
+            (self.outs, self.saved_views, self.decisions)
+        )
+        program.forward = bound(self.forward, sizes)
+        program.backwards = {sources: bound(replay, sizes) for sources, replay in self.backwards.items()}
+        return program
+
+    @functools.cached_property
+    def graph(self) -> TrialGraph:
+        return self._make_graph()
 
     def _holders(self, buffers: set[int]) -> list[int]:
         return sorted(buffers if self._arena is None else set(map(self._arena.holder, buffers)))
@@ -117,7 +126,8 @@ class Program:
         by_input |= {index: saved[at] for index, at in self.saved_at.items()}
         buffers = self._memory.constants | dict(zip(self.saved, saved, strict=True))
         if self._arena is not None:
-            buffers |= self._arena.parts(buffers.pop(self._arena.whole.buffer), self._memory)
+            arena = self._sizes.value_of(self._arena)
+            buffers |= arena.parts(buffers.pop(arena.whole.buffer), self._memory)
         return self.graph.gradients(buffers, [by_input.get(index) for index in self.wanting], out_grads, at)
 
     def gradients_op_by_op(self, saved: Sequence[Tensor], edges: Sequence[Any], out_grads: Tensors) -> Tensors:
@@ -127,8 +137,10 @@ class Program:
     @functools.cached_property
     def _halves(self) -> tuple[Replay, Replay]:
         """The forward pass, cut where all that is saved exists. The first half returns what the second takes, last."""
+        if self._template is not None:
+            return bound(self._template._halves[0], self._sizes), bound(self._template._halves[1], self._sizes)
         inputs = {buffer for buffer in self._given if buffer is not None}
-        head, tail = split_off_tail(self._entries, inputs, buffers_in(self.saved_views) | self._needed)
+        head, tail = split_off_tail(self.tape.entries, inputs, buffers_in(self.saved_views) | self._needed)
         carried = self._holders(
             buffers_in((tail, self.outs)) & (inputs | buffers_in(head)) - self._memory.constants.keys()
         )
@@ -140,7 +152,7 @@ class Program:
 
     def under_checkpoint(self, inputs: Sequence[Any], current: Pass) -> tuple[Tensor, ...]:
         """A recomputation is stopped, by an exception, once it has saved all it needs. So its outputs come last."""
-        if current is not Pass.RECOMPUTED or not self.saved or buffers_in(self.outs).intersection(self.saved):
+        if current is not Pass.RECOMPUTED or not self.saved or self._saves_its_outs:
             return self._apply(self.forward, True, inputs)
         (head, tail), device = self._halves, self._memory.device
         carried: list[Tensor] = []

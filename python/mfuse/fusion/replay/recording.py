@@ -10,11 +10,12 @@ from torch import Tensor
 from mfuse import _torch
 from mfuse._runtime import dropout_seeds
 from mfuse._runtime.launch import DTYPE_CODES
+from mfuse.fusion.replay.casts import merge_casts
 from mfuse.fusion.replay.overwrites import OverwriteGuard, nodes_behind
-from mfuse.fusion.replay.program import Backward, Program
+from mfuse.fusion.replay.program import Program
 from mfuse.fusion.replay.runs import span_of
 from mfuse.fusion.replay.saved_copies import is_hidden_state
-from mfuse.fusion.replay.tape import Recorder, View, buffers_in
+from mfuse.fusion.replay.tape import Backward, Memory, Recorder, Tape, View, buffers_in
 from mfuse.fusion.replay.trial_graph import TrialGraph
 from mfuse.fusion.replay.trials import input_gradients, may_be_written, stand_ins_for, trial
 from mfuse.ops import projection
@@ -92,14 +93,15 @@ def record(
     *,
     uses_cpu: bool,
     check: bool,
+    times_gemms: bool,
 ) -> Program | str:
     """Or why there is none: the graph does what a tape cannot hold, or, with `check`, a replay disagrees with it.
 
     A backward pass is recorded from each output, and from all together: a cache's entries seldom get a gradient.
     """
     stand_ins, trial_graph = stand_ins_for(inputs), TrialGraph()
-    recorder = Recorder(inputs, stand_ins, device)
-    views = [recorder.new_buffer(item) if isinstance(item, Tensor) else None for item in stand_ins]
+    recorder = Recorder(inputs, stand_ins, device, times_gemms=times_gemms)
+    views = recorder.take_inputs()
     first_own, backwards, trials = len(recorder.buffers), {}, {}
     with trial(device, uses_cpu=uses_cpu) as notes:
         with recorder, dropout_seeds.logged() as dropout_ops, trial_graph.collecting(recorder):
@@ -132,7 +134,22 @@ def record(
         return _SHARED
     if check and _has_written(inputs, stand_ins):
         return _WRITES
-    program = Program(recorder, views, forward, out_views, backwards, trial_graph, copies)
+    tape = Tape(
+        Memory(device, recorder.buffers, recorder.constants, recorder.has_kernels),
+        views,
+        wants_gradient=[isinstance(each, Tensor) and each.requires_grad for each in inputs],
+        is_parameter=[isinstance(each, torch.nn.Parameter) for each in inputs],
+        entries=merge_casts(forward, buffers_in(views)) if recorder.has_kernels else forward,
+        outs=out_views,
+        saved=trial_graph.saved_views,
+        backwards=backwards,
+        decisions=recorder.decisions,
+        branches=recorder.branches,
+        copies=copies,
+        overwritable={index: is_hidden_state(inputs[index]) for index in at_risk},
+        saves_an_output=any(out_views[index].buffer in saved for index in overwrite_guard.results),
+    )
+    program = Program(tape, lambda: trial_graph)
     program.notes, program.dropout_ops = notes, dropout_ops
     trial_graph.forget_saved(outs)
     if any(out.buffer in program.saved and out != recorder.buffers[out.buffer] for out in out_views):
@@ -149,11 +166,5 @@ def record(
                 if not _agree(grads, again, tolerance):
                     return FAILED_CHECK
     trial_graph.forget_inputs(stand_ins)
-    program.saves_an_output = any(out_views[index].buffer in saved for index in overwrite_guard.results)
-    program.overwritable = [
-        (program.saved_views.index(view), is_hidden_state(inputs[index]))
-        for index in at_risk
-        if (view := views[index]) in program.saved_views
-    ]
     program.writes = overwrite_guard.writes if program.overwritable and not program.saves_an_output else None
     return program

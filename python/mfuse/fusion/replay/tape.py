@@ -4,6 +4,7 @@ Views leave no entry. Every operand is an offset and strides into a buffer, whic
 """
 
 import bisect
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,11 +17,12 @@ from mfuse import _torch
 from mfuse._runtime import backend, launch
 from mfuse._runtime.annotation import Label, bytes_of
 from mfuse._runtime.backend import PLAIN_TYPES
+from mfuse._runtime.by_size import Branch, Derived
 from mfuse._runtime.context import this_thread
 from mfuse.ops.linear import cublaslt
 
 aten = torch.ops.aten
-_ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 _MATMULS = (aten.mm, aten.addmm)
 _DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -105,6 +107,42 @@ class Decision(NamedTuple):
     outcome: object
 
 
+class Backward(NamedTuple):
+    """A recorded backward pass, from the gradients of some outputs."""
+
+    entries: list[Entry]
+    out_grads: list[View]
+    grads: list[View | None]
+
+
+class Tape(NamedTuple):
+    """Both passes of a graph. Where it serves many shapes, symbols stand for some of its numbers (family.py)."""
+
+    memory: Memory
+    inputs: list[View | None]
+    wants_gradient: list[bool]  # for each input, as is the next
+    is_parameter: list[bool]
+    entries: list[Entry]  # of the forward pass
+    outs: list[View]
+    saved: list[View]  # by autograd, in the trial
+    backwards: dict[tuple[int, ...], Backward]  # by the outputs that they start from
+    decisions: list[Decision]
+    branches: list[Branch]
+    # What the caller may overwrite: copies that are saved in place of the inputs whose buffers they go by, the inputs
+    # that no launch copies, each with whether it is a hidden state, and whether an output is saved.
+    copies: dict[int, View]
+    overwritable: dict[int, bool]
+    saves_an_output: bool
+
+
+def _decide_from(decide: Callable[[Sequence[Any]], Any], pairs: Sequence[Any], inputs: Sequence[Any]) -> Any:
+    return decide([fixed if index is None else inputs[index] for index, fixed in pairs])
+
+
+def _as_list(fetch: Callable[[Sequence[Any]], Tensor], sources: Sequence[Any]) -> list[Tensor]:
+    return [fetch(sources)]
+
+
 def _reads_values(func: Any, args: Any) -> bool:
     """Whether the host gets a value, or a shape that depends on values."""
     if func is aten.index.Tensor:  # which is tagged so for the sake of its boolean indexes
@@ -126,16 +164,20 @@ def _label_of(func: Any, args: Any, result: Any) -> Label:
 class Recorder(_torch.modes.DispatchModeBase):
     """`stand_ins` are what the code is run on, and `inputs` the tensors that they stand for."""
 
-    def __init__(self, inputs: Sequence[Any], stand_ins: Sequence[Any], device: torch.device) -> None:
+    runs_kernels = True
+
+    def __init__(
+        self, inputs: Sequence[Any], stand_ins: Sequence[Any], device: torch.device, *, times_gemms: bool
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._inputs, self._stand_ins, self.device = inputs, stand_ins, device
-        self.wants_gradient = [isinstance(each, Tensor) and each.requires_grad for each in inputs]
-        self.is_parameter = [isinstance(each, torch.nn.Parameter) for each in inputs]
+        self.times_gemms = times_gemms
         self._found: dict[tuple[StorageWeakRef, torch.dtype], tuple[int, int]] = {}
         self.buffers: list[View] = []
         self.constants: dict[int, Tensor] = {}
         self.entries: list[Entry] = []
         self.decisions: list[Decision] = []
+        self.branches: list[Branch] = []
         self.has_kernels = backend.device_choice(device).backend == "cuda"
         self.is_replayable = True
         self.in_backward = False
@@ -171,13 +213,23 @@ class Recorder(_torch.modes.DispatchModeBase):
         self.buffers.append(self.view_of(tensor))
         return self.buffers[-1]
 
+    def take_inputs(self) -> list[View | None]:
+        return [self.new_buffer(item) if isinstance(item, Tensor) else None for item in self._stand_ins]
+
+    def note_workspace(self, tensor: Tensor, size: Derived) -> None:
+        """Just after its allocation."""
+        view = self.view_of(tensor)._replace(size=(size,))
+        self.buffers[view.buffer], self.entries[-1] = view, Allocation(view)
+
     def view_of(self, tensor: Tensor) -> View:
         if self._key(tensor) not in self._found:
             self.is_replayable &= not tensor.requires_grad
             self.constants[self.new_buffer(tensor).buffer] = tensor
         self.is_replayable &= not (tensor.is_conj() or tensor.is_neg())
         buffer, start = self._found[self._key(tensor)]
-        return View(buffer, int(tensor.storage_offset()) - start, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        view = View(buffer, int(tensor.storage_offset()) - start, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        # A workspace's own view knows where its size comes from.
+        return self.buffers[buffer] if self.buffers[buffer : buffer + 1] == [view] else view
 
     def _described(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):
@@ -201,14 +253,14 @@ class Recorder(_torch.modes.DispatchModeBase):
             return result
         if torch.Tag.inplace_view in func.tags:
             return result
-        operands = gemm_operands(func, args, kwargs) if self.has_kernels else None
+        operands = gemm_operands(func, args, kwargs) if self.has_kernels and self.times_gemms else None
         if operands and (plan := cublaslt.plan_for_large(*operands, result)):
             plan.choose_fastest(*operands, result)
 
         described = self._described(args), {name: self._described(item) for name, item in kwargs.items()}
         fresh = self._fresh(returned)
         self.is_replayable &= not any(isinstance(item, list | tuple) for item in returned)
-        if func.overloadpacket in _ALLOCATIONS and fresh[0] is not None and result.device == self.device:
+        if func.overloadpacket in ALLOCATIONS and fresh[0] is not None and result.device == self.device:
             self.entries.append(Allocation(fresh[0]))
         elif any(fresh) or _torch.aten.schema(func).is_mutable or result is None:
             label = self._with_module(_label_of(func, args, result))
@@ -240,7 +292,7 @@ class Recorder(_torch.modes.DispatchModeBase):
         with _torch.modes.without_dispatch_modes():
             result = fetch(sources)
         described, label = self._described(sources), self._with_module(Label("lookup"))
-        self.entries.append(Opaque(lambda given: [fetch(given)], described, [self.new_buffer(result)], label))
+        self.entries.append(Opaque(functools.partial(_as_list, fetch), described, [self.new_buffer(result)], label))
         return result
 
     def decided(self, sources: Sequence[Any], decide: Callable[[Sequence[Any]], Any]) -> Any:
@@ -250,10 +302,7 @@ class Recorder(_torch.modes.DispatchModeBase):
             index is not None or not isinstance(s, Tensor) for index, s in zip(indexes, sources, strict=True)
         )
         pairs = [(index, source if index is None else None) for index, source in zip(indexes, sources, strict=True)]
-
-        def decide_from(inputs: Sequence[Any]) -> Any:
-            return decide([fixed if index is None else inputs[index] for index, fixed in pairs])
-
+        decide_from = functools.partial(_decide_from, decide, pairs)
         with _torch.modes.without_dispatch_modes():
             outcome = decide_from(self._inputs)
         self.decisions.append(Decision(decide_from, outcome))

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from mfuse import _torch
-from mfuse._runtime import backend, launch
+from mfuse._runtime import backend, by_size, launch
 from mfuse._runtime.backend import Choice
 from mfuse._runtime.context import this_thread
 from mfuse.ops.attention import sm90
@@ -124,17 +124,20 @@ def _timed_choice(query: Tensor, key: Tensor, value: Tensor, how: Settings) -> C
     return Choice("cudnn", note=f"cuDNN: {cudnn:.0f} us against our kernel's {ours:.0f}")
 
 
-def _wastes_memory(query: Tensor) -> bool:
+def _wastes_memory(batch: int, heads: int, queries: int, width: int) -> bool:
     """Very many very short sequences, as in attention along a video's frames, leave most of each tile empty."""
-    batch, heads, queries, width = query.shape
     return batch * heads > _MAX_SPARSE_TILES and 4 * queries * (64 if width <= 64 else 128) <= _TILE_ELEMENTS
+
+
+def _chosen_backend(layer: tuple[Any, ...], sizes: tuple[int, ...]) -> str:
+    return _choices[layer].get(sizes, _UNTIMED).backend
 
 
 def choose(query: Tensor, key: Tensor, value: Tensor, has_spans: bool, how: Settings) -> Choice | None:
     """Backend `cuda` is ours. None leaves the choice to SDPA."""
     if how.cap or how.deterministic or torch.are_deterministic_algorithms_enabled() or preference() == "mfuse":
         return OURS
-    if _wastes_memory(query):
+    if by_size.branch(_wastes_memory, *query.shape):
         return None
     if has_spans or how.dropout_p or how.window:
         return OURS
@@ -147,8 +150,9 @@ def choose(query: Tensor, key: Tensor, value: Tensor, has_spans: bool, how: Sett
         return None
     if not _torch.cuda.is_cudnn_sdpa_enabled():
         return OURS
-    known = _choices[query.device, query.dtype, heads, key.shape[1], width, value.shape[3], how.causal]
-    sizes = batch, queries, key.shape[2]
+    layer = query.device, query.dtype, heads, key.shape[1], width, value.shape[3], how.causal
+    known, sizes = _choices[layer], (batch, queries, key.shape[2])
     if sizes not in known and len(known) < _MAX_TIMED_SHAPES:
         known[sizes] = _timed_choice(query, key, value, how)
+    by_size.branch(_chosen_backend, layer, sizes)
     return known.get(sizes, _UNTIMED)

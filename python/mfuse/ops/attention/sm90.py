@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mfuse import _torch
-from mfuse._runtime import abi, annotation, backend, kernels, launch, library, limits
+from mfuse._runtime import abi, annotation, backend, by_size, kernels, launch, library, limits
 from mfuse._runtime.context import this_thread
 from mfuse._runtime.dropout_seeds import new_seed
 from mfuse._runtime.launch import Flops, launcher
@@ -107,18 +107,30 @@ def _workspace_bytes(
     return size
 
 
+def _needs_room(*problem: Any) -> bool:
+    return _workspace_bytes(*problem) > 0
+
+
+def _executed_flops(per_key: int, queries: int, keys: int, causal: bool, window: int, backward: bool) -> int:
+    return round(per_key * keys * KeyRanges(causal, window).density(queries, keys) * (2.5 if backward else 1))
+
+
+def _model_flops(per_key: int, keys: int, causal: bool, window: int, backward: bool) -> int:
+    """Of masks, they know only a window."""
+    reach = window if causal else 2 * window - 1
+    return per_key * (min(keys, reach) if window else keys) * (2 if backward else 1)
+
+
 def _flops(query: Tensor, value: Tensor, settings: Settings, backward: bool) -> tuple[int, int]:
-    """Executed and the model's, as `mfuse analyze` counts SDPA's. Of masks, the model's know only a window."""
+    """Executed and the model's, as `mfuse analyze` counts SDPA's."""
     (batch, heads, queries, width), (_, _, keys, value_width) = query.shape, value.shape
-    per_key, key_ranges = (
+    per_key, shared = (
         2 * batch * heads * queries * (width + value_width),
-        KeyRanges(settings.causal, settings.window),
+        (keys, settings.causal, settings.window, backward),
     )
-    executed = round(per_key * keys * key_ranges.density(queries, keys) * (2.5 if backward else 1))
-    reach = key_ranges.window if key_ranges.causal else 2 * key_ranges.window - 1
-    model = per_key * (min(keys, reach) if key_ranges.window else keys)
     is_recomputed = not backward and this_thread.recorder is None and annotation.in_backward()
-    return executed, 0 if is_recomputed else model * (2 if backward else 1)
+    executed = by_size.number(_executed_flops, per_key, queries, *shared)
+    return executed, 0 if is_recomputed else by_size.number(_model_flops, per_key, *shared)
 
 
 def _shared_fields(
@@ -128,8 +140,8 @@ def _shared_fields(
     spans_stride = 0 if spans is None or len(spans) == 1 else spans.shape[1]
     if torch.are_deterministic_algorithms_enabled():
         how = how._replace(deterministic=True)
-    size = _workspace_bytes(query.device, backward, query.shape, key_heads, keys, value_size, spans_stride, how)
-    workspace = query.new_empty(size, dtype=torch.uint8) if size else None
+    problem = query.device, backward, query.shape, key_heads, keys, value_size, spans_stride, how
+    workspace = by_size.workspace(query, _workspace_bytes, *problem) if by_size.branch(_needs_room, *problem) else None
     is_watched = this_thread.recorder is not None or _torch.profiler.is_recording()
     if spans is not None and (not spans.is_contiguous() or spans.storage_offset() % 2):
         spans = spans.clone(memory_format=torch.contiguous_format)

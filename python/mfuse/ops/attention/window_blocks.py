@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mfuse._runtime import by_size
 from mfuse._runtime.backend import Choice
 from mfuse.ops.attention import masks
 
@@ -16,11 +17,15 @@ def _block_length(window: int) -> int:
     return -(-max(window - 1, 1) // _TILE) * _TILE
 
 
+def _is_long_enough(positions: int, copied: int, window: int) -> bool:
+    return positions >= max(copied + 2 * _block_length(window), 4 * _block_length(window))
+
+
 def applies(query: Tensor, key: Tensor, value: Tensor, causal: bool, window: int) -> bool:
     """Where it halves the scores, and the copies of the keys and values take less memory than the mask saves."""
     positions, copied = query.shape[2], 2 * (key.shape[1] * key.shape[3] + value.shape[1] * value.shape[3])
     fits = causal and window > 0 and key.shape[2] == positions and query.numel() > 0
-    return fits and positions >= max(copied + 2 * _block_length(window), 4 * _block_length(window))
+    return fits and by_size.branch(_is_long_enough, positions, copied, window)
 
 
 def attend(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mfuse._runtime import abi, annotation, backend, kernels, launch, limits
+from mfuse._runtime import abi, annotation, backend, by_size, kernels, launch, limits
 from mfuse._runtime.context import this_thread
 from mfuse._runtime.launch import Flops
 from mfuse.ops._autograd import fast_apply, gradients_by_rerun, keep_none_grads, only_wanted, with_pytorch_backward
@@ -33,7 +33,7 @@ def obstacle(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: 
 
 
 def _workspace(v: Tensor, documents: int, backward: bool) -> Tensor:
-    return v.new_empty(launch.workspace_bytes("delta_rule", *v.shape, documents, backward), dtype=torch.uint8)
+    return by_size.workspace(v, launch.workspace_bytes, "delta_rule", *v.shape, documents, backward)
 
 
 def _flops(k: Tensor, v: Tensor, backward: bool) -> Flops:

@@ -1,12 +1,13 @@
 """Moves rows between the tokens' order and the experts'. No shape depends on a value, so nothing waits for the GPU."""
 
+import operator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mfuse import _torch
-from mfuse._runtime import abi, kernels, launch
+from mfuse._runtime import abi, by_size, kernels, launch
 from mfuse._runtime.annotation import Label
 from mfuse._runtime.launch import launcher
 from mfuse.ops._layout import aligned_rows, strided_rows, working_dtype
@@ -67,7 +68,7 @@ def route(ids: Tensor, weights: Tensor, experts: int) -> Routing:
 
 
 def can_route(rows: int, experts: int) -> bool:
-    return experts <= abi.MOST_EXPERTS and rows <= abi.MOST_EXPERT_ROWS
+    return experts <= abi.MOST_EXPERTS and by_size.branch(operator.le, rows, abi.MOST_EXPERT_ROWS)
 
 
 @launcher("(Tensor ids, Tensor weights, int experts) -> (Tensor, Tensor, Tensor, Tensor)")
@@ -84,7 +85,7 @@ def _route(ids: Tensor, weights: Tensor, experts: int) -> tuple[Tensor, Tensor, 
             slots=slots,
             tokens=tokens,
             row_weights=row_weights,
-            workspace=ids.new_empty(launch.workspace_bytes("route", rows, experts), dtype=torch.uint8),
+            workspace=by_size.workspace(ids, launch.workspace_bytes, "route", rows, experts),
             experts=experts,
         )
     return ends, slots, tokens, row_weights

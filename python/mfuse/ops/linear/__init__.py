@@ -2,7 +2,7 @@
 
 | Way | Used for | Runs in |
 |---|---|---|
-| `gemm`, `gemm_as`, `weight_grad`, `add_gemm` | projections, MLPs and LoRA | ATen, where a tape records it |
+| `gemm`, `weight_grad`, `add_gemm` and their kin | projections, MLPs and LoRA | ATen, where a tape records it |
 | `linear` | a layer with nothing to fuse | ATen, under PyTorch's autograd |
 | `gemm_into` | the loss's chunks, which no tape holds | a cuBLASLt plan if it is large, else ATen |
 | mlp_epilogue.py, lm_head_epilogue.py | GEMMs that also do an activation or a softmax | our kernels, on Hopper |
@@ -15,6 +15,7 @@ dtype, and the caller has turned autocast off. The references and the second der
 they are independent of this package.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mfuse import _torch
+from mfuse._runtime import by_size
 from mfuse._runtime.context import this_thread
 from mfuse.ops.linear import cublaslt
 
@@ -40,19 +42,38 @@ def gemm_as(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mm(a, b)
 
 
+def _is_huge(*element_counts: int) -> bool:
+    return max(element_counts) > _MOST_ELEMENTS
+
+
 def weight_grad(out_grad: Tensor, x: Tensor, dtype: torch.dtype, transposed: bool = False) -> Tensor:
     """A linear layer's, laid out as its weight is: column-major if that is `transposed`."""
-    if dtype == torch.float32 != x.dtype and max(out_grad.numel(), x.numel()) > _MOST_ELEMENTS and len(x) > 1:
+    if dtype == torch.float32 != x.dtype and by_size.branch(_is_huge, out_grad.numel(), x.numel()) and len(x) > 1:
         halves = zip(out_grad.chunk(2), x.chunk(2), strict=True)
         return torch.add(*(weight_grad(*each, dtype, transposed) for each in halves))
     return gemm_as(x.t(), out_grad, dtype).t() if transposed else gemm_as(out_grad.t(), x, dtype)
 
 
+def _may_write_in_place() -> bool:
+    """Selective checkpointing may be keeping a GEMM's result."""
+    return not _torch.modes.dispatch_depth() or this_thread.recorder is not None
+
+
 def add_gemm(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`total + a @ b`, in the memory of `total` where that is safe."""
-    # Selective checkpointing may be keeping `total`, as the result of a GEMM.
-    is_observed = _torch.modes.dispatch_depth() and this_thread.recorder is None
-    return torch.addmm(total, a, b) if is_observed else torch.addmm(total, a, b, out=total)
+    return torch.addmm(total, a, b, out=total) if _may_write_in_place() else torch.addmm(total, a, b)
+
+
+def gemms_side_by_side(lefts: Sequence[Tensor], rights: Sequence[Tensor], alpha: float) -> Tensor:
+    """`alpha * cat([a @ b, ...], 1)`. Each GEMM scales its result and writes it to its place."""
+    widths = [b.shape[1] for b in rights]
+    joined = lefts[0].new_empty((len(lefts[0]), sum(widths)))
+    triples = zip(joined.split_with_sizes(widths, 1), lefts, rights, strict=True)
+    if not _may_write_in_place():
+        return torch.cat([torch.addmm(part, a, b, beta=0, alpha=alpha) for part, a, b in triples], 1)
+    for part, a, b in triples:
+        torch.addmm(part, a, b, beta=0, alpha=alpha, out=part)
+    return joined
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -67,6 +67,24 @@ def _library_path() -> bytes | None:
     return os.fsencode(paths[0]) if paths else None
 
 
+def words(
+    handle: Any, algorithm: Any, a: Any, b: Any, bias: Any, out: Any, workspace: Any, accumulate: bool, alpha: float = 1
+) -> list[Any]:
+    """GEMM's arguments, given the operands' addresses. They are valid for as long as the handle's plan lives."""
+    return GEMM.layout.words(
+        size=GEMM.layout.size,
+        plan=handle,
+        a=a,
+        b=b,
+        bias=bias,
+        out=out,
+        workspace=workspace,
+        algorithm=algorithm,
+        accumulate=accumulate,
+        alpha=alpha,
+    )
+
+
 class Plan:
     """`out = a @ b + bias` for one set of shapes, with every operand on a 16-byte boundary.
 
@@ -90,29 +108,6 @@ class Plan:
     def is_untimed(self) -> bool:
         return bool(self._untimed)
 
-    def words(
-        self,
-        a: Any,
-        b: Any,
-        bias: Any,
-        out: Any,
-        workspace: Any,
-        accumulate: bool = False,
-        algorithm: int | None = None,
-    ) -> list[Any]:
-        """GEMM's arguments, given the operands' addresses. They are valid for as long as this plan lives."""
-        return GEMM.layout.words(
-            size=GEMM.layout.size,
-            plan=self.handle,
-            a=a,
-            b=b,
-            bias=bias,
-            out=out,
-            workspace=workspace,
-            algorithm=self.chosen if algorithm is None else algorithm,
-            accumulate=accumulate,
-        )
-
     def launch(
         self,
         a: Tensor,
@@ -127,12 +122,11 @@ class Plan:
         algorithm = self.chosen if algorithm is None else algorithm
         workspace = out.new_empty(self._workspace_bytes[algorithm], dtype=torch.uint8)
         bias_at = 0 if bias is None else bias.data_ptr()
-        words = self.words(
-            a.data_ptr(), b.data_ptr(), bias_at, out.data_ptr(), workspace.data_ptr(), accumulate, algorithm
-        )
+        addresses = a.data_ptr(), b.data_ptr(), bias_at, out.data_ptr(), workspace.data_ptr()
+        fields = words(self.handle, algorithm, *addresses, accumulate)
         for name, scale in zip(("a_scale", "b_scale"), scales, strict=False):
-            words[GEMM.layout.fields[name].start] = scale.data_ptr()
-        if status := GEMM.function()(GEMM.layout.pack(*words), launch.current_stream(out.get_device())):
+            fields[GEMM.layout.fields[name].start] = scale.data_ptr()
+        if status := GEMM.function()(GEMM.layout.pack(*fields), launch.current_stream(out.get_device())):
             raise GEMM.error(status)
 
     def choose_fastest(self, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, *scales: Tensor) -> None:

@@ -39,7 +39,7 @@ class _PlannedGemm(kernels.CublasltGemm):
 def _launch(
     plan: cublaslt.Plan, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, *scales: Tensor, accumulate: bool
 ) -> None:
-    if this_thread.recorder is not None and plan.is_untimed:
+    if this_thread.recorder is not None and this_thread.recorder.times_gemms and plan.is_untimed:
         with _torch.modes.without_dispatch_modes():
             plan.choose_fastest(a, b, bias, torch.empty_like(out) if accumulate else out, *scales)
     flops = 2 * out.numel() * a.shape[1]
@@ -54,6 +54,7 @@ def _launch(
         workspace=out.new_empty((1, plan.workspace_bytes), dtype=torch.uint8) if plan.workspace_bytes else None,
         algorithm=plan.chosen,
         accumulate=accumulate,
+        alpha=1.0,
         a_scale=scales[0],
         b_scale=scales[1],
         moved_bytes=annotation.bytes_of((a, b, out)),

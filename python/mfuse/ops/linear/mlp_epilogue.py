@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mfuse import _torch
-from mfuse._runtime import annotation, backend, kernels, launch, limits
+from mfuse._runtime import annotation, backend, by_size, kernels, launch, limits
 from mfuse._runtime.annotation import Label
 from mfuse._runtime.backend import Choice
 from mfuse._runtime.context import this_thread
@@ -55,7 +55,7 @@ def _stored(weight: Tensor | None, transposed: bool) -> Tensor | None:
 def _workspace(hidden: Tensor, sums_biases: bool) -> Tensor | None:
     if isinstance(hidden, _torch.fake.FakeTensor):
         return None
-    return hidden.new_empty(launch.workspace_bytes("mlp", *hidden.shape, sums_biases), dtype=torch.uint8)
+    return by_size.workspace(hidden, launch.workspace_bytes, "mlp", *hidden.shape, sums_biases)
 
 
 @launcher(
