@@ -1,14 +1,26 @@
-"""The public `chunk_gated_delta_rule` of flash-linear-attention, whose name and arguments say what it computes."""
+"""flash-linear-attention's `chunk_gated_delta_rule` and `causal_conv1d`, whose arguments say what they compute."""
 
 import inspect
 from collections.abc import Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+from mfuse.integrations._conv_spelling import ConvSpelling
+
 BOUNDARIES = "cu_seqlens"
 OPERANDS = ("q", "k", "v", "g", "beta", "initial_state")
 _SHARED = (*OPERANDS, BOUNDARIES, "scale", "output_final_state", "use_qk_l2norm_in_kernel")  # with our op
-_HINTS = ("cu_seqlens_cpu", "chunk_indices", "disable_recompute", "chunk_size")  # they change no result
+TENSOR_HINTS = ("cu_seqlens_cpu", "chunk_indices")
+_HINTS = (*TENSOR_HINTS, "disable_recompute", "chunk_size")  # they change no result
+CONVOLUTION = ConvSpelling(
+    "flash-linear-attention's causal_conv1d",
+    time_axis=1,
+    documents=BOUNDARIES,
+    has_an_id_for_each_token=False,
+    hints=(*TENSOR_HINTS, "backend"),
+    is_pair=True,
+    is_compiled_on_first_use=True,
+)
 
 
 def _is_within(function: Any, package: str) -> bool:
@@ -23,6 +35,13 @@ def is_wrapper(function: Any) -> bool:
 
 def is_the_rule(function: FunctionType) -> bool:
     return _is_within(function, "fla.ops.gated_delta_rule") and function.__code__.co_name == "chunk_gated_delta_rule"
+
+
+def is_the_convolution(function: Any) -> bool:
+    """Its `ShortConvolution` calls it too."""
+    while is_wrapper(function):
+        function = function.__wrapped__
+    return _is_within(function, "fla.modules") and function.__code__.co_name == "causal_conv1d"
 
 
 def read_arguments(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | str:

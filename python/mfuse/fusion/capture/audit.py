@@ -19,6 +19,7 @@ asks whether it is being compiled                    is told no, as without mfus
 calls one of mfuse.ops                               becomes one node (direct_ops.py)
 calls bitsandbytes' 4-bit GEMM                       becomes one node (quantized_calls.py)
 calls what may be the gated delta rule               becomes one node, if it is proved to be (delta_rule/)
+calls a library's causal convolution                 becomes one node (patterns/delta_net/library_conv.py)
 chooses a library's kernel unless it is exported     is told that it is not, as without mfuse
 asks whether gradients are on                        is noted: its passes may then have different graphs
 """
@@ -190,6 +191,8 @@ class Audit:
         if is_in_backward and package not in _TRACEABLE_PACKAGES and backward_state.reads_a_setting(function):
             raise Untraceable(_STATE_IN_BACKWARD.format(f"a setting through {function.__name__}"))
         if not self.is_in_function and (take_flash_attn_call(call) or self._delta_rules.take(call, self._descendants)):
+            return
+        if not self.is_in_function and self._delta_rules.take_convolution(function, call, self._descendants):
             return
         if not self.is_in_function and package != "mfuse" and direct_ops.take(function, call):
             return

@@ -1,4 +1,4 @@
-"""Tells a user whose rows hold several documents that the rule, as their model calls it, does not keep those apart."""
+"""Tells a user whose rows hold several documents that their rule or convolution does not keep those apart."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,18 @@ LEAK = (
     "rule that takes cu_seqlens. In Transformers that needs flash-linear-attention and causal-conv1d, and a collator "
     "that returns cu_seq_lens_q and seq_idx"
 )
+CONVOLUTION_LEAK = (
+    "this batch packs several documents in a row, and the gated delta rule is given their boundaries, but its "
+    "convolution is not. So each document's first tokens see the last ones of the one before, with or without mfuse. "
+    "Pass seq_idx to causal_conv1d_fn, or cu_seqlens to fla's causal_conv1d or mfuse.ops.causal_conv. In Transformers "
+    "that needs causal-conv1d, and a collator that returns seq_idx"
+)
+_MOST_PADDING = 8  # tokens before a row, for a short convolution
+
+
+def is_over_the_row(convolved: int, length: int) -> bool:
+    """Code that keeps documents apart by itself convolves shorter pieces."""
+    return 0 <= convolved - length <= _MOST_PADDING
 
 
 def is_packed(keywords: Mapping[str, Any]) -> bool:

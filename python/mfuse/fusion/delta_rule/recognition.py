@@ -1,5 +1,6 @@
-"""Looks at each call that Dynamo is about to trace, and makes one node of a call of the gated delta rule."""
+"""Looks at each call that Dynamo is about to trace, and makes one node of the gated delta rule or its convolution."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from mfuse.fusion.delta_rule.refusal import Unproved
 from mfuse.fusion.delta_rule.swap import KIND, SWAP, Arguments, Options, Results, Swap, TensorAt, as_written
 from mfuse.fusion.explain.fusion_log import Scope, Site
 from mfuse.fusion.explain.source_lines import source_line
+from mfuse.fusion.patterns.delta_net import conv, library_conv
 from mfuse.integrations import _fla
 from mfuse.ops._layout import working_dtype
 from mfuse.ops.delta import sm90
@@ -167,7 +169,8 @@ class DeltaRules:
         self._verdicts: dict[Hashable, list[_Verdict]] = {}
         self._left: dict[Site, str] = {}  # as written, and why
         self._swaps = 0  # and the model's own calls of the op
-        self._may_leak = False  # the latest graph's rule has no boundaries, and no call has been looked at since
+        self._leak: str | None = None  # the latest graph's warning for packed rows, until a call has been looked at
+        self._convolved = 0  # the length of the latest convolution's input, unless it was given boundaries
 
     def _verdict_on(self, call: PythonCall, candidate: _Candidate, arguments: Arguments) -> _Verdict:
         device, initial = candidate.tensors[0].device, _initial_state(candidate)
@@ -190,7 +193,12 @@ class DeltaRules:
                 self._left.pop(site, None)
 
     def _take_flas(self, traced: TracedCall, call: PythonCall, candidate: _Candidate, site: Site) -> None:
-        self._may_leak = _fla.BOUNDARIES not in candidate.slots
+        if _fla.BOUNDARIES not in candidate.slots:
+            self._leak = packing.LEAK
+        else:
+            is_packed = math.prod(candidate.shapes[candidate.slots.index(_fla.BOUNDARIES)]) > 2
+            is_leaking = is_packed and packing.is_over_the_row(self._convolved, candidate.shapes[0][1])
+            self._leak = packing.CONVOLUTION_LEAK if is_leaking else None
         try:
             arguments = _arguments(call, candidate)
             swap = _swap_for_fla(candidate, arguments)
@@ -208,6 +216,22 @@ class DeltaRules:
         node.meta[SWAP] = swap
         self._swaps += 1
 
+    def take_convolution(self, function: Any, traced: TracedCall, module_paths: Mapping[int, str]) -> bool:
+        """Whether the call is a library's convolution. It has then been traced, as one node or as it is written."""
+        if function is torch.conv1d and (given := traced.parts[2]) and PythonCall.is_tensor(given[0]):
+            self._convolved = _torch.fake.hint(PythonCall.example(given[0]).shape[-1]) or 0
+        call = PythonCall.of(traced, 2)
+        if call is None or (spelling := library_conv.spelling_of(call.function)) is None:
+            return False
+        self._convolved = library_conv.length_without_documents(call, spelling)
+        if refusal := library_conv.take(call, spelling):
+            code = _unwrapped(call.function).__code__
+            site = Site(
+                conv.KIND, module_paths.get(call.module_id, ""), source_line([(code.co_filename, code.co_firstlineno)])
+            )
+            self._leave(traced, site, f"{spelling.title} keeps its own kernel: {refusal}")
+        return True
+
     def take(self, traced: TracedCall, module_paths: Mapping[int, str]) -> bool:
         """Whether the call is a candidate's. It has then been traced, as one node or as it is written."""
         call = PythonCall.of(traced, _OPERANDS)
@@ -217,7 +241,9 @@ class DeltaRules:
         code, module = candidate.function.__code__, module_paths.get(call.module_id, "")
         start = source_line([(code.co_filename, code.co_firstlineno)])
         if _fla.is_the_rule(candidate.function):
-            self._take_flas(traced, call, candidate, Site(KIND, module, start))
+            # As an input of the graph, a copy of the boundaries on the CPU would rule out a replay.
+            call.kwargs = {name: each for name, each in call.kwargs.items() if name not in _fla.TENSOR_HINTS}
+            self._take_flas(traced, call, _candidate(call) or candidate, Site(KIND, module, start))
             return True
         try:
             if any(len(shape) == 4 for shape in candidate.shapes[3:_OPERANDS]):
@@ -235,14 +261,13 @@ class DeltaRules:
         node = call.make_opaque(swap.with_the_op, candidate.values)
         node.target, node.meta[SWAP] = as_written(call.function, call.receiver, arguments), swap
         self._swaps += 1
-        self._may_leak = True
+        self._leak = packing.LEAK
         return True
 
     def report(self, scope: Scope, keywords: Mapping[str, Any]) -> None:
         """After a call of the module. No graph reports a loop that is left as written, as it is seldom captured."""
         for site, reason in list(self._left.items()):
             scope.note(site, reason)
-        if self._may_leak:
-            self._may_leak = False
-            if packing.is_packed(keywords):
-                scope.fusion_log.warn(packing.LEAK)
+        leak, self._leak = self._leak, None
+        if leak and (leak == packing.CONVOLUTION_LEAK or packing.is_packed(keywords)):
+            scope.fusion_log.warn(leak)

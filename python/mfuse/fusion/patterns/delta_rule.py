@@ -15,7 +15,7 @@ from mfuse._runtime import backend
 from mfuse.fusion.delta_rule.swap import KIND, SWAP, Swap
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.patterns.context import Context
-from mfuse.fusion.patterns.delta_net import conv, gated_norm, gates, operands
+from mfuse.fusion.patterns.delta_net import conv, gated_norm, gates, library_conv, operands
 from mfuse.ops._layout import working_dtype
 from mfuse.ops.delta.l2_norm import L2_EPSILON
 from mfuse.ops.delta.rule import kernel_obstacle
@@ -112,12 +112,16 @@ def _has_kernels(node: Node) -> bool:
 
 
 def _read_convolutions(context: Context, calls: Sequence[Node]) -> list[conv.Convolution]:
-    """Those of other layers too, such as Mamba's. A near miss is reported only if a rule reads its result."""
+    """Those of other layers too, such as Mamba's. A near miss is reported if it is a library's, or a rule reads it."""
     found, feeding = [], set(nodes.reachable(calls, lambda node: node.all_input_nodes))
-    for node in context.graph.find_nodes(op="call_function", target=torch.conv1d):
+    for node in context.each():
+        if (spelling := library_conv.spelling_of(node.target)) is None and node.target is not torch.conv1d:
+            continue
         outcome = conv.read(node, feeds_a_rule=node in feeding) if _has_kernels(node) else None
         if isinstance(outcome, conv.Convolution):
             found.append(outcome)
+        elif outcome is not None and spelling is not None:
+            context.skip(conv.KIND, node, f"{spelling.title} keeps its own kernel: {outcome}")
         elif outcome is not None and node in feeding:
             context.skip(conv.KIND, node, outcome)
     return found

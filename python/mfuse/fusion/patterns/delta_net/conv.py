@@ -1,12 +1,10 @@
 """A short depthwise causal `conv1d` of channels-last rows, with the SiLU and the cut into q, k and v that follow it."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -15,6 +13,8 @@ from mfuse.fusion.graph import evaluate, formulas, nodes
 from mfuse.fusion.graph.nodes import op, shape, value
 from mfuse.fusion.graph.spellings import RESHAPES
 from mfuse.fusion.patterns.context import Context
+from mfuse.fusion.patterns.delta_net.fused_conv import FusedConv
+from mfuse.fusion.patterns.delta_net.library_conv import LibraryConv
 from mfuse.fusion.patterns.delta_net.operands import is_plain
 from mfuse.ops.delta import conv
 
@@ -22,8 +22,6 @@ KIND = "convolution"
 _CONV = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _PAD = {"input": None, "pad": (), "mode": "constant", "value": None}
 _SWAP = [0, 2, 1]  # between [batch, channels, length] and [batch, length, channels]
-_CHECKED_TOKENS = 133
-_FINEST = 2.0**-16  # the kernel approximates exp
 
 
 class _Input(NamedTuple):
@@ -49,6 +47,19 @@ def _arguments(node: Node, defaults: dict[str, Any]) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
+def _operands(call: Node) -> dict[str, Any]:
+    """As `conv1d` names them, and a library's `documents`. Also the `time_axis`, and the node of the `result`."""
+    if (library := LibraryConv.of(call)) is None:
+        return _arguments(call, _CONV) | {"documents": None, "time_axis": 2, "result": call}
+    spelling = library.spelling
+    given: Any = dict(
+        zip(("input", "weight", "bias", "documents"), map(call.kwargs.get, spelling.operands), strict=True)
+    )
+    result = nodes.only_user(call) if spelling.is_pair else call
+    padding = int(shape(given["weight"])[-1]) - 1
+    return {**_CONV, **given, "padding": padding, "time_axis": spelling.time_axis, "result": result}
+
+
 def _single(option: Any) -> Any:
     return option[0] if isinstance(option, list | tuple) and len(option) == 1 else option
 
@@ -66,15 +77,15 @@ def _left_padding(node: Node, time_axis: int) -> int | None:
 
 
 def _input_of(call: Node) -> _Input:
-    given = _arguments(call, _CONV)
-    x, time_axis, paddings, padding = given["input"], 2, list[Node](), _single(given["padding"])
+    given, is_plain_conv = _operands(call), call.target is torch.conv1d
+    x, time_axis, paddings, padding = given["input"], given["time_axis"], list[Node](), _single(given["padding"])
     padding = 0 if padding == "valid" else padding
     while type(padding) is int:
-        if (left := _left_padding(x, time_axis)) is not None:
+        if is_plain_conv and (left := _left_padding(x, time_axis)) is not None:
             x, paddings, padding = _arguments(x, _PAD)["input"], [*paddings, x], padding + left
         elif nodes.permutation(x) == _SWAP:
             x, time_axis = op(x).x, 3 - time_axis
-        elif op(x).name == "contiguous" or (nodes.is_cast(x) and not _is_lossier(x, nodes.dtype(call))):
+        elif op(x).name == "contiguous" or (nodes.is_cast(x) and not _is_lossier(x, nodes.dtype(given["result"]))):
             x = op(x).x
         else:
             break
@@ -121,7 +132,8 @@ def _silu_from(x: Node) -> list[Node] | None:
 
 def _follow(call: Node, length: Any) -> tuple[list[Node], bool, int]:
     """The nodes that the kernel can do the work of, whether a SiLU is among them, and the last one's time axis."""
-    chain, has_silu, time_axis = [call], False, 2
+    given, library = _operands(call), LibraryConv.of(call)
+    chain, has_silu, time_axis = [given["result"]], library is not None and library.has_silu, given["time_axis"]
     while True:
         last, user = chain[-1], nodes.only_user(chain[-1])
         name = op(user).name
@@ -154,18 +166,20 @@ def _widths(parts: Sequence[Node]) -> tuple[int, ...]:
 
 def read(call: Node, *, feeds_a_rule: bool) -> Convolution | str | None:
     """Or why the kernel cannot take it. None if it is not the kind of convolution that the kernel is for."""
-    given = _arguments(call, _CONV)
-    weight, bias = given["weight"], given["bias"]
-    if not is_plain(call, given["input"], weight, *filter(None, [bias])) or nodes.rank(call) != 3:
+    given, library = _operands(call), LibraryConv.of(call)
+    weight, bias, out, documents = given["weight"], given["bias"], given["result"], given["documents"]
+    if not is_plain(out, given["input"], weight, *filter(None, [bias])) or nodes.rank(out) != 3:
         return None
-    channels, inputs, taps = map(int, shape(weight))
-    if inputs != 1 or not nodes.equal(shape(given["input"])[1], channels):
+    channels, *inputs, taps = map(int, shape(weight))
+    if inputs not in ([], [1]) or not nodes.equal(shape(given["input"])[3 - given["time_axis"]], channels):
         return None
     x, input_axis, _, padding = _input_of(call)
     if padding == 0 and taps > 1:  # a step of decoding, whose earlier tokens come from a cache
         return None
-    if nodes.FROZEN in call.meta:
-        return str(call.meta[nodes.FROZEN])
+    if frozen := call.meta.get(nodes.FROZEN) or out.meta.get(nodes.FROZEN):
+        return str(frozen)
+    if library and documents and library.spelling.has_an_id_for_each_token and documents.op != "placeholder":
+        return f"each layer would wait for the GPU to read a {library.spelling.documents} of its own. Pass one to all"
     if (_single(given["stride"]), _single(given["dilation"])) != (1, 1):
         return "its convolution has a stride or a dilation"
     chain, has_silu, time_axis = _follow(call, shape(x)[input_axis])
@@ -176,8 +190,8 @@ def read(call: Node, *, feeds_a_rule: bool) -> Convolution | str | None:
     if not is_plain(x, result) or not (feeds_a_rule or nodes.equal(value(x).stride(3 - input_axis), 1)):
         return None
     dtype = torch.promote_types(nodes.dtype(x), nodes.dtype(result))
-    dtype = nodes.dtype(call) if nodes.dtype(call).itemsize < dtype.itemsize else dtype
-    if any(_is_lossier(node, dtype, nodes.dtype(call), nodes.dtype(result)) for node in chain):
+    dtype = nodes.dtype(out) if nodes.dtype(out).itemsize < dtype.itemsize else dtype
+    if any(_is_lossier(node, dtype, nodes.dtype(out), nodes.dtype(result)) for node in chain):
         return "its convolution's result is rounded to a narrower dtype, and widened again"
     if reason := conv.obstacle(dtype, taps, (channels,)):
         return reason
@@ -215,43 +229,29 @@ def take_over_norms(context: Context, convolutions: Sequence[Convolution], opera
     return True
 
 
-def _gap(
-    spec: conv.Spec, dtype: torch.dtype, got: Sequence[Tensor], x: Tensor, weight: Tensor, bias: Tensor | None
-) -> tuple[float, float, float]:
-    """Against `conv1d`, on the first sequence's first tokens: the error, one rounding, and nothing for its growth."""
-    x = x[:1, :_CHECKED_TOKENS].to(dtype).cpu().double()
-    weight, bias = weight.cpu().double(), bias if bias is None else bias.cpu().double()
-    summed = F.conv1d(x.mT, weight, bias, padding=weight.shape[2] - 1, groups=x.shape[2])[..., : x.shape[1]].mT
-    expected = torch.cat(conv.finish(F.silu(summed) if spec.silu else summed, spec, torch.float64), -1)
-    ours, counts = torch.cat([part[:1, :_CHECKED_TOKENS].cpu() for part in got], -1), expected.to(dtype).isfinite()
-    error = float((ours - expected)[counts].norm().nan_to_num(nan=torch.inf, posinf=torch.inf))
-    limits = [torch.finfo(each) for each in (dtype, ours.dtype)]
-    size = float(expected[counts].norm()) + max(each.tiny for each in limits) * expected.numel() ** 0.5
-    return error / size, max(_FINEST, *(each.eps for each in limits)), 0
-
-
 def replace(context: Context, found: Convolution) -> None:
-    given, result, parts, dtype = _arguments(found.call, _CONV), found.result, list(found.parts), found.dtype
-    out_dtype, channels = nodes.dtype(result), int(shape(found.call)[1])
+    given, result, parts = _operands(found.call), found.result, list(found.parts)
+    out_dtype, channels = nodes.dtype(result), int(shape(given["weight"])[0])
     widths = _widths(parts) if found.is_channels_last else (channels,)
     spec = conv.Spec(widths, tuple(found.parts.values()), found.has_silu)
     steps = {"causal convolution": True, "silu": spec.silu, "L2 norm": any(spec.head_widths)}
+    steps["restarts"] = given["documents"] is not None
     site = context.site(KIND, " + ".join(name for name, is_done in steps.items() if is_done), found.call, result)
+    fused_conv = FusedConv(spec, found.dtype, LibraryConv.of(found.call), site)
 
-    def fused_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
-        outs, choice = conv.convolve(x.to(dtype), weight, bias, None, spec)
-        site.ran(choice)
-        return tuple(out.to(out_dtype) for out in outs)
+    def fused_convolution(*tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(out.to(out_dtype) for out in fused_conv.run(*tensors))
 
     x, time_axis, paddings, _ = _input_of(found.call)  # anew: it may have been another convolution's result
     x = x if time_axis == 1 else context.splice(result, lambda each: each.transpose(1, 2), x)
     examples = tuple(value(x).new_empty((*shape(x)[:2], width), dtype=out_dtype) for width in widths)
-    fused = context.call(result, fused_convolution, (x, given["weight"], given["bias"]), examples, module=site.module)
-    fused.meta[nodes.GAP] = functools.partial(_gap, spec, dtype), site.source
+    tensors = x, given["weight"], given["bias"], given["documents"]
+    fused = context.call(result, fused_convolution, tensors, examples, module=site.module)
+    fused.meta[nodes.GAP] = fused_conv.gap, site.source
     for index, part in enumerate(parts):
         new = context.item(fused, index)
         if not found.is_channels_last:
             new = context.splice(result, lambda each: each.transpose(1, 2), new)
         context.replace_fused(part, new)
-    for unread in (found.call, *paddings):
+    for unread in (given["result"], found.call, *paddings):
         context.prune(unread)
