@@ -8,7 +8,7 @@ _WHOLE_SEQUENCE = 1 << 30  # the size of the one block that stands for no block 
 _VARLEN = "torch_attn._varlen_attn"
 
 
-class FlexCall(NamedTuple):
+class FlexArguments(NamedTuple):
     """It gives the result, each row's log-sum-exp to the base 2, and each row's maximum."""
 
     query: fx.Node
@@ -27,12 +27,12 @@ class FlexCall(NamedTuple):
         return not all(type(size) is int and size == _WHOLE_SEQUENCE for size in self.block_size)
 
 
-def read_flex(node: fx.Node) -> FlexCall:
+def read_flex(node: fx.Node) -> FlexArguments:
     arguments: Any = node.args
     query, key, value, score_mod, mask, scale, options, _, mask_inputs = arguments
     tables, (*block_size, mask_mod) = tuple(each for each in mask[2:6] if each is not None), mask[-3:]
     mods = score_mod.target, mask_mod.target, tuple(mask_inputs)
-    return FlexCall(query, key, value, scale, *mods, tables, tuple(block_size), options.get("BACKEND", "AUTO"))
+    return FlexArguments(query, key, value, scale, *mods, tables, tuple(block_size), options.get("BACKEND", "AUTO"))
 
 
 def read_varlen(node: fx.Node) -> dict[str, Any] | None:

@@ -35,7 +35,7 @@ def note_flex_subgraphs(module: fx.GraphModule, graph: fx.Graph) -> None:
             node.meta[_ROOT] = module
 
 
-def _check_tables(call: attention_calls.FlexCall) -> None:
+def _check_tables(call: attention_calls.FlexArguments) -> None:
     sources = (*call.tables, *call.mask_inputs)
     if any(source.op != "placeholder" for source in filter(nodes.is_tensor, sources)):
         raise Kept("each layer makes its own BlockMask, and reading each would stall the host. Make it once, outside")
@@ -51,7 +51,7 @@ def _check_tables(call: attention_calls.FlexCall) -> None:
         raise Kept("its BlockMask was made for another batch size or number of heads")
 
 
-def _reader(call: attention_calls.FlexCall, mask: MaskMod) -> BlockMaskReader | None:
+def _reader(call: attention_calls.FlexArguments, mask: MaskMod) -> BlockMaskReader | None:
     if not call.has_block_mask and mask.hides_nothing:
         return None
     _check_tables(call)
@@ -59,7 +59,7 @@ def _reader(call: attention_calls.FlexCall, mask: MaskMod) -> BlockMaskReader | 
     return BlockMaskReader(mask.intervals, len(call.tables), (height, width), mask.fingerprint)
 
 
-def _before_repeats(call: attention_calls.FlexCall) -> tuple[Operand, Operand]:
+def _before_repeats(call: attention_calls.FlexArguments) -> tuple[Operand, Operand]:
     """Transformers repeats grouped heads unless their number is a power of two."""
     given = Operand(call.key, _AXES), Operand(call.value, _AXES)
     key, values = (attention_axes.trace_back(each, "h", scales=False)[0] for each in given)
@@ -68,7 +68,7 @@ def _before_repeats(call: attention_calls.FlexCall) -> tuple[Operand, Operand]:
 
 
 def _as_written(
-    context: Context, node: Node, call: attention_calls.FlexCall, results: list[Node], sinks: Sinks | None
+    context: Context, node: Node, call: attention_calls.FlexArguments, results: list[Node], sinks: Sinks | None
 ) -> tuple[Callable[..., Tensor], list[Node]]:
     """A function of the query, the key, the value, and the other nodes that this returns."""
     region, inputs = regions.flex_attention_region(context, node.meta[_ROOT], node, len(results))
