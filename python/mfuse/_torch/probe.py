@@ -13,7 +13,7 @@ from .names import Attribute, Entry, MissingName, find
 
 _MODULES = """
     aten autograd blas checkpoint cuda dtensor dynamo fake fsdp fx modes modules optim profiler pytree tensors tracing
-    opaque_calls statements traced_contexts
+    opaque_calls piece_calls statements traced_contexts
 """
 
 _LAUNCHES = """

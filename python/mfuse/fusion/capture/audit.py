@@ -20,6 +20,7 @@ calls one of mfuse.ops                               becomes one node (direct_op
 calls bitsandbytes' 4-bit GEMM                       becomes one node (quantized_calls.py)
 calls what may be the gated delta rule               becomes one node, if it is proved to be (delta_rule/)
 calls a library's causal convolution                 becomes one node (patterns/delta_net/library_conv.py)
+calls attention for each piece of a split by values  becomes one node, if the block is then one graph (pieces/)
 chooses a library's kernel unless it is exported     is told that it is not, as without mfuse
 asks whether gradients are on                        is noted: its passes may then have different graphs
 """
@@ -46,6 +47,7 @@ from mfuse.fusion.explain.source_lines import is_installed
 from mfuse.fusion.graph import function_bodies
 from mfuse.fusion.graph.live_backward import LIVE, LiveBackward
 from mfuse.fusion.patterns.library_attention import take_flash_attn_call
+from mfuse.fusion.pieces.recognition import Pieces
 from mfuse.integrations import _hub_kernels, _traceable
 
 _TRACEABLE_PACKAGES = ("torch", "mfuse", *_traceable.PACKAGES)
@@ -80,16 +82,19 @@ class Audit:
         earlier: Sequence[TraceAssumptions],
         *,
         breaks_at_functions: bool,
+        takes_pieces: bool,
     ) -> None:
         self._earlier = earlier  # those of the graphs that this code already has
         # Their paths. `observers.py` looks for their hooks.
         self._descendants = {id(each): path for path, each in module.named_modules()}
         self._delta_rules = delta_rules
         self._breaks_at_functions = breaks_at_functions
+        self._takes_pieces, self.pieces = takes_pieces, Pieces()
         self.starts()
 
     def starts(self) -> None:
         self.assumptions = TraceAssumptions()
+        self.pieces.close()
         self.asks_about_gradients = self.has_function = self.is_in_function = False
         self._backward: backward_state.BackwardState | None = None  # while that function's backward pass is traced
         self._forward_codes: set[types.CodeType] = set()
@@ -190,6 +195,8 @@ class Audit:
             raise Untraceable(_GRAD_MODE_IN_BACKWARD)
         if is_in_backward and package not in _TRACEABLE_PACKAGES and backward_state.reads_a_setting(function):
             raise Untraceable(_STATE_IN_BACKWARD.format(f"a setting through {function.__name__}"))
+        if not self.is_in_function and self._takes_pieces and self.pieces.take(function, call):
+            return
         if not self.is_in_function and (take_flash_attn_call(call) or self._delta_rules.take(call, self._descendants)):
             return
         if not self.is_in_function and self._delta_rules.take_convolution(function, call, self._descendants):

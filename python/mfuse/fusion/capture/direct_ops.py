@@ -4,7 +4,7 @@ Dynamo would keep only the kernels of the op's backward pass, which give no seco
 It still traces the call, for its guards and the layout of its results, and those nodes are then dropped.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import fx
@@ -14,7 +14,7 @@ from mfuse._torch.opaque_calls import PythonCall
 from mfuse._torch.tracing import UNKNOWN, TracedCall
 from mfuse.fusion.graph import nodes
 
-_REPLACED = "mfuse_replaced"  # in the meta of the traced nodes
+_REPLACED = "mfuse_dropped_if_unused"  # in the meta of the traced nodes
 _OPS = [getattr(ops, name) for name in ops.__all__]
 
 
@@ -30,6 +30,12 @@ def _with_constants(function: Callable[..., Any], constants: list[Any], names: l
     return mfuse_op
 
 
+def mark_replaced(traced: Iterable[fx.Node]) -> None:
+    """They are dropped when the trace has ended, unless something uses them."""
+    for node in traced:
+        node.meta[_REPLACED] = True
+
+
 def take(function: Any, traced: TracedCall) -> bool:
     """Whether the call is one of an op. It has then been traced."""
     if not any(function is each for each in _OPS) or (call := PythonCall.of(traced, 1)) is None:
@@ -39,9 +45,7 @@ def take(function: Any, traced: TracedCall) -> bool:
         return False  # a subclass gets PyTorch's ops
     earlier = set(traced.graph.nodes)
     traced.trace()
-    for node in traced.graph.nodes:
-        if node not in earlier and node.op != "placeholder":
-            node.meta[_REPLACED] = True
+    mark_replaced(node for node in traced.graph.nodes if node not in earlier and node.op != "placeholder")
     examples = traced.pop_examples()
     constants = [UNKNOWN if call.is_tensor(each) else call.constant(each) for each in arguments]
     operands = [each for each, constant in zip(arguments, constants, strict=True) if constant is UNKNOWN]

@@ -1,6 +1,7 @@
 """Captures a module's forward with Dynamo. Layers of one class share the result."""
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import itertools
@@ -182,6 +183,7 @@ class Capture:
         self.delta_rules = DeltaRules()
         self.is_tried_with_gradients = False
         self.breaks_at_functions = False  # so that its pieces are the same with and without gradients
+        self.split_obstacle: str | None = None  # why its loop over a split's pieces is not one attention
         name = f"mfuse_capture_{next(_serial)}"
         self._whole, self._in_pieces = _compiled(_whole, name), _compiled(_in_pieces, f"{name}_pieces")
 
@@ -209,6 +211,9 @@ class Capture:
                 found = _graph_break(str(error), getattr(error, "real_stack", None))
             if attempt.has_passed_trial:
                 return None
+            if attempt.ends_in_a_split and not attempt.is_refused:
+                self.split_obstacle = found.reason
+                continue
             if not attempt.needs_a_trial:
                 break
             self.is_tried_with_gradients = True
@@ -217,6 +222,9 @@ class Capture:
         attempt.keep_pieces_alike()
         if attempt.is_refused and self.refusal is not None:
             raise self.refusal.again()
+        if self.split_obstacle is not None:
+            reason = f"{found.reason.rstrip('.')}. Its loop over pieces is not one attention: {self.split_obstacle}"
+            found = dataclasses.replace(found, reason=reason)
         raise Broken(found)
 
     def in_pieces(self, call: Call, history: CaptureHistory) -> Any:
@@ -236,7 +244,7 @@ class Capture:
 class CaptureAttempt:
     """One call, as Dynamo's hooks see it. Dynamo wraps what they raise, so they leave the cause here."""
 
-    is_refused = has_compiled = has_waited = needs_a_trial = has_passed_trial = False
+    is_refused = has_compiled = has_waited = needs_a_trial = has_passed_trial = ends_in_a_split = False
     _latest_break: GraphBreak | None = None
     _audit: Audit | None = None
 
@@ -273,7 +281,9 @@ class CaptureAttempt:
                 self._capture.delta_rules,
                 self._capture.assumptions,
                 breaks_at_functions=self._capture.breaks_at_functions and not self._is_whole,
+                takes_pieces=self._is_whole and self._capture.split_obstacle is None,
             )
+            stack.callback(self._end_pieces, audit)
             with _torch.tracing.observed(code, audit):
                 frame = compile_()
             if not self._is_whole:
@@ -285,6 +295,10 @@ class CaptureAttempt:
                 self._known += 1
                 self.graphs.add(audit.assumptions)
             return frame
+
+    def _end_pieces(self, audit: Audit) -> None:
+        self.ends_in_a_split = audit.pieces.is_open
+        audit.pieces.close()
 
     def _refuse_as_passes_differ(self) -> None:
         """One seed gives our kernels other masks than PyTorch's, so both passes must put the same ops in kernels."""
@@ -360,6 +374,8 @@ class CaptureAttempt:
 
     def compile(self, graph: fx.GraphModule) -> Callable[..., Any]:
         vars(graph.graph).pop("create_node", None)
+        if self._audit is not None and self._audit.pieces.is_open:
+            raise RuntimeError("its pieces are not joined")
         drop_replaced_nodes(graph)
         if self._is_whole:
             self._check_passes(graph.graph)

@@ -73,7 +73,7 @@ def take(call: PythonCall, spelling: ConvSpelling) -> str | None:
     if name := spelling.unknown_option(call.function, constants):
         return f"our op has no {name}"
     x, *others = (call.example(tensors[name]) if name in tensors else constants.get(name) for name in spelling.operands)
-    if not call.is_tensor(given.get("x")) or not _is_regular(spelling, x, *others):
+    if x is None or "x" not in tensors or not _is_regular(spelling, x, *others):
         return "its operands are not those of our op"
     if not nodes.equal(x.stride(3 - spelling.time_axis), 1):
         return "its channels are not last in memory"
