@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import transformers
 
 import mfuse
 from delta_layers import modeling
+from mfuse.fusion.capture import dynamo_capture
 from zoo.agreement import assert_steps_agree, assert_tensors_agree, run_step
 from zoo.batch import VOCAB, make_batch
 from zoo.hugging_face import loss_and_logits, padded_step
@@ -95,6 +98,21 @@ def test_every_block_is_replayed(kernel_device):
 
     assert_trains_alike(eager, fused)
     assert mfuse.explain(fused).to_dict()["coverage"] == {"blocks": 3, "captured": 3, "replayed": 3}
+
+
+@pytest.mark.skipif(os.environ.get("MFUSE_TEST_LONG") != "1", reason="needs MFUSE_TEST_LONG=1")
+def test_from_the_third_length_on_nothing_is_captured(monkeypatch, device):
+    eager = make(device=device, has_attention=True)
+    fused = mfuse.fuse(copy.deepcopy(eager))
+
+    for count, length in enumerate((70, 50, 65, 129, 63, 9, 64, 128)):
+        if count == 2:
+            monkeypatch.setattr(dynamo_capture, "rewrite", graphs := mock.Mock(wraps=dynamo_capture.rewrite))
+        batch = make_batch(device, length)
+        assert_steps_agree(run_step(padded_step, fused, batch), run_step(padded_step, eager, batch))
+
+    assert not graphs.called
+    assert_swapped(fused)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -141,7 +141,7 @@ def test_an_in_house_recurrence_is_swapped(spelling, device):
 def test_one_proof_and_two_graphs_serve_all_layers_and_lengths(monkeypatch, kernel_device):
     proofs, graphs = counted(monkeypatch, recognition, "prove"), counted(monkeypatch, dynamo_capture, "rewrite")
 
-    fused = compared(Model().to(kernel_device), 20, 30, 3, 66, 66, 66)
+    fused = compared(Model().to(kernel_device), 20, 30, 3, 66, 66, 64, 65, 66)
 
     assert_swapped(fused)
     assert (proofs.call_count, graphs.call_count, mfuse.explain(fused).coverage.replayed) == (1, 2, 2)
