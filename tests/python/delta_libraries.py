@@ -53,8 +53,13 @@ from fla.utils import guarded
 @torch.compiler.disable
 @guarded
 def chunk_gated_delta_rule(q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False,
-                           use_qk_l2norm_in_kernel=False, cu_seqlens=None, cu_seqlens_cpu=None, **kwargs):
+                           use_qk_l2norm_in_kernel=False, cu_seqlens=None, cu_seqlens_cpu=None,
+                           use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, state_v_first=False, **kwargs):
     assert use_qk_l2norm_in_kernel and initial_state is None and not output_final_state
+    if kwargs.get("use_gate_in_kernel"):
+        g = -(kwargs["A_log"].exp() * (1 + (g + kwargs["dt_bias"]).exp()).log())
+    if use_beta_sigmoid_in_kernel:
+        beta = (1 + allow_neg_eigval) / (1 + (-beta).exp())
     q, k = (each.repeat_interleave(v.shape[2] // q.shape[2], 2) for each in (q, k))
     edges = [] if cu_seqlens is None else cu_seqlens[1:-1].tolist()
     parts = zip(*(each.tensor_split(edges, 1) for each in (q, k, v, g, beta)))

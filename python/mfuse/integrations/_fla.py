@@ -10,6 +10,9 @@ from mfuse.integrations._conv_spelling import ConvSpelling
 BOUNDARIES = "cu_seqlens"
 OPERANDS = ("q", "k", "v", "g", "beta", "initial_state")
 _SHARED = (*OPERANDS, BOUNDARIES, "scale", "output_final_state", "use_qk_l2norm_in_kernel")  # with our op
+# With these, g and beta come before their activations, as in its own layer.
+_GATES = ("use_gate_in_kernel", "A_log", "dt_bias", "use_beta_sigmoid_in_kernel", "allow_neg_eigval")
+_TRANSPOSED = ("state_v_first", "transpose_state_layout")
 TENSOR_HINTS = ("cu_seqlens_cpu", "chunk_indices")
 _HINTS = (*TENSOR_HINTS, "disable_recompute", "chunk_size")  # they change no result
 CONVOLUTION = ConvSpelling(
@@ -45,20 +48,27 @@ def is_the_convolution(function: Any) -> bool:
 
 
 def read_arguments(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | str:
-    """Those that our op has too, by name. Or what else the call asks for."""
+    """Those that our op has too, by name, with the gates' `decay` and `beta_limit`. Or what else the call asks for."""
     signature = inspect.signature(function)
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
         return f"it is called wrongly: {error}"
     bound.apply_defaults()
-    others = []
+    others = {}
     for name, value in bound.arguments.items():
         parameter = signature.parameters[name]
         if parameter.kind is parameter.VAR_KEYWORD:  # it ignores the keywords that its code does not name
-            others += [key for key, each in value.items() if key in function.__code__.co_consts and each]
+            others |= {key: each for key, each in value.items() if key in function.__code__.co_consts and each}
         elif name not in _SHARED and value != parameter.default:
-            others.append(name)
-    if unknown := [name for name in others if name not in _HINTS]:
+            others[name] = value
+    shared = {name: bound.arguments.get(name) for name in _SHARED}
+    has_states = shared["initial_state"] is not None or shared["output_final_state"]
+    known = *_HINTS, *_GATES, *(() if has_states else _TRANSPOSED)
+    if unknown := [name for name in others if name not in known]:
         return f"our op has no {unknown[0]}"
-    return {name: bound.arguments.get(name) for name in _SHARED}
+    has_decay, log_rate, bias, has_sigmoid, is_doubled = map(others.get, _GATES)
+    if (has_decay and log_rate is None) or (is_doubled and not has_sigmoid):
+        return "it is called wrongly"
+    decay = [each for each in (log_rate, bias) if has_decay and each is not None]
+    return shared | {"decay": decay, "beta_limit": (2 if is_doubled else 1) if has_sigmoid else 0}

@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 
+import delta_libraries
 import delta_models
 import mfuse
 from delta_models import HEADS, K_DIM, V_DIM, WIDTH, Block, Model, by_token, with_a_quirk
@@ -438,6 +439,25 @@ def test_flas_function_is_kept_for_an_option_that_our_op_lacks(fla, option, devi
 
     assert_steps_agree(step(fused, 9, **{option: True}), step(eager, 9, **{option: True}))
     assert_left(fused, f"keeps its own kernels: our op has no {option}")
+
+
+class LeavingTheGatesToFla(CallingFla):
+    """As fla's own layer does."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.log_rate, self.bias = (nn.Parameter(torch.randn(HEADS) - 1) for _ in range(2))
+
+    def forward(self, x):
+        flags = "use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "allow_neg_eigval", "state_v_first"
+        return super().forward(x, A_log=self.log_rate, dt_bias=self.bias, **dict.fromkeys(flags, True))
+
+
+def test_flas_function_may_be_given_its_gates_before_their_activations(monkeypatch, tmp_path):
+    delta_libraries.install(monkeypatch, tmp_path)
+    rule = sys.modules["fla.ops.gated_delta_rule"].chunk_gated_delta_rule
+
+    assert_swapped(compared(Model(rule, LeavingTheGatesToFla)))
 
 
 class CallingFlaOnWholePacks(Block):

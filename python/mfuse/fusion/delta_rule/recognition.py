@@ -141,7 +141,13 @@ def _swap_for_fla(candidate: _Candidate, arguments: Arguments) -> Swap:
     *order, boundaries = (getattr(given[name], "position", None) for name in (*_fla.OPERANDS, _fla.BOUNDARIES))
     if order[:_OPERANDS] != list(range(_OPERANDS)) or any(len(each) != 3 for each in candidate.shapes[3:_OPERANDS]):
         raise Unproved("its operands are not those of our op")
-    options = Options(tuple(order), given["scale"], bool(given["use_qk_l2norm_in_kernel"]), boundaries)
+    if any(
+        type(each) is not TensorAt or candidate.shapes[each.position] != candidate.shapes[3][2:]
+        for each in given["decay"]
+    ):
+        raise Unproved("its A_log or dt_bias is not one number for each head")
+    gates = tuple(each.position for each in given["decay"]), given["beta_limit"]
+    options = Options(tuple(order), given["scale"], bool(given["use_qk_l2norm_in_kernel"]), boundaries, *gates)
     q, k, v, *_ = candidate.tensors
     if not q.is_cpu and (obstacle := sm90.obstacle_in_form(q, k, v)):  # fla's kernels are faster than PyTorch's ops
         raise Unproved(obstacle)

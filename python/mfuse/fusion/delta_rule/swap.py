@@ -21,6 +21,8 @@ class Options(NamedTuple):
     scale: float | None
     normalize: bool
     boundaries: int | None = None  # where cu_seqlens is
+    decay: tuple[int, ...] = ()  # where the log of its rate and any bias are, if g comes before its softplus
+    beta_limit: int = 0  # what its sigmoid is multiplied by, if beta comes before that
 
     def operands(self, tensors: Sequence[Tensor]) -> list[Any]:
         return [None if at is None else tensors[at] for at in self.order]
@@ -38,7 +40,12 @@ class Swap(NamedTuple):
 
     def with_the_op(self, *tensors: Tensor) -> Any:
         q, k, v, g, beta, initial = self.options.operands(tensors)
-        (_, scale, normalize, at), (is_pair, dtypes, axis_orders) = self.options, self.results
+        (_, scale, normalize, at, decay, beta_limit), (is_pair, dtypes, axis_orders) = self.options, self.results
+        if decay:
+            log_rate, *bias = (tensors[each].float() for each in decay)
+            g = -log_rate.exp() * F.softplus(g.float() + bias[0] if bias else g.float())
+        if beta_limit:
+            beta = beta.float().sigmoid() * beta_limit
         if q.dtype != dtypes[0]:  # the op rounds its output to the dtype of q
             q = q.to(torch.promote_types(q.dtype, dtypes[0]))
         if initial is not None and torch.is_grad_enabled():  # the op saves it, and a cache overwrites it
