@@ -55,7 +55,7 @@ def read_arguments(function: FunctionType, args: Sequence[Any], kwargs: Mapping[
     except TypeError as error:
         return f"it is called wrongly: {error}"
     bound.apply_defaults()
-    others = {}
+    others: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         parameter = signature.parameters[name]
         if parameter.kind is parameter.VAR_KEYWORD:  # it ignores the keywords that its code does not name
