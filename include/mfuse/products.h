@@ -19,28 +19,39 @@ extern "C" {
  *
  * hidden = activation(x @ weight^T + bias) * (x @ up_weight^T + up_bias), or the first factor alone without
  * `up_weight`. `slope` and `up_slope`, which only the backward call needs, are the activation's gradient: hidden's
- * derivatives by the results of those two GEMMs. */
+ * derivatives by the results of those two GEMMs.
+ *
+ * With `low_rank`, each GEMM also adds a LoRA adapter's product before it rounds: `rank` columns of `low_rank` times
+ * adapter^T. An adapter is stored as its weight is, with `rank` in place of `depth`. The columns for `up_adapter` start
+ * at `up_start`, a multiple of 8, and are the last ones. */
 typedef struct {
   int64_t size, shape[4];
   mfuse_tensor x, weight, bias, up_weight, up_bias;
   mfuse_tensor hidden, slope, up_slope;
   void* workspace; /* 16-byte aligned */
   int64_t depth, transposed, activation;
+  mfuse_tensor low_rank, adapter, up_adapter;
+  int64_t rank, up_start;
 } mfuse_mlp_forward_args;
 mfuse_status mfuse_mlp_forward(const mfuse_mlp_forward_args* args, void* stream)
-    MFUSE_READS(x, weight, bias, up_weight, up_bias) MFUSE_WRITES(hidden, slope, up_slope, workspace);
+    MFUSE_READS(x, weight, bias, up_weight, up_bias, low_rank, adapter, up_adapter)
+        MFUSE_WRITES(hidden, slope, up_slope, workspace);
 
 /* grad = (out_grad @ down_weight^T) * slope, and bias_grad sums its columns; the same for the `up_` tensors.
- * The down projection's weight is `transposed` here if it is stored as torch.nn.Linear stores it. */
+ * The down projection's weight is `transposed` here if it is stored as torch.nn.Linear stores it. `low_rank` and
+ * `adapter` are as above. */
 typedef struct {
   int64_t size, shape[4];
   mfuse_tensor out_grad, down_weight, slope, up_slope;
   mfuse_tensor grad, bias_grad, up_grad, up_bias_grad;
   void* workspace; /* 16-byte aligned */
   int64_t depth, transposed;
+  mfuse_tensor low_rank, adapter;
+  int64_t rank;
 } mfuse_mlp_backward_args;
 mfuse_status mfuse_mlp_backward(const mfuse_mlp_backward_args* args, void* stream)
-    MFUSE_READS(out_grad, down_weight, slope, up_slope) MFUSE_WRITES(grad, bias_grad, up_grad, up_bias_grad, workspace);
+    MFUSE_READS(out_grad, down_weight, slope, up_slope, low_rank, adapter)
+        MFUSE_WRITES(grad, bias_grad, up_grad, up_bias_grad, workspace);
 
 /* Bytes of `workspace` for either call, with room to sum biases' gradients or without. Negative on failure. */
 int64_t mfuse_mlp_workspace_bytes(int64_t rows, int64_t width, int64_t sums_biases);

@@ -18,9 +18,15 @@ void write(const Operand& operand, std::uint32_t row, int column, float value) {
 
 float rounded_dot(const Problem& problem, const Operand& weight, std::uint32_t row, int output) {
   Floats<1> sum{};
-  for (int i = 0; i < problem.k; ++i) {
-    sum[0] += read(problem.a, row, i) * (problem.transposed ? read(weight, i, output) : read(weight, output, i));
-  }
+  const auto add = [&](const Operand& a, int start, const Operand& b, int k) {
+    for (int i = 0; i < k; ++i) {
+      sum[0] += read(a, row, start + i) * (problem.transposed ? read(b, i, output) : read(b, output, i));
+    }
+  };
+  add(problem.a, 0, weight, problem.k);
+  const Lora& lora = problem.lora;
+  const bool is_up = &weight == &problem.up_weight;
+  add(lora.low_rank, is_up ? lora.up_start : 0, is_up ? lora.up_adapter : lora.adapter, lora.rank);
   with_dtype(weight.dtype, [&](auto type) { sum = decode(encode<type()>(sum)); });
   return sum[0];
 }

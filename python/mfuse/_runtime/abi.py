@@ -378,6 +378,7 @@ class MlpForwardArgs(Structure):
         ("size", c_int64), ("shape", c_int64 * 4), ("x", Tensor), ("weight", Tensor), ("bias", Tensor),
         ("up_weight", Tensor), ("up_bias", Tensor), ("hidden", Tensor), ("slope", Tensor), ("up_slope", Tensor),
         ("workspace", c_void_p), ("depth", c_int64), ("transposed", c_int64), ("activation", c_int64),
+        ("low_rank", Tensor), ("adapter", Tensor), ("up_adapter", Tensor), ("rank", c_int64), ("up_start", c_int64),
     )
 
 
@@ -385,7 +386,8 @@ class MlpBackwardArgs(Structure):
     _fields_ = (
         ("size", c_int64), ("shape", c_int64 * 4), ("out_grad", Tensor), ("down_weight", Tensor), ("slope", Tensor),
         ("up_slope", Tensor), ("grad", Tensor), ("bias_grad", Tensor), ("up_grad", Tensor), ("up_bias_grad", Tensor),
-        ("workspace", c_void_p), ("depth", c_int64), ("transposed", c_int64),
+        ("workspace", c_void_p), ("depth", c_int64), ("transposed", c_int64), ("low_rank", Tensor), ("adapter", Tensor),
+        ("rank", c_int64),
     )
 
 

@@ -1005,13 +1005,14 @@ class OutputGateBackward(Kernel):
 
 class MlpForward(Kernel):
     name, layout = "mlp_forward", Layout(abi.MlpForwardArgs)
-    reads = ("x", "weight", "bias", "up_weight", "up_bias")
+    reads = ("x", "weight", "bias", "up_weight", "up_bias", "low_rank", "adapter", "up_adapter")
     writes = ("hidden", "slope", "up_slope", "workspace")
 
     def __call__(
         self, like: Tensor, *, x: Tensor | None, weight: Tensor | None, bias: Tensor | None, up_weight: Tensor | None,
         up_bias: Tensor | None, hidden: Tensor | None, slope: Tensor | None, up_slope: Tensor | None,
-        workspace: Pointer, depth: int, transposed: int, activation: int, moved_bytes: int | None = None,
+        workspace: Pointer, depth: int, transposed: int, activation: int, low_rank: Tensor | None,
+        adapter: Tensor | None, up_adapter: Tensor | None, rank: int, up_start: int, moved_bytes: int | None = None,
         flops: Flops | None = None,
     ) -> None:
         if (encode := encoder_for(like)) is not None:
@@ -1019,27 +1020,29 @@ class MlpForward(Kernel):
                 self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(x), *encode.tensor(weight),
                 *encode.tensor(bias), *encode.tensor(up_weight), *encode.tensor(up_bias), *encode.tensor(hidden),
                 *encode.tensor(slope), *encode.tensor(up_slope), encode.pointer(workspace), depth, transposed,
-                activation,
+                activation, *encode.tensor(low_rank), *encode.tensor(adapter), *encode.tensor(up_adapter), rank,
+                up_start,
             ]
             self.launch(like, words, encode, moved_bytes, flops)
 
 
 class MlpBackward(Kernel):
     name, layout = "mlp_backward", Layout(abi.MlpBackwardArgs)
-    reads = ("out_grad", "down_weight", "slope", "up_slope")
+    reads = ("out_grad", "down_weight", "slope", "up_slope", "low_rank", "adapter")
     writes = ("grad", "bias_grad", "up_grad", "up_bias_grad", "workspace")
 
     def __call__(
         self, like: Tensor, *, out_grad: Tensor | None, down_weight: Tensor | None, slope: Tensor | None,
         up_slope: Tensor | None, grad: Tensor | None, bias_grad: Tensor | None, up_grad: Tensor | None,
-        up_bias_grad: Tensor | None, workspace: Pointer, depth: int, transposed: int, moved_bytes: int | None = None,
-        flops: Flops | None = None,
+        up_bias_grad: Tensor | None, workspace: Pointer, depth: int, transposed: int, low_rank: Tensor | None,
+        adapter: Tensor | None, rank: int, moved_bytes: int | None = None, flops: Flops | None = None,
     ) -> None:
         if (encode := encoder_for(like)) is not None:
             words = [
                 self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(out_grad), *encode.tensor(down_weight),
                 *encode.tensor(slope), *encode.tensor(up_slope), *encode.tensor(grad), *encode.tensor(bias_grad),
                 *encode.tensor(up_grad), *encode.tensor(up_bias_grad), encode.pointer(workspace), depth, transposed,
+                *encode.tensor(low_rank), *encode.tensor(adapter), rank,
             ]
             self.launch(like, words, encode, moved_bytes, flops)
 

@@ -4,8 +4,7 @@ An adapter's result is written first, and the frozen layer's GEMM accumulates on
 read hides behind the arithmetic. So no pass over an output or over the input's gradient only casts, scales or adds.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +12,8 @@ from torch import Tensor
 
 from mfuse import _torch
 from mfuse._runtime import backend
-from mfuse._runtime.dropout_seeds import new_seed
 from mfuse.ops import linear, norm
+from mfuse.ops._adapters import PER_LAYER, Adapters, Spec, by_role
 from mfuse.ops._autograd import (
     edge_of,
     fast_apply,
@@ -28,20 +27,7 @@ from mfuse.ops._layout import dtypes_of, even_rows, grad_dtypes, without_autocas
 from mfuse.ops._split_backward import splittable
 from mfuse.ops._unused import skip_unused_hooks
 from mfuse.ops.fp8 import frozen
-from mfuse.ops.projection import _stacked, input_to_save
-
-_PER_LAYER = 4  # parameters: the frozen weight, its bias or None, and the adapter's down and up weights
-
-
-class Spec(NamedTuple):
-    dtype: torch.dtype
-    scale: float
-    dropout_p: float
-    in_fp8: bool = False  # the frozen layers, and not their adapters
-
-
-def _by_role(parameters: Sequence[Any]) -> list[Sequence[Any]]:
-    return [parameters[role::_PER_LAYER] for role in range(_PER_LAYER)]
+from mfuse.ops.projection import input_to_save
 
 
 def reference(x: Tensor, spec: Spec, *parameters: Any) -> tuple[Tensor, ...]:
@@ -50,36 +36,26 @@ def reference(x: Tensor, spec: Spec, *parameters: Any) -> tuple[Tensor, ...]:
     with without_autocast(x):
         return tuple(
             base(x, weight, bias) + F.linear(F.linear(F.dropout(x, spec.dropout_p), down), up) * spec.scale
-            for weight, bias, down, up in zip(*_by_role(cast), strict=True)
+            for weight, bias, down, up in zip(*by_role(cast), strict=True)
         )
 
 
-def _dropped(rows: Tensor, seed: Tensor, p: float, plus: Tensor | None = None) -> Tensor:
-    """The seed alone decides the mask, so this serves the backward pass too."""
-    kind, *constants = norm.Formula()
-    total = norm._norm_forward(rows, None, plus, None, None, seed, p, kind, constants, rows.dtype, None)[1]
-    assert total is not None
-    return total
-
-
-def _saved(ctx: Any) -> list[Sequence[Tensor]]:
-    """The low-rank values and stacked down weights; the up weights; the inputs; the seeds; the frozen weights.
-
-    In FP8, those are followed by their scales.
-    """
-    saved, count = iter(ctx.saved_tensors), len(ctx.ranks)
-    seed_count = count if ctx.spec.dropout_p else 0
-    return [*([next(saved) for _ in range(each)] for each in (2, count, seed_count or 1, seed_count)), list(saved)]
+def _saved(ctx: Any) -> tuple[Adapters, Tensor, list[Tensor], list[Tensor]]:
+    """The adapters, the low-rank values, the inputs, and the frozen weights. In FP8, those are followed by scales."""
+    rest = list(ctx.saved_tensors)
+    adapters = Adapters.taken(ctx.spec, ctx.count, rest)
+    end = 1 + (len(adapters.seeds) or 1)
+    return adapters, rest[0], rest[1:end], rest[end:]
 
 
 def _backward_in_pytorch(ctx: Any, *out_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    (_, downs), ups, inputs, seeds, weights = _saved(ctx)
-    spec, count = ctx.spec, len(ctx.ranks)
+    adapters, _, inputs, weights = _saved(ctx)
+    (spec, downs, ups, seeds), count = adapters, ctx.count
     x_grad: Tensor | None = None
     results: list[Tensor | None] = []
-    for index, (grad, down) in enumerate(zip(out_grads, downs.split_with_sizes(ctx.ranks), strict=True)):
+    for index, (grad, down) in enumerate(zip(out_grads, adapters.parts(downs, 0), strict=True)):
         if grad is None:
-            results += [None] * _PER_LAYER
+            results += [None] * PER_LAYER
             continue
         grad, rows = grad.reshape(-1, grad.shape[-1]), even_rows(inputs[index if seeds else 0])
         down, up = with_edge(down, ctx.edges[index]), with_edge(ups[index], ctx.edges[count + index])
@@ -98,30 +74,27 @@ def _backward_in_pytorch(ctx: Any, *out_grads: Tensor | None) -> tuple[Tensor | 
 class _Adapted(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, spec: Spec, *parameters: Any) -> tuple[Tensor, ...]:
-        (weights, biases, downs, ups), dtype = _by_role(parameters), spec.dtype
+        (weights, biases, downs, ups), dtype = by_role(parameters), spec.dtype
         ctx.edges = [edge_of(each) for each in (*downs, *ups)]
         keep_none_grads(ctx)
-        rows, down = x.reshape(-1, x.shape[-1]).to(dtype), _stacked(downs, dtype)
-        weights, ups, ranks = [w.to(dtype) for w in weights], [up.to(dtype) for up in ups], [len(d) for d in downs]
+        rows, weights = x.reshape(-1, x.shape[-1]).to(dtype), [weight.to(dtype) for weight in weights]
         with without_autocast(x):
-            # With dropout, each adapter has an input of its own.
-            seeds: list[Any] = [new_seed("adapter", x, spec.dropout_p) for _ in downs if spec.dropout_p]
-            inputs = [_dropped(rows, seed, spec.dropout_p) for seed in seeds] or [rows]
-            parts = down.split_with_sizes(ranks) if seeds else [down]
-            low_rank = linear.gemms_side_by_side(inputs, [part.t() for part in parts], spec.scale)
+            adapters = Adapters.drawn(x, spec, downs, ups)
+            inputs = adapters.inputs(rows)
+            low_rank = adapters.low_rank(inputs)
             outs, in_fp8 = [], frozen.Forward(rows, ctx.needs_input_grad[0]) if spec.in_fp8 else None
-            for weight, bias, up, part in zip(weights, biases, ups, low_rank.split_with_sizes(ranks, 1), strict=True):
+            for weight, bias, up, part in zip(weights, biases, adapters.ups, adapters.parts(low_rank), strict=True):
                 out = linear.gemm(part, up.t(), None if bias is None else bias.to(dtype))
                 out = linear.add_gemm(out, rows, weight.t()) if in_fp8 is None else in_fp8.add_to(out, weight)
                 outs.append(_torch.aten.unsafe_view(out, (*x.shape[:-1], len(weight))))
 
-        if seeds:
+        if adapters.seeds:
             ctx.x_edge = edge_of(x)
         else:
             inputs[0], ctx.x_edge = input_to_save(x, rows)
         kept = (*weights, *(in_fp8.scales if in_fp8 else ())) if ctx.needs_input_grad[0] else ()
-        ctx.save_for_backward(low_rank, down, *ups, *inputs, *seeds, *kept)
-        ctx.spec, ctx.ranks, ctx.x_shape, ctx.dtypes = spec, ranks, x.shape, dtypes_of(*parameters)
+        ctx.save_for_backward(*adapters.tensors(), low_rank, *inputs, *kept)
+        ctx.spec, ctx.count, ctx.x_shape, ctx.dtypes = spec, len(ups), x.shape, dtypes_of(*parameters)
         return tuple(outs)
 
     @staticmethod
@@ -130,33 +103,24 @@ class _Adapted(torch.autograd.Function):
         if len(out_grads) > 1 and any(grad is None for grad in out_grads):
             with _torch.modes.without_autocast():
                 return _backward_in_pytorch(ctx, *out_grads)
-        spec, ranks = ctx.spec, ctx.ranks
-        (low_rank, down), ups, inputs, seeds, weights = _saved(ctx)
-        _, bias_dtypes, down_dtypes, up_dtypes = _by_role(grad_dtypes(ctx.needs_input_grad[2:], ctx.dtypes))
+        adapters, low_rank, inputs, weights = _saved(ctx)
+        _, bias_dtypes, down_dtypes, up_dtypes = by_role(grad_dtypes(ctx.needs_input_grad[2:], ctx.dtypes))
         grads = [even_rows(grad) for grad in out_grads]
 
         with without_autocast(low_rank):
-            low_rank_grad = linear.gemms_side_by_side(grads, ups, spec.scale)
-            part_grads = low_rank_grad.split_with_sizes(ranks, 1) if seeds else [low_rank_grad]
-            down_grads: Sequence[Tensor | None] = [None] * len(ranks)
-            if down_dtype := max(filter(None, down_dtypes), key=lambda each: each.itemsize, default=None):
-                stacked = [
-                    linear.weight_grad(a, even_rows(b), down_dtype) for a, b in zip(part_grads, inputs, strict=True)
-                ]
-                down_grads = stacked if seeds else stacked[0].split_with_sizes(ranks)
-            results: list[Tensor | None] = []
-            for index, (grad, part) in enumerate(zip(grads, low_rank.split_with_sizes(ranks, 1), strict=True)):
-                bias_grad = grad.sum(0, dtype=bias_dtypes[index]) if bias_dtypes[index] else None
-                up_grad = linear.weight_grad(grad, part, up_dtypes[index]) if up_dtypes[index] else None
-                results += None, bias_grad, down_grads[index] if down_dtypes[index] else None, up_grad
+            low_rank_grad = adapters.low_rank_grad(grads)
+            by_layer = zip(
+                [grad.sum(0, dtype=dtype) if dtype else None for grad, dtype in zip(grads, bias_dtypes, strict=True)],
+                adapters.down_grads(low_rank_grad, inputs, down_dtypes),
+                adapters.up_grads(grads, low_rank, up_dtypes),
+                strict=True,
+            )
+            results = [each for layer in by_layer for each in (None, *layer)]
             if not ctx.needs_input_grad[0]:
                 return None, None, *results
 
-            x_grad = None if seeds else linear.gemm(low_rank_grad, down)
-            for part_grad, part, seed in zip(part_grads, down.split_with_sizes(ranks), seeds, strict=False):
-                x_grad = _dropped(linear.gemm(part_grad, part), seed, spec.dropout_p, x_grad)
-            assert x_grad is not None
-            if spec.in_fp8:
+            x_grad = adapters.input_grad(low_rank_grad)
+            if ctx.spec.in_fp8:
                 return frozen.add_input_grad(x_grad, grads, weights).view(ctx.x_shape), None, *results
             for grad, weight in zip(grads, weights, strict=True):
                 x_grad = linear.add_gemm(x_grad, grad, weight)

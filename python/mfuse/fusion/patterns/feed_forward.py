@@ -3,6 +3,7 @@
 This comes after the patterns that take the down projection's bias, so it finds the activations already fused.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from mfuse.fusion.patterns import fp8
 from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.linear import is_linear
 from mfuse.fusion.patterns.residual import dropout_probability
-from mfuse.ops import activation, mlp, projection
+from mfuse.ops import _adapters, activation, lora, lora_mlp, mlp, projection
 from mfuse.ops.fp8 import mlp as fp8_mlp
 from mfuse.ops.linear import mlp_epilogue
 
@@ -60,14 +61,20 @@ def _up_projections(fused: Node) -> tuple[Node, list[Node]] | None:
     return (first[0], first[1] + second[1]) if alike else None
 
 
-def _down_projection(fused: Node) -> Node | None:
+def _next_op(fused: Node) -> tuple[Node, Node | None]:
+    """The hidden values after any ops that leave them as they are, and their only user."""
     hidden = fused
-    while (user := nodes.only_user(hidden)) and not is_linear(user):
+    while user := nodes.only_user(hidden):
         keeps_values = nodes.is_cast(user) and nodes.dtype(user) == nodes.dtype(fused)
         if not keeps_values and dropout_probability(user) != 0:
-            return None
+            break
         hidden = user
-    is_input = user is not None and op(user).x is hidden and op(user).weight is not hidden
+    return hidden, user
+
+
+def _down_projection(fused: Node) -> Node | None:
+    hidden, user = _next_op(fused)
+    is_input = user is not None and is_linear(user) and op(user).x is hidden and op(user).weight is not hidden
     return user if user and is_input and nodes.dtype(user) == nodes.dtype(fused) else None
 
 
@@ -108,6 +115,43 @@ def _replace_in_fp8(context: Context, fused: Node, x: Node, weights: list[Node],
     _prune(context, fused)
 
 
+def _adapted_layers(fused: Node) -> tuple[Node, Node, list[Any]] | None:
+    """The calls of `lora.adapted` before and after it, and their parameters, with the gate's first."""
+    factors: list[Any] = [each for each in fused.args[::2] if each is not None]
+    if any(fused.args[1::2]) or not all(op(each).name == "getitem" and len(each.users) == 1 for each in factors):
+        return None
+    first, (hidden, last) = op(factors[0]).x, _next_op(fused)
+    if last is None or not first.target is last.target is lora.adapted or first.args[1:4] != last.args[1:4]:
+        return None
+    if set(first.users) != set(factors) or len(value(first)) != len(factors) or len(value(last)) != 1:
+        return None
+    if hidden in last.args[1:] or nodes.dtype(fused) != first.args[1] or len(last.users) != 1:
+        return None
+    size = _adapters.PER_LAYER
+    by_factor = (first.args[4 + size * op(each).index :][:size] for each in factors)
+    return first, last, [*itertools.chain(*by_factor), *last.args[4:]]
+
+
+def _replace_adapted(context: Context, fused: Node, first: Node, last: Node, parameters: list[Any]) -> None:
+    name, packing, site = fused.meta[ACTIVATION]
+    x, *settings = first.args[:4]
+    is_pair = len(value(first)) == 2
+    spec = lora_mlp.Spec(_adapters.Spec(*settings), name, activation.GATE_FIRST if is_pair else packing)  # type: ignore[arg-type]
+    if not lora_mlp.can_run(value(fused).device, spec.adapters.dtype, list(map(value, parameters))):
+        return
+
+    def adapted_mlp(x: Tensor, *parameters: Any) -> Tensor:
+        out, choice = lora_mlp.adapted_mlp(x, spec, *parameters)
+        site.ran(choice)
+        return out
+
+    (result,) = last.users
+    casts: dict[Any, Any] = {x: spec.adapters.dtype}
+    context.replace(result, context.call(last, adapted_mlp, (x, *parameters), value(result), casts, module=site.module))
+    for each in (last, fused, first):
+        context.prune(each)
+
+
 def _prune(context: Context, fused: Node) -> None:
     """Pruning stops at fused ops, whose effects it cannot know."""
     gemms = [op(source).x for source in fused.all_input_nodes if op(source).name == "getitem"]
@@ -120,6 +164,9 @@ def _prune(context: Context, fused: Node) -> None:
 def fuse_feed_forwards(context: Context) -> None:
     for fused in context.each():
         if ACTIVATION not in fused.meta:
+            continue
+        if not context.surroundings.in_fp8 and (adapted := _adapted_layers(fused)):
+            _replace_adapted(context, fused, *adapted)
             continue
         first, down = _up_projections(fused), _down_projection(fused)
         if first is None or down is None:

@@ -11,6 +11,7 @@ from mfuse.fusion.patterns.context import Context
 from mfuse.fusion.patterns.linear import APART, is_linear
 from mfuse.fusion.patterns.residual import dropout_probability
 from mfuse.ops import lora
+from mfuse.ops._adapters import Spec
 
 
 class _Adapted(NamedTuple):
@@ -63,7 +64,7 @@ def _read(total: Node, base: Any, update: Any) -> _Adapted | None:
 
 def _replace(context: Context, layers: list[_Adapted]) -> None:
     first = layers[0]
-    x, spec = op(first.base).x, lora.Spec(nodes.dtype(first.total), first.scale, first.dropout_p)
+    x, spec = op(first.base).x, Spec(nodes.dtype(first.total), first.scale, first.dropout_p)
     arguments = (
         x,
         spec.dtype,

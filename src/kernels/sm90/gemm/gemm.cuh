@@ -32,6 +32,10 @@
 //
 // So one consumer always feeds the tensor cores, and the stores are spread over the whole kernel. An epilogue sees
 // values that are rounded to 16 bits, as an unfused op after a GEMM does.
+//
+// LoRA. An adapter's product takes a few more k-blocks, which the producer loads from other tensors. TMA fills what
+// lies outside a tensor with zeros, so a rank needs no padding. In a dual GEMM, A has the low-rank values of both
+// adapters side by side, and the second adapter is read from negative coordinates so as to meet its own.
 #pragma once
 
 #include <algorithm>
@@ -130,6 +134,26 @@ struct SharedStorage {
   TileBroadcast next_tiles;
 };
 
+// The same epilogue, in a kernel that takes adapters. One without them then pays nothing.
+template <class Epilogue>
+struct WithLora : Epilogue {
+  using Epilogue::Epilogue;
+};
+
+template <class Epilogue>
+constexpr bool kHasLora = false;
+template <class Epilogue>
+constexpr bool kHasLora<WithLora<Epilogue>> = true;
+
+template <bool kIsPresent>
+struct LoraParams {};
+
+template <>
+struct LoraParams<true> {
+  CUtensorMap a, b[kClusterBlocks];
+  int start, up_start;  // along K: where the adapters begin, and from there the second one
+};
+
 template <class Epilogue>
 struct Params {
   CUtensorMap a, b[kClusterBlocks];
@@ -138,6 +162,7 @@ struct Params {
   void* counter;
   int k_blocks;
   bool transposed;
+  LoraParams<kHasLora<Epilogue>> lora;
 };
 
 template <class Epilogue>
@@ -162,14 +187,23 @@ __device__ __forceinline__ void produce(const Params<Epilogue>& p, SharedStorage
       full.arrive_and_expect_tx(sizeof(stage));
 
       // Load this block's A, and multicast its half of B. The other half arrives from the other block.
-      const int k_offset = k_block * kBlockK;
-      tma_load(stage.a, full, p.a, k_offset, tile.row + (cluster_rank() * kBlockM));
+      const auto load = [&](const auto& maps, int a_offset, int k_offset) {
+        tma_load(stage.a, full, maps.a, a_offset, tile.row + (cluster_rank() * kBlockM));
 #pragma unroll
-      for (int panel = 0; panel < kOwnPanels; ++panel) {
-        const int n_offset = column + (panel * kPanelColumns);
-        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&p.b[cluster_rank()], mbarrier_of(full), kBothBlocks, kHint,
-                                               &stage.b[(cluster_rank() * kOwnPanels) + panel],
-                                               p.transposed ? n_offset : k_offset, p.transposed ? k_offset : n_offset);
+        for (int panel = 0; panel < kOwnPanels; ++panel) {
+          const int n_offset = column + (panel * kPanelColumns);
+          cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&maps.b[cluster_rank()], mbarrier_of(full), kBothBlocks, kHint,
+                                                 &stage.b[(cluster_rank() * kOwnPanels) + panel],
+                                                 p.transposed ? n_offset : k_offset,
+                                                 p.transposed ? k_offset : n_offset);
+        }
+      };
+      const int offset = k_block * kBlockK;
+      if constexpr (kHasLora<Epilogue>) {
+        const int in_lora = offset - p.lora.start;
+        in_lora < 0 ? load(p, offset, offset) : load(p.lora, in_lora, in_lora - (cluster_rank() * p.lora.up_start));
+      } else {
+        load(p, offset, offset);
       }
 
       // Claim the cluster's next tile.
@@ -283,21 +317,37 @@ __global__ void __cluster_dims__(kClusterBlocks, 1, 1) __launch_bounds__(kThread
 
 template <GemmEpilogue Epilogue>
 void launch_gemm(const Problem& problem, const typename Epilogue::Args& args, void* stream) {
-  const auto b_map = [&](const Operand& weight) {
-    return problem.transposed ? panel_map(weight, problem.k, problem.shape.width, kBlockK)
-                              : panel_map(weight, problem.shape.width, problem.k, kPanelColumns);
+  const auto b_map = [&](const Operand& weight, int k) {
+    return problem.transposed ? panel_map(weight, k, problem.shape.width, kBlockK)
+                              : panel_map(weight, problem.shape.width, k, kPanelColumns);
   };
-  const CUtensorMap b = b_map(problem.weight);
-  const Params<Epilogue> params{.a = panel_map(problem.a, problem.shape.rows, problem.k, kBlockM),
-                                .b = {b, Epilogue::kDual ? b_map(problem.up_weight) : b},
-                                .args = args,
-                                .order = TileOrder(problem.shape, problem.k, kOutputN<Epilogue>),
-                                .counter = problem.workspace,
-                                .k_blocks = ceil_div(problem.k, kBlockK),
-                                .transposed = problem.transposed};
+  const CUtensorMap b = b_map(problem.weight, problem.k);
+  Params<Epilogue> params{.a = panel_map(problem.a, problem.shape.rows, problem.k, kBlockM),
+                          .b = {b, Epilogue::kDual ? b_map(problem.up_weight, problem.k) : b},
+                          .args = args,
+                          .order = TileOrder(problem.shape, problem.k, kOutputN<Epilogue>),
+                          .counter = problem.workspace,
+                          .k_blocks = ceil_div(problem.k, kBlockK),
+                          .transposed = problem.transposed,
+                          .lora = {}};
+  if constexpr (kHasLora<Epilogue>) {
+    const Lora& lora = problem.lora;
+    const CUtensorMap adapter = b_map(lora.adapter, lora.rank);
+    params.lora = {.a = panel_map(lora.low_rank, problem.shape.rows, lora.k(), kBlockM),
+                   .b = {adapter, Epilogue::kDual ? b_map(lora.up_adapter, lora.rank) : adapter},
+                   .start = params.k_blocks * kBlockK,
+                   .up_start = lora.up_start};
+    params.k_blocks += ceil_div(lora.k(), kBlockK);
+  }
   const auto clusters = std::min<std::uint32_t>(params.order.count, sm_count() / kClusterBlocks);
   launch_persistent<SharedStorage<Epilogue>>(gemm_with_epilogue<Epilogue>, static_cast<int>(clusters) * kClusterBlocks,
                                              kThreads, stream, params);
+}
+
+template <GemmEpilogue Epilogue>
+void launch_with_any_lora(const Problem& problem, const typename Epilogue::Args& args, void* stream) {
+  problem.lora.low_rank ? launch_gemm<WithLora<Epilogue>>(problem, args, stream)
+                        : launch_gemm<Epilogue>(problem, args, stream);
 }
 
 // Calls body(type, gated?).

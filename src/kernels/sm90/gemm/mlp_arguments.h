@@ -27,6 +27,7 @@ struct MlpForward : Problem {
       : Problem(args, args.x, "x", args.transposed != 0), activation(args.activation) {
     weight = weight_of(args.weight, "weight", true);
     up_weight = weight_of(args.up_weight, "up_weight", args.up_bias.data != nullptr || args.up_slope.data != nullptr);
+    adapt(args.low_rank, args.adapter, args.up_adapter, args.rank, args.up_start);
     bias = vector_of(args.bias, shape, "bias");
     up_bias = vector_of(args.up_bias, shape, "up_bias");
     hidden = result_of(args.hidden, "hidden", true);
@@ -44,6 +45,7 @@ struct MlpBackward : Problem {
     const bool gated =
         args.up_slope.data != nullptr || args.up_grad.data != nullptr || args.up_bias_grad.data != nullptr;
     weight = weight_of(args.down_weight, "down_weight", true);
+    adapt(args.low_rank, args.adapter, {}, args.rank, 0);
     derivatives[0] = result_of(args.slope, "slope", true);
     derivatives[1] = result_of(args.up_slope, "up_slope", gated);
     grads[0] = result_of(args.grad, "grad", true);

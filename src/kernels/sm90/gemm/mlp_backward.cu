@@ -162,7 +162,7 @@ void backward(const MlpBackward& args, void* stream) {
   if (!args.shape.empty()) {
     require_hopper();
     with_variant(args.a.dtype, static_cast<bool>(args.derivatives[1]), [&](auto type, auto gated) {
-      launch_gemm<ActivationGradEpilogue<type(), gated()>>(args, BackwardArgs(args), stream);
+      launch_with_any_lora<ActivationGradEpilogue<type(), gated()>>(args, BackwardArgs(args), stream);
     });
   }
   args.bias_sums().add_up(stream);

@@ -168,7 +168,7 @@ void forward(const MlpForward& args, void* stream) {
   if (args.shape.empty()) return;
   require_hopper();
   with_variant(args.a.dtype, static_cast<bool>(args.up_weight), [&](auto type, auto gated) {
-    launch_gemm<ActivationEpilogue<type(), gated()>>(args, ForwardArgs(args), stream);
+    launch_with_any_lora<ActivationEpilogue<type(), gated()>>(args, ForwardArgs(args), stream);
   });
 }
 
