@@ -34,6 +34,8 @@ typedef struct {
   void *chunks, *workspace;  /* 16-byte aligned. The backward call reads the `chunks` of the forward call */
   int64_t key_heads, key_size, documents;
   double scale;
+  int64_t
+      unit_keys; /* the keys were normalised, and then rounded. The rule makes up for what that did to their length */
 } mfuse_delta_rule_args;
 mfuse_status mfuse_delta_rule_forward(const mfuse_delta_rule_args* args, void* stream)
     MFUSE_READS(q, k, v, g, beta, initial_state, boundaries) MFUSE_WRITES(out, final_state, chunks);

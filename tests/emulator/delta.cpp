@@ -52,7 +52,9 @@ struct Token {
         k(head.read(head.problem.k, position, head.index / head.problem.group_size, head.problem.key_size)),
         v(head.read(head.problem.v, position, head.index, head.problem.value_size)),
         decay(std::exp(head.read(head.problem.g, position, head.index, 1)[0])),
-        beta(head.read(head.problem.beta, position, head.index, 1)[0]) {}
+        beta(head.read(head.problem.beta, position, head.index, 1)[0]) {
+    if (head.problem.unit_keys) beta = beta_for_unit_key(beta, (k * k).sum());
+  }
 
   Row q, k, v;
   float decay, beta;

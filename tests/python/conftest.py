@@ -71,6 +71,12 @@ def kernel_device(request):
 
 
 @pytest.fixture
+def nothing_held_back(monkeypatch):
+    """What has yet to pass its tests on a GPU runs there."""
+    monkeypatch.setattr("mfuse._runtime.held_back.features", set())
+
+
+@pytest.fixture
 def our_attention(monkeypatch):
     """Our attention kernel runs wherever it can, though cuDNN be faster."""
     if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):

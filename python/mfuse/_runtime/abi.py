@@ -193,7 +193,7 @@ class DeltaRuleArgs(Structure):
         ("v_grad", Tensor), ("g_grad", Tensor), ("beta_grad", Tensor), ("initial_state", c_void_p),
         ("final_state_grad", c_void_p), ("final_state", c_void_p), ("initial_state_grad", c_void_p),
         ("boundaries", c_void_p), ("chunks", c_void_p), ("workspace", c_void_p), ("key_heads", c_int64),
-        ("key_size", c_int64), ("documents", c_int64), ("scale", c_double),
+        ("key_size", c_int64), ("documents", c_int64), ("scale", c_double), ("unit_keys", c_int64),
     )
 
 

@@ -420,15 +420,15 @@ class DeltaRuleForward(Kernel):
     def __call__(
         self, like: Tensor, *, q: Tensor | None, k: Tensor | None, v: Tensor | None, g: Tensor | None,
         beta: Tensor | None, out: Tensor | None, initial_state: Pointer, final_state: Pointer, boundaries: Pointer,
-        chunks: Pointer, key_heads: int, key_size: int, documents: int, scale: float, moved_bytes: int | None = None,
-        flops: Flops | None = None,
+        chunks: Pointer, key_heads: int, key_size: int, documents: int, scale: float, unit_keys: int,
+        moved_bytes: int | None = None, flops: Flops | None = None,
     ) -> None:
         if (encode := encoder_for(like)) is not None:
             words = [
                 self.layout.size, *(1, 1, 1, *like.shape)[-4:], *encode.tensor(q), *encode.tensor(k), *encode.tensor(v),
                 *encode.tensor(g), *encode.tensor(beta), *encode.tensor(out), *ABSENT, *ABSENT, *ABSENT, *ABSENT,
                 *ABSENT, *ABSENT, encode.pointer(initial_state), 0, encode.pointer(final_state), 0,
-                encode.pointer(boundaries), encode.pointer(chunks), 0, key_heads, key_size, documents, scale,
+                encode.pointer(boundaries), encode.pointer(chunks), 0, key_heads, key_size, documents, scale, unit_keys,
             ]
             self.launch(like, words, encode, moved_bytes, flops)
 
@@ -443,8 +443,8 @@ class DeltaRuleBackward(Kernel):
         beta: Tensor | None, out_grad: Tensor | None, q_grad: Tensor | None, k_grad: Tensor | None,
         v_grad: Tensor | None, g_grad: Tensor | None, beta_grad: Tensor | None, initial_state: Pointer,
         final_state_grad: Pointer, initial_state_grad: Pointer, boundaries: Pointer, chunks: Pointer,
-        workspace: Pointer, key_heads: int, key_size: int, documents: int, scale: float, moved_bytes: int | None = None,
-        flops: Flops | None = None,
+        workspace: Pointer, key_heads: int, key_size: int, documents: int, scale: float, unit_keys: int,
+        moved_bytes: int | None = None, flops: Flops | None = None,
     ) -> None:
         if (encode := encoder_for(like)) is not None:
             words = [
@@ -453,7 +453,7 @@ class DeltaRuleBackward(Kernel):
                 *encode.tensor(k_grad), *encode.tensor(v_grad), *encode.tensor(g_grad), *encode.tensor(beta_grad),
                 encode.pointer(initial_state), encode.pointer(final_state_grad), 0, encode.pointer(initial_state_grad),
                 encode.pointer(boundaries), encode.pointer(chunks), encode.pointer(workspace), key_heads, key_size,
-                documents, scale,
+                documents, scale, unit_keys,
             ]
             self.launch(like, words, encode, moved_bytes, flops)
 

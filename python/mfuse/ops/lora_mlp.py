@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mfuse import _torch
-from mfuse._runtime import backend, by_size, limits
+from mfuse._runtime import backend, by_size, held_back, limits
 from mfuse._runtime.backend import Choice
 from mfuse.ops import _adapters, linear, lora, norm
 from mfuse.ops._adapters import PER_LAYER, Adapters, by_role
@@ -31,9 +31,6 @@ from mfuse.ops.activation import reference as activated
 from mfuse.ops.linear import mlp_epilogue
 from mfuse.ops.linear.mlp_epilogue import Lora
 from mfuse.ops.projection import input_to_save
-
-# Turn this on once tests/python/ops/test_lora_mlp.py has passed on a GPU. It turns it on for itself.
-RUNS_ON_A_GPU = False
 
 
 class Spec(NamedTuple):
@@ -173,7 +170,7 @@ def can_run(device: torch.device, dtype: torch.dtype, parameters: Sequence[Any])
     is_frozen = not any(bias is not None and bias.requires_grad for bias in biases)
     sizes = [int(size) for weight in weights for size in weight.shape]
     return (
-        (RUNS_ON_A_GPU or device.type != "cuda")
+        held_back.allows(held_back.LORA_EPILOGUES, device)
         and is_alike
         and is_frozen
         and not any(rank % limits.GEMM_WIDTH_MULTIPLE for rank in ranks)

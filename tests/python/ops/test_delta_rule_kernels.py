@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from accuracy_rule import assert_all_within_rule
-from op_target import BF16, FP32
+from op_target import BF16, FP32, Target
 from tensor_layouts import LAYOUTS
 from test_cuda_graphs import capture
 from test_delta_rule_op import (
@@ -22,6 +22,7 @@ from test_delta_rule_op import (
     results,
 )
 
+pytestmark = pytest.mark.usefixtures("nothing_held_back")
 KERNELS = ("delta_rule_forward", "delta_rule_backward")
 
 
@@ -52,17 +53,17 @@ def test_lengths(kernels, length, has_state):
 @pytest.mark.parametrize("case", HARD)
 def test_hard_cases(gpu, case):
     inputs = drawn(gpu, 300)
-    if "reflect" in case:  # each reflection adds up the error of the key's length, so its norm must not round
-        inputs["k"] = inputs["k"].sign() * (torch.arange(128, device=gpu.device) % 2)
 
     check(gpu, inputs | HARD[case](inputs))
 
 
-@pytest.mark.xfail(reason="the normalised key is rounded to bf16, which takes its gradient's error over the limit")
-def test_repeated_keys_that_reflect_and_whose_norm_rounds(gpu):
-    inputs = drawn(gpu, 300)
+def test_reflections_do_not_add_up_the_rounding_of_a_keys_length(emulator):
+    inputs = drawn(Target("cpu", runs_kernels=True), 150, batch=1, states=1)
+    inputs |= {name: 0 * inputs[name] for name in ("v", "g")}
+    inputs |= {"k": inputs["k"][:, :1].expand_as(inputs["k"]), "beta": 0 * inputs["beta"] + 2}
 
-    check(gpu, inputs | HARD["repeated keys that reflect"](inputs))
+    # An even number of reflections leaves the state as it was.
+    torch.testing.assert_close(ours(**inputs)[1], inputs["initial_state"].float(), rtol=0, atol=0.01)
 
 
 def test_a_state_that_underflows_leaves_the_gradients_finite(gpu):

@@ -14,13 +14,9 @@ from mfuse.ops import lora_mlp
 from mfuse.ops._adapters import Spec
 from mfuse.ops.activation import GATE_FIRST, GATE_SECOND, UNPACKED
 
+pytestmark = pytest.mark.usefixtures("epilogues_at_any_size", "nothing_held_back")
 SCALE = 1.5
 FORMS = {"pair": (2, GATE_FIRST), "plain": (1, UNPACKED), "packed": (1, GATE_FIRST), "up first": (1, GATE_SECOND)}
-
-
-@pytest.fixture(autouse=True)
-def _turned_on(monkeypatch, epilogues_at_any_size):
-    monkeypatch.setattr(lora_mlp, "RUNS_ON_A_GPU", True)
 
 
 class Case:

@@ -1,6 +1,5 @@
 """A call of the rule, as it stands in a captured graph: how to make it with the op, and how to make it as written."""
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mfuse.fusion.graph.editor import with_axis_order
-from mfuse.ops.delta.rule import gated_delta_rule
+from mfuse.ops.delta.rule import apply_rule
 
 KIND = "linear-attention"
 SWAP = "mfuse_delta_rule"  # in the meta of the call's node, whose arguments are the call's tensors
@@ -23,6 +22,7 @@ class Options(NamedTuple):
     boundaries: int | None = None  # where cu_seqlens is
     decay: tuple[int, ...] = ()  # where the log of its rate and any bias are, if g comes before its softplus
     beta_limit: int = 0  # what its sigmoid is multiplied by, if beta comes before that
+    has_unit_keys: bool = False  # a convolution has taken over the normalising
 
     def operands(self, tensors: Sequence[Tensor]) -> list[Any]:
         return [None if at is None else tensors[at] for at in self.order]
@@ -40,7 +40,8 @@ class Swap(NamedTuple):
 
     def with_the_op(self, *tensors: Tensor) -> Any:
         q, k, v, g, beta, initial = self.options.operands(tensors)
-        (_, scale, normalize, at, decay, beta_limit), (is_pair, dtypes, axis_orders) = self.options, self.results
+        (_, scale, normalize, at, decay, beta_limit, has_unit_keys) = self.options
+        is_pair, dtypes, axis_orders = self.results
         if decay:
             log_rate, *bias = (tensors[each].float() for each in decay)
             g = -log_rate.exp() * F.softplus(g.float() + bias[0] if bias else g.float())
@@ -50,21 +51,15 @@ class Swap(NamedTuple):
             q = q.to(torch.promote_types(q.dtype, dtypes[0]))
         if initial is not None and torch.is_grad_enabled():  # the op saves it, and a cache overwrites it
             initial = initial.clone()
-        rule = gated_delta_rule if at is None else functools.partial(_in_documents, tensors[at])
-        found = rule(q, k, v, g, beta, scale, initial, len(dtypes) > 1, use_qk_l2norm_in_kernel=normalize)
+        boundaries = None
+        if at is not None:  # fla lets them end before the row does. The rest then becomes one more document
+            boundaries = torch.cat((tensors[at], tensors[at].new_full((1,), q.shape[1])))
+            initial = None if initial is None else F.pad(initial, (0, 0, 0, 0, 0, 0, 0, 1))
+        options = scale, normalize, len(dtypes) > 1
+        out, final = apply_rule((q, k, v, g, beta, initial), options, boundaries, has_unit_keys=has_unit_keys)
+        found = out, final if at is None or final is None else final[:-1]
         out, final, *_ = *map(_laid_out, found, dtypes, axis_orders), None
         return (out, final) if is_pair else out
-
-
-def _in_documents(boundaries: Tensor, *given: Any, use_qk_l2norm_in_kernel: bool) -> tuple[Tensor, Tensor | None]:
-    """fla lets the boundaries end before the row does. The rest then becomes one more document."""
-    q, k, v, g, beta, scale, initial, wants_final = given
-    whole = torch.cat((boundaries, boundaries.new_full((1,), q.shape[1])))
-    initial = None if initial is None else F.pad(initial, (0, 0, 0, 0, 0, 0, 0, 1))
-    out, final = gated_delta_rule(
-        q, k, v, g, beta, scale, initial, wants_final, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, cu_seqlens=whole
-    )
-    return out, None if final is None else final[:-1]
 
 
 def _laid_out(result: Any, dtype: torch.dtype, order: tuple[int, ...]) -> Tensor:

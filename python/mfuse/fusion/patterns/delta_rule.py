@@ -81,7 +81,7 @@ def _prepare(context: Context, call: Node, swap: Swap, convolutions: Sequence[co
             context.prune(repeated)
     is_normalized = swap.options.normalize and conv.take_over_norms(context, convolutions, heads)
     if is_normalized:
-        swap = swap._replace(options=swap.options._replace(normalize=False))
+        swap = swap._replace(options=swap.options._replace(normalize=False, has_unit_keys=True))
     return swap, functools.partial(_given_prepared, call.target, places, repeats, is_normalized)
 
 

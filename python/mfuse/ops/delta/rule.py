@@ -122,7 +122,12 @@ def kernel_obstacle(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, in
 
 
 def _in_kernels(
-    operands: Sequence[Any], cu_seqlens: Tensor | None, scale: float | None, normalize: bool, wants_final: bool
+    operands: Sequence[Any],
+    cu_seqlens: Tensor | None,
+    has_unit_keys: bool,
+    scale: float | None,
+    normalize: bool,
+    wants_final: bool,
 ) -> tuple[Tensor, Tensor | None]:
     q, k, *others = operands
     width = q.shape[3]
@@ -134,9 +139,8 @@ def _in_kernels(
     def plain(*given: Any) -> tuple[Tensor, Tensor]:
         return _plain(*given, boundaries, scale, False, wants_final)
 
-    results: tuple[Tensor, Tensor | None] = sm90.delta_rule(
-        plain, width**-0.5 if scale is None else float(scale), wants_final, q, k, *others, boundaries
-    )
+    how = sm90.Settings(width**-0.5 if scale is None else float(scale), normalize or has_unit_keys)
+    results: tuple[Tensor, Tensor | None] = sm90.delta_rule(plain, how, wants_final, q, k, *others, boundaries)
     return results
 
 
@@ -171,6 +175,22 @@ def gated_delta_rule(
     document has a state of its own, but a NaN or an infinite value can spread to the others. Wrong boundaries on a GPU
     end in a device-side assertion.
     """
+    options = scale, bool(use_qk_l2norm_in_kernel), bool(output_final_state)
+    return apply_rule((q, k, v, g, beta, initial_state), options, cu_seqlens)
+
+
+def apply_rule(
+    operands: Sequence[Any],
+    options: tuple[float | None, bool, bool],
+    cu_seqlens: Tensor | None = None,
+    *,
+    has_unit_keys: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`options` are the scale, whether to normalise, and whether to give the final state.
+
+    With `has_unit_keys`, an earlier op has done the normalising.
+    """
+    (q, k, v, g, beta, initial_state), (scale, _, output_final_state) = operands, options
     for name, value in (("q", q), ("v", v)):
         _checks.floats(name, value, q)
         if value.dim() != 4 or value.shape[2] == 0 or value.shape[3] == 0:
@@ -193,8 +213,7 @@ def gated_delta_rule(
             raise ValueError(f"cu_seqlens needs the documents in a batch of one row, but q has {q.shape[0]}")
     _checks.shaped("initial_state", initial_state, _state_shape(q, v, cu_seqlens), q)
 
-    options = scale, bool(use_qk_l2norm_in_kernel), bool(output_final_state)
     if not kernel_obstacle(q, k, v, g, beta, initial_state):
-        return _in_kernels((q, k, v, g, beta, initial_state), cu_seqlens, *options)
+        return _in_kernels(operands, cu_seqlens, has_unit_keys, *options)
     out, final = (_plain if is_transformed() else _forward)(q, k, v, g, beta, initial_state, cu_seqlens, *options)
     return out, final if output_final_state else None

@@ -1,12 +1,12 @@
 """The gated delta rule's kernels for Hopper: their launchers and their autograd function."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mfuse._runtime import abi, annotation, backend, by_size, kernels, launch, limits
+from mfuse._runtime import abi, annotation, backend, by_size, held_back, kernels, launch, limits
 from mfuse._runtime.context import this_thread
 from mfuse._runtime.launch import Flops
 from mfuse.ops._autograd import fast_apply, gradients_by_rerun, keep_none_grads, only_wanted, with_pytorch_backward
@@ -18,6 +18,11 @@ _BACKWARD = kernels.DeltaRuleBackward(_LABEL, aligned=True)
 _PACK = 8  # elements in 16 bytes
 
 Plain = Callable[..., Sequence[Tensor | None]]  # the rule in PyTorch's ops, from q, k, v, g, beta and the state
+
+
+class Settings(NamedTuple):
+    scale: float
+    has_unit_keys: bool  # but for their rounding
 
 
 def obstacle_in_form(q: Tensor, k: Tensor, v: Tensor) -> str | None:
@@ -47,7 +52,7 @@ def _state(given: Tensor | None) -> Tensor | None:
     return None if given is None else given.float().contiguous()
 
 
-def _shared_fields(operands: Sequence[Any], scale: float, backward: bool) -> dict[str, Any]:
+def _shared_fields(operands: Sequence[Any], how: Settings, backward: bool) -> dict[str, Any]:
     q, k, v, g, beta, initial, boundaries = operands
     return {
         "q": tma_heads(q),
@@ -60,7 +65,8 @@ def _shared_fields(operands: Sequence[Any], scale: float, backward: bool) -> dic
         "key_heads": k.shape[2],
         "key_size": k.shape[3],
         "documents": 0 if boundaries is None else len(boundaries) - 1,
-        "scale": scale,
+        "scale": how.scale,
+        "unit_keys": how.has_unit_keys and held_back.allows(held_back.UNIT_KEYS, k.device),
         "flops": _flops(k, v, backward),
     }
 
@@ -78,10 +84,10 @@ def _in_pytorch(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
 class DeltaRule(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, plain: Plain, scale: float, wants_final: bool, *operands: Any
+        ctx: Any, plain: Plain, how: Settings, wants_final: bool, *operands: Any
     ) -> tuple[Tensor, Tensor | None]:
         """`operands` are q, k, v, g, beta, the initial state or None, and the boundaries in int32 or None."""
-        (_, k, v, *_), shared = operands, _shared_fields(operands, scale, backward=False)
+        (_, k, v, *_), shared = operands, _shared_fields(operands, how, backward=False)
         out, chunks, final = v.new_empty(v.shape), _workspace(v, shared["documents"], False), None
         if wants_final:
             final = v.new_empty(
@@ -89,7 +95,7 @@ class DeltaRule(torch.autograd.Function):
             )
         _FORWARD(v, out=out, final_state=final, chunks=chunks, **shared)
         ctx.save_for_backward(*operands, chunks)
-        ctx.plain, ctx.scale = plain, scale
+        ctx.plain, ctx.how = plain, how
         keep_none_grads(ctx)
         return out, final
 
@@ -97,7 +103,7 @@ class DeltaRule(torch.autograd.Function):
     @with_pytorch_backward(_in_pytorch)
     def backward(ctx: Any, out_grad: Tensor | None, final_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         *operands, chunks = ctx.saved_tensors
-        (_, _, v, _, _, initial, _), shared = operands, _shared_fields(operands, ctx.scale, backward=True)
+        (_, _, v, _, _, initial, _), shared = operands, _shared_fields(operands, ctx.how, backward=True)
         q_grad, k_grad, v_grad, g_grad, beta_grad = (each.new_empty(each.shape) for each in operands[:5])
         initial_grad = initial.new_empty(initial.shape, dtype=torch.float32) if ctx.needs_input_grad[8] else None
         _BACKWARD(

@@ -75,7 +75,8 @@ Problem::Problem(const mfuse_delta_rule_args& args, bool is_backward)
       boundaries(args.boundaries),
       chunks(args.chunks),
       workspace(args.workspace),
-      scale(static_cast<float>(args.scale)) {
+      scale(static_cast<float>(args.scale)),
+      unit_keys(args.unit_keys != 0) {
   require(heads % key_heads == 0, "key_heads must divide the number of heads");
   require(key_size % 8 == 0 && key_size <= kKeyColumns, "key_size must be a multiple of 8, up to 128");
   require((boundaries == nullptr) == (args.documents == 0), "boundaries and documents go together");

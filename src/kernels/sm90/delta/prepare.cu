@@ -88,6 +88,7 @@ __device__ __forceinline__ void invert(SharedStorage& shared, int column) {
   }
 }
 
+template <bool kUnitKeys>
 __global__ void __launch_bounds__(kWarpgroup, 5) delta_rule_prepare(const __grid_constant__ Params params) {
   auto& shared = shared_storage<SharedStorage>();
   const Problem& problem = params.problem;
@@ -112,6 +113,13 @@ __global__ void __launch_bounds__(kWarpgroup, 5) delta_rule_prepare(const __grid
   wgmma_async<kType, kKeyColumns>(key_key, keys, keys, false);
   wgmma_async<kType, kKeyColumns>(scores, shared.operands.q.operand<Major::K>(), keys, false);
   wgmma_wait<0>(key_key, scores);
+  if constexpr (kUnitKeys) {
+#pragma unroll
+    for (int i = 0; i < Square::kCount; ++i) {
+      float& beta = shared.gates.beta[row_of(i)];
+      if (row_of(i) == column_of(i)) beta = beta_for_unit_key(beta, key_key[i]);
+    }
+  }
   __syncthreads();
 
   // A and P, over the operands.
@@ -143,7 +151,8 @@ __global__ void __launch_bounds__(kWarpgroup, 5) delta_rule_prepare(const __grid
 void prepare(const Problem& problem, void* stream) {
   const Params params{map_of(problem, problem.q, problem.key_heads, problem.key_size),
                       map_of(problem, problem.k, problem.key_heads, problem.key_size), problem};
-  launch(delta_rule_prepare, {dim3(problem.slots * problem.heads), kWarpgroup, stream, sizeof(SharedStorage)}, params);
+  launch(problem.unit_keys ? delta_rule_prepare<true> : delta_rule_prepare<false>,
+         {dim3(problem.slots * problem.heads), kWarpgroup, stream, sizeof(SharedStorage)}, params);
 }
 
 std::int64_t workspace_bytes(const Sizes& sizes, bool is_backward) {

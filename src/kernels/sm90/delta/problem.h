@@ -67,7 +67,17 @@ struct Problem : Sizes {
   const std::int32_t* boundaries;
   void *chunks, *workspace;
   float scale;
+  bool unit_keys;
 };
+
+// The beta with which a rounded key does to the state what its unit vector would. That matters only above 1, where
+// each token reflects the state, and a repeated key adds up the error of its length. A key that is further off than
+// rounding can take it was so small that the norm's epsilon has shortened it.
+constexpr float beta_for_unit_key(float beta, float squared_length) {
+  constexpr float kMostRounding = 1.0F / 256;
+  const bool is_unit = squared_length > 1 - kMostRounding && squared_length < 1 + kMostRounding;
+  return beta > 1 && is_unit ? beta * (2 - squared_length) : beta;
+}
 
 // What the C API calls. The emulator has plain loops under the same names.
 std::int64_t workspace_bytes(const Sizes& sizes, bool is_backward);

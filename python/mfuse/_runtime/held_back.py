@@ -1,0 +1,16 @@
+"""What has yet to pass its tests on a GPU, and so does not run on one. Each test turns on what it tests.
+
+Once those have passed, delete the feature here, and each line that asks about it.
+"""
+
+import torch
+
+TRL_HEAD = "tests/python/libraries/test_trl*.py"
+LORA_EPILOGUES = "tests/python/ops/test_lora_mlp.py"
+UNIT_KEYS = "tests/python/ops/test_delta_rule_kernels.py"
+
+features = {TRL_HEAD, LORA_EPILOGUES, UNIT_KEYS}
+
+
+def allows(feature: str, device: torch.device) -> bool:
+    return device.type != "cuda" or feature not in features
