@@ -31,17 +31,22 @@ _GET_REFUSES_BREAKS = "torch._dynamo.utils:_get_error_on_graph_break"
 _SET_REFUSES_BREAKS = "torch._dynamo.utils:_set_error_on_graph_break"
 _PRESERVE_STATE = "torch._dynamo.convert_frame:preserve_global_state"
 _OPTIMIZE = "torch._dynamo:optimize"
+_FUNCTION = "torch._dynamo.variables.functions:UserFunctionVariable"
+_FRAME_RESULT = "torch._dynamo.types:ConvertFrameReturn"
+_STRATEGY = "torch._dynamo.types:FrameExecStrategy"
+_SKIP = "torch._dynamo.types:FrameAction.SKIP"
 
 NAMES: Table = {
     "lock": "torch._dynamo.convert_frame:compile_lock",
 }
 READS: Reads = {
-    "compiled_with": [_OPTIMIZE],
+    "compiled_with": [_OPTIMIZE, _FRAME_RESULT, _STRATEGY, _SKIP],
     "refusing_breaks": [_GET_REFUSES_BREAKS, _SET_REFUSES_BREAKS],
     "other_threads_draws_kept": [_PRESERVE_STATE],
     "observed": [
         f"{_TRANSLATOR}.step",
         f"{_TRANSLATOR}.call_function",
+        f"{_FUNCTION}.call_function",
         f"{_GRAPH_BUILDER}.create_node",
         f"{_LAZY}.is_realized",
         f"{_CONSTANT}.create",
@@ -57,6 +62,7 @@ __getattr__ = on_first_use(globals(), NAMES)
 _found = functools.cache(find)
 
 _LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")
+_OUR_OPS = "mfuse.ops."  # how the names of their modules begin
 _THROUGH_CHILDREN = re.compile(r"L\['\w+'\](\._modules\['[^']+'\])+")
 UNKNOWN: Any = type("Unknown", (), {})()  # such as a tensor that the trace has computed
 Compile = Callable[[], Any]
@@ -106,6 +112,10 @@ class Observer(Protocol):
     def adds_an_op(self, frames: Iterator[Frame]) -> None: ...
 
 
+def _is_of_our_ops(space: dict[str, Any]) -> bool:
+    return str(space.get("__name__")).startswith(_OUR_OPS)
+
+
 class _Callback:
     """What Dynamo's frame hook calls when it has no graph for a frame."""
 
@@ -114,6 +124,8 @@ class _Callback:
         self._theirs, self._around = theirs, around
 
     def __call__(self, frame: Any, *others: Any, **options: Any) -> Any:
+        if _is_of_our_ops(frame.f_globals):  # it runs as written, with all that it calls, and only under our hook
+            return _found(_FRAME_RESULT)(_found(_STRATEGY)(_found(_SKIP), _found(_SKIP)), apply_to_code=False)
         return self._around(frame.f_code, lambda: self._theirs(frame, *others, **options))
 
 
@@ -239,11 +251,21 @@ def _package(translator: Any) -> str:
 
 
 class TracedCall:
-    def __init__(self, translator: Any, trace: Callable[..., None], function: Any, args: Any, kwargs: Any) -> None:
+    def __init__(
+        self,
+        translator: Any,
+        trace: Callable[..., None],
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        outer: "TracedCall | None",
+    ) -> None:
         self._translator, self._trace = translator, trace
         self._function, self._args, self._kwargs = function, args, kwargs
         self.file: str = translator.f_code.co_filename  # of the caller
-        self.is_done = False
+        self.is_done = self._is_taken = False
+        # Whether it is inside a call that the observer traces itself.
+        self.is_in_a_taken_call: bool = outer is not None and (outer._is_taken or outer.is_in_a_taken_call)
 
     @property
     def parts(self) -> tuple[Any, Any, Any, Any]:
@@ -280,6 +302,7 @@ class TracedCall:
 
     def trace(self) -> Any:
         """Traces the call as Dynamo would. Returns its result, if that is a constant."""
+        self._is_taken = True
         self._trace(self._translator, self._function, self._args, self._kwargs)
         self.is_done, result = True, self._translator.stack[-1]
         return result.as_python_constant() if result.is_python_constant() else UNKNOWN
@@ -374,6 +397,7 @@ def _as_graph_break() -> Iterator[None]:
 def observed(code: types.CodeType, observer: Observer) -> Iterator[None]:
     """Other frames are compiled on the way, as for FlexAttention. The observer hears only of this code's."""
     latest = None
+    open_calls: list[TracedCall] = []
 
     def is_ours(output: Any) -> bool:
         nonlocal latest
@@ -410,12 +434,24 @@ def observed(code: types.CodeType, observer: Observer) -> Iterator[None]:
         return goes_on
 
     def call_function(theirs: Any, translator: Any, function: Any, args: Any, kwargs: Any) -> None:
-        call = TracedCall(translator, theirs, function.realize(), args, kwargs)
-        if is_ours(translator.output):
-            with _as_graph_break():
-                observer.calls(_package(translator), object_of(function), call)
-        if not call.is_done:
-            theirs(translator, function, args, kwargs)
+        call = TracedCall(translator, theirs, function.realize(), args, kwargs, open_calls[-1] if open_calls else None)
+        open_calls.append(call)
+        try:
+            if is_ours(translator.output):
+                with _as_graph_break():
+                    observer.calls(_package(translator), object_of(function), call)
+            if not call.is_done:
+                theirs(translator, function, args, kwargs)
+        finally:
+            open_calls.pop()
+
+    def inline(theirs: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """The observer also hears of an op that a partial, `map` or a checkpoint calls. Dynamo may pass keywords."""
+        is_heard = bool(open_calls) and (open_calls[-1].parts[1] is function or open_calls[-1].is_in_a_taken_call)
+        if is_heard or not _is_of_our_ops(getattr(object_of(function), "__globals__", {})) or not is_ours(tx.output):
+            return theirs(function, tx, args, kwargs)
+        tx.call_function(function, list(args), dict(kwargs))
+        return tx.pop()
 
     def create_node(theirs: Any, builder: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
         output = builder.output_graph
@@ -428,6 +464,7 @@ def observed(code: types.CodeType, observer: Observer) -> Iterator[None]:
         contextlib.ExitStack() as changes,
         replaced(_found(_TRANSLATOR), "step", step),
         replaced(_found(_TRANSLATOR), "call_function", call_function),
+        replaced(_found(_FUNCTION), "call_function", inline),
         replaced(_found(_GRAPH_BUILDER), "create_node", create_node),
     ):
         try:

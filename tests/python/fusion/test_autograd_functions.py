@@ -1,6 +1,7 @@
 """A model's own `autograd.Function` gives the same derivatives fused, of the first order and of the second."""
 
 import copy
+import functools
 import math
 import sys
 import types
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mfuse
 from mfuse.fusion.graph.linearity import is_linear
+from mfuse.ops import output_gate
 
 WIDTH = 16
 
@@ -251,15 +253,42 @@ OUR_OPS = {
     "a result of None": by_the_delta_rule,
     "a number from a size": lambda x: 9 * mfuse.ops.softmax(x, scale=x.shape[-1] ** -0.5),
     "checkpointed": lambda x: checkpoint(lambda y: mfuse.ops.swiglu(y, y.cos()), x, use_reentrant=False),
+    "given to a checkpoint": lambda x: checkpoint(mfuse.ops.swiglu, x, x.cos(), use_reentrant=False),
+    "a partial": functools.partial(mfuse.ops.bias_gelu, bias=None, approximate="tanh"),
+    "mapped": lambda x: sum(map(mfuse.ops.swiglu, (x, x.sin()), (x.cos(), x))),
 }
 
 
-@pytest.mark.parametrize("name", OUR_OPS)
+def in_a_loop_with_a_break(x):
+    """Dynamo gives up on this frame, and is then offered the op's."""
+    for _ in range(2):
+        torch._dynamo.graph_break()
+        x = x + mfuse.ops.swiglu(x, x.cos())
+    return x
+
+
+def through_experts(x):
+    ids, weights = labels_of(x)[..., None] % 2, x.new_tensor(range(2 * WIDTH**2)).sin().view(2, WIDTH, WIDTH) / 4
+    for _ in range(1):
+        torch._dynamo.graph_break()
+        x = mfuse.ops.experts(x, ids, x[..., :1], weights, weights.mT, "silu")
+    return x
+
+
+OUR_OPS_AS_WRITTEN = {
+    "in a loop with a break": in_a_loop_with_a_break,
+    "experts": through_experts,
+    "below the public ones": lambda x: output_gate.gate_output(x, x.cos())[0],
+}
+
+
+@pytest.mark.filterwarnings("ignore:mfuse could not capture")
+@pytest.mark.parametrize("name", OUR_OPS | OUR_OPS_AS_WRITTEN)
 def test_our_own_ops_have_both_orders(kernel_device, name):
-    model, fused = models_of(OUR_OPS[name], kernel_device)
+    model, fused = models_of((OUR_OPS | OUR_OPS_AS_WRITTEN)[name], kernel_device)
     for with_penalty in (False, True):
         assert_same_gradients(model, fused, with_penalty=with_penalty)
-    assert not mfuse.explain(fused).graph_breaks
+    assert bool(mfuse.explain(fused).graph_breaks) == (name in OUR_OPS_AS_WRITTEN)
 
 
 def test_our_own_op_keeps_both_gradients_of_a_tensor_that_it_is_given_twice(kernel_device):

@@ -6,7 +6,6 @@
   returns, as after a cast that does nothing, the gradient arrives at the copy, and the function is given zeros.
 """
 
-import enum
 import itertools
 import operator
 import types
@@ -19,21 +18,15 @@ from torch.autograd.function import once_differentiable
 
 from mfuse import _torch
 from mfuse._torch.traced_contexts import RESULT
-from mfuse._torch.tracing import TracedCall
+from mfuse._torch.tracing import TracedCall, Untraceable
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.editor import copy_graph
 from mfuse.fusion.graph.linearity import is_linear, is_zero
 from mfuse.fusion.graph.live_backward import LIVE, go_live_when_stale, results_by_input
 
-_ORDER = "mfuse_order"  # in the meta of a function's call
+_IS_ONCE = "mfuse_is_once_differentiable"  # in the meta of a function's call
 _IS_MENDED = "mfuse_is_mended"
 _ONCE_DIFFERENTIABLE = once_differentiable(print).__code__
-
-
-class _Order(enum.Enum):
-    ANY = enum.auto()
-    ONCE = enum.auto()  # its second derivative raises when it is taken
-    FIRST = enum.auto()  # our own ops, whose kernels are all that Dynamo has seen of their backward passes
 
 
 def backward_codes(function: Any) -> list[types.CodeType]:
@@ -51,12 +44,15 @@ def _function_calls(graph: fx.Graph) -> list[fx.Node]:
 
 def trace(function: Any, call: TracedCall, *, is_ours: bool) -> list[fx.Node]:
     """Traces the call, and notes how often the function can be differentiated. Without gradients, it has no node."""
+    # Dynamo sees only the kernels of our backward passes. Inside a public op, their nodes are dropped, and inside
+    # another function's forward pass there are none.
+    if is_ours and not call.is_in_a_taken_call:
+        raise Untraceable("it calls one of mfuse's autograd functions, whose graph would have no second derivative")
     earlier = len(_function_calls(call.graph))
     call.trace()
-    order = _Order.ONCE if _ONCE_DIFFERENTIABLE in backward_codes(function) else _Order.ANY
     traced = _function_calls(call.graph)[earlier:]
     for node in traced:
-        node.meta[_ORDER] = _Order.FIRST if is_ours else order
+        node.meta[_IS_ONCE] = _ONCE_DIFFERENTIABLE in backward_codes(function)
     return traced
 
 
@@ -134,22 +130,13 @@ def _once(backward: Callable[..., Any]) -> Callable[..., Any]:
     return once
 
 
-def _first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
-    def refusing(*inputs: Any) -> Any:
-        if torch.is_grad_enabled():
-            raise RuntimeError("mfuse.ops does not support create_graph=True where a fused model calls it directly")
-        return backward(*inputs)
-
-    return refusing
-
-
-def _follow_grad_mode(backward: fx.GraphModule, order: _Order, grad_count: int) -> None:
+def _follow_grad_mode(backward: fx.GraphModule, grad_count: int, *, is_once: bool) -> None:
     graph = backward.graph
     switches = graph.find_nodes(op="call_function", target=_torch.autograd.set_grad_enabled)
     for switch in {*switches[:1], *switches[-1:]}:
         graph.erase_node(switch)
     backward.recompile()
-    if order is _Order.ANY or not any(node.op.startswith("call_") for node in graph.nodes):
+    if not is_once or not any(node.op.startswith("call_") for node in graph.nodes):
         return
     traced = fx.GraphModule(backward, copy_graph(graph))
 
@@ -158,8 +145,7 @@ def _follow_grad_mode(backward: fx.GraphModule, order: _Order, grad_count: int) 
 
     wrapper = fx.Graph()
     inputs = [wrapper.placeholder(f"input_{at}") for at, _ in enumerate(graph.find_nodes(op="placeholder"))]
-    wrap = _once if order is _Order.ONCE else _first_order_only
-    wrapper.output(wrapper.call_function(wrap(run), (tuple(inputs[grad_count:]), *inputs[:grad_count])))
+    wrapper.output(wrapper.call_function(_once(run), (tuple(inputs[grad_count:]), *inputs[:grad_count])))
     backward.graph = wrapper
 
 
@@ -180,6 +166,6 @@ def mend_function_bodies(root: fx.GraphModule) -> None:
         grad_count = len(results[0]) if isinstance(results[0], tuple | list) else 1
         by_input = results_by_input(backward.graph)
         _part_intermediates(call, forward, backward)
-        _follow_grad_mode(backward, call.meta.get(_ORDER, _Order.ANY), grad_count)
+        _follow_grad_mode(backward, grad_count, is_once=call.meta.get(_IS_ONCE, False))
         if LIVE in call.meta:
             go_live_when_stale(backward, call.meta[LIVE], by_input, grad_count)

@@ -114,7 +114,7 @@ def _first_order_only(out: Tensor) -> Tensor:
 
 def _refuse_create_graph(_ctx: Any, grad: Tensor) -> Tensor:
     if torch.is_grad_enabled():
-        raise RuntimeError("mfuse.ops.experts does not support create_graph=True under torch.compile or mfuse.fuse")
+        raise RuntimeError("mfuse.ops.experts does not support create_graph=True under torch.compile")
     return grad
 
 
