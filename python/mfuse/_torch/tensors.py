@@ -20,6 +20,7 @@ NAMES: Table = {
     "untransformed": "torch._C:_functorch.get_unwrapped",
     "lazy_clone": "torch:Tensor._lazy_clone",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "use_count": "torch:Tensor._use_count",  # one for its Python object, and one for each view or other holder in C++
     "swap_impl": "torch._C:_swap_tensor_impl",  # unlike torch.utils.swap_tensors, of tensors that are in use
     # These three are what Inductor's code calls.
     "empty_strided_cuda": "torch._C:_dynamo.guards._empty_strided_cuda",

@@ -475,6 +475,28 @@ def test_an_evaluation_loss_in_the_loop_is_fused(device):
     assert is_loss_fused(assert_same(script, device))
 
 
+def swapped(logits):
+    other = torch.zeros(3, device=logits.device)
+    torch.utils.swap_tensors(logits, other)
+    assert logits.tolist() == [0, 0, 0]
+    return other
+
+
+@pytest.mark.parametrize("classes", [VOCAB, 40])
+@pytest.mark.parametrize("when", ["before the loss", "after the loss", "in the model", "after a copy was derived"])
+def test_they_can_be_swapped_with_another_tensor(device, classes, when):
+    def script(model, tokens):
+        if when == "in the model":
+            model.head.register_forward_hook(lambda _module, _args, logits: swapped(logits))
+        logits = model(tokens)
+        logits = swapped(logits) if when == "before the loss" else logits
+        derived = logits.flatten(0, 1) * 2 if when == "after a copy was derived" else logits.new_zeros(())
+        token_loss(logits, tokens).backward()
+        return swapped(logits).detach().add_(1).flatten(0, 1) + derived
+
+    assert_same(script, device, classes=classes)
+
+
 def test_they_catch_up_with_a_replay(monkeypatch):
     """A CUDA graph's replay, played by hand: it rewrites the hidden states, and raises the flag."""
     (fused, plain), tokens = pair("cpu"), batch("cpu")

@@ -11,6 +11,7 @@ import torch
 
 import mfuse
 from mfuse.fusion.logits.deferred import DeferredLogits
+from mfuse.fusion.logits.head_call import HeadCall
 from zoo.records import assert_backends, kinds_within
 
 STEPS, LENGTH, ROWS = 4, 16, 4
@@ -24,7 +25,7 @@ def run_example(device, monkeypatch, tmp_path, spy):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MFUSE_METER_DIR", str(tmp_path))
     monkeypatch.setattr("os.environ", dict(os.environ))  # the frameworks write to it
-    reads = spy(DeferredLogits, "take_memory")
+    reads = spy(HeadCall, "was_computed")
     options = ["--steps", str(STEPS), "--width", "64", "--length", str(LENGTH), "--peak-tflops", "1"]
 
     def run(name):

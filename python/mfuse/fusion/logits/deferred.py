@@ -123,9 +123,16 @@ class DeferredLogits(LazyTensor):
 
     @classmethod
     def of(
-        cls, like: Tensor, head_call: HeadCall, pending: PendingOps, ops: Any, compute: Callable[[], Tensor]
+        cls,
+        like: Tensor,
+        head_call: HeadCall,
+        pending: PendingOps,
+        ops: Any,
+        compute: Callable[[], Tensor],
+        *,
+        is_view: bool = False,
     ) -> Tensor:
-        self: DeferredLogits = cls._shaped(like, head_call.device, compute, head_call)
+        self: DeferredLogits = cls._shaped(like, head_call.device, compute, head_call, is_view=is_view)
         self._pending, self._ops, self._like = pending, ops, like
         return self
 
@@ -294,5 +301,5 @@ class DeferredLogits(LazyTensor):
         def op(logits: Tensor) -> Tensor:
             return func(logits, *args, **kwargs)  # type: ignore[no-any-return]
 
-        like, pending = followed
-        return DeferredLogits.of(like, head_call, pending, (*self._ops, op), lambda: op(LazyTensor.memory(self)))  # type: ignore[return-value]
+        (like, pending), ops, source = followed, (*self._ops, op), self._values
+        return DeferredLogits.of(like, head_call, pending, ops, lambda: op(source.get()), is_view=func.is_view)  # type: ignore[return-value]

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from mfuse import _torch
-from mfuse.fusion.logits.lazy_group import LazyGroup
+from mfuse.fusion.logits.lazy import LazyTensor
+from mfuse.fusion.logits.lazy_group import LazyGroup, LazyValues
 from mfuse.fusion.logits.policy import DeferralHistory
 from mfuse.fusion.logits.reporting import HeadReport
 from mfuse.ops import _autograd
@@ -33,22 +34,32 @@ class HeadCall(LazyGroup):
         self.copied = head.weight.numel()
         self._may_leave, self._requires_grad = may_leave, _requires_grad(head)
         self._saved_tensor_hooks = _torch.autograd.top_saved_tensors_hooks(True)
+        self._held: list[LazyTensor] | None = None if may_leave else []  # for `hand_over`
+
+    def add(self, tensor: LazyTensor, values: LazyValues) -> None:
+        super().add(tensor, values)
+        if self._held is not None:
+            self._held.append(tensor)
+
+    def let_go(self) -> list[LazyTensor]:
+        """Ends a cycle, so it must be called when the model returns. Gives the tensors that it held."""
+        held, self._held = self._held or [], None
+        return [each for each in held if isinstance(each, LazyTensor) and each._group is self]  # unless swapped
 
     def was_computed(self, reader: Any) -> None:
         del self.hidden, self.head
+        self._held = None
         if not self._may_leave and self.node is not None and not self.report.loss_taken:
             self.history.is_given_up = True
         if reader is not None:
             self.report.computed_for(reader)
 
     def is_smaller_when_computed(self) -> bool:
-        with _torch.modes.without_subclass_functions():
-            size = sum(each.nbytes for each in self.living() if _torch.tensors.base(each) is None)
-        return size <= self.head.weight_values.nbytes + self.hidden.nbytes
+        return sum(each.nbytes for each in self.living()) <= self.head.weight_values.nbytes + self.hidden.nbytes
 
-    def hand_over(self) -> None:
+    def hand_over(self, tensors: list[LazyTensor]) -> None:
         """Computes the tensors, and makes plain ones of those that nothing depends on yet."""
-        unused = [member for member in self.living() if not member._is_used]
+        unused = [member for member in tensors if not member._is_used]
         self.compute()
         for member in unused:
             member.become_plain()

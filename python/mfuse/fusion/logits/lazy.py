@@ -21,7 +21,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from mfuse import _torch
 from mfuse.fusion.logits import lazy_uses
-from mfuse.fusion.logits.lazy_group import LazyGroup, undisturbed
+from mfuse.fusion.logits.lazy_group import LazyGroup, LazyValues, undisturbed
 from mfuse.fusion.logits.requested_class import requested_class
 
 _DEVICE_OP = torch.ops.prim.device.default
@@ -94,21 +94,28 @@ class LazyTensor(Tensor):
     FOLLOWED: ClassVar[frozenset[Any]] = frozenset()
 
     _group: LazyGroup
-    _compute: Callable[[], Tensor] | None
+    _values: LazyValues
     _is_used: bool  # by an op or a hook
     _parameter: Tensor  # that it is about to become
 
     @classmethod
     def _shaped(
-        cls, like: Tensor, device: torch.device, compute: Callable[[], Tensor] | None, group: LazyGroup | None = None
+        cls,
+        like: Tensor,
+        device: torch.device,
+        compute: Callable[[], Tensor] | None,
+        group: LazyGroup | None = None,
+        *,
+        is_view: bool = False,
     ) -> Any:
-        """`compute` runs without gradients or autocast, and may use the `memory` of older members of the group."""
+        """`compute` runs without gradients or autocast, and may use the `_values` of older members of the group."""
         _meet_data_assignments()
         self = _torch.tensors.make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device, dispatch_device=True
         )
-        self._group, self._compute, self._is_used = group or LazyGroup(device), compute, False
-        self._group.add(self)
+        self._group, self._is_used = group or LazyGroup(device), False
+        self._values = LazyValues(compute, 0 if is_view else like.nbytes)
+        self._group.add(self, self._values)
         return self
 
     def gradient_is_wanted(self) -> None:
@@ -122,7 +129,7 @@ class LazyTensor(Tensor):
         return None
 
     def memory(self) -> Tensor:
-        """A plain alias outside autograd, once the group is computed."""
+        """A plain alias outside autograd, once it has been read."""
         with _torch.modes.without_torch_function(), _torch.modes.without_python_dispatch():
             return self.data
 
@@ -130,24 +137,20 @@ class LazyTensor(Tensor):
         with _torch.modes.without_torch_function(), _torch.modes.without_python_dispatch():
             self.data = values
 
-    def take_memory(self) -> None:
-        if self._compute is not None:
-            self._set_memory(self._compute())
-            if not self._group.follows_replays:
-                self._compute = None
-
-    def take_new_values(self) -> None:
-        if self._compute is not None:
-            self.memory().copy_(self._compute())
+    def _read(self, reader: Any) -> None:
+        self._group.compute(reader)
+        if (values := self._values.take()) is not None:
+            with undisturbed(), torch.no_grad():
+                self._set_memory(values)
 
     def computed(self, reader: Any = None) -> Tensor:
         """The values, outside autograd. `reader` is the function that needs them."""
-        self._group.compute(reader)
+        self._read(reader)
         return self.memory()
 
     def plain(self, reader: Any = None) -> Tensor:
         """An ordinary tensor that is a view of this one."""
-        self._group.compute(reader)
+        self._read(reader)
         with undisturbed(), torch.enable_grad(), _torch.modes.without_python_dispatch():
             return torch.ops.aten.alias.default(self)  # type: ignore[no-any-return]
 
@@ -161,7 +164,7 @@ class LazyTensor(Tensor):
 
     def _lazy_view(self, view: Tensor) -> "LazyTensor":
         """A view of the computed memory, whose uses still come to this class."""
-        lazy_view: LazyTensor = self._shaped(view, self._group.device, None, self._group)
+        lazy_view: LazyTensor = self._shaped(view, self._group.device, None, self._group, is_view=True)
         lazy_view.__dict__ = self._attributes(users=False) | vars(lazy_view)
         lazy_view._set_memory(view)
         return lazy_view
@@ -177,12 +180,11 @@ class LazyTensor(Tensor):
 
     def _shares_with_a_view(self) -> bool:
         """Autograd would repeat the view's op to find its place in the base, so neither may change its shape."""
-        base = _torch.tensors.base
-        return base(self) is not None or any(base(each) is self for each in self._group.living())
+        return _torch.tensors.base(self) is not None or _torch.tensors.use_count(self) > 1
 
     def _twin(self, reader: Any = None) -> Tensor:
         """A plain tensor that is a leaf if this is, and has the user's attributes."""
-        self._group.compute(reader)
+        self._read(reader)
         with undisturbed():
             if self.is_leaf:
                 twin = self.memory().requires_grad_(self.requires_grad)
@@ -260,7 +262,7 @@ class LazyTensor(Tensor):
         is_followed = func in cls.FOLLOWED or isinstance(func, _torch.aten.OpOverload)
         if not (is_followed or func in lazy_uses.HOOKS or func == lazy_uses.GRAD_FN):
             for lazy in lazy_among((*args, *kwargs.values())):
-                lazy._group.compute(func)
+                lazy._read(func)
         kind = lazy_uses.parameter_being_made() if func is Tensor.detach else None
         with _torch.modes.without_subclass_functions():
             return _run_function(func, args, kwargs) if kind is None else args[0]._on_its_way_to(kind)
@@ -271,7 +273,7 @@ class LazyTensor(Tensor):
         is_native = lazy_uses.is_from_native_code(caller)
         if func is _DEVICE_OP:
             if is_native:
-                args[0]._group.compute(lazy_uses.NATIVE_CODE)
+                args[0]._read(lazy_uses.NATIVE_CODE)
             return args[0]._group.device
         kwargs = kwargs or {}
         involved = lazy_among((*args, *kwargs.values()))

@@ -79,8 +79,9 @@ def leave_model() -> None:
     """Call when the outermost fused forward, or the compiled graph that holds it, ends."""
     while this_thread.logits_due_at_exit:
         head_call = this_thread.logits_due_at_exit.pop()()
+        tensors = [] if head_call is None else head_call.let_go()
         if head_call is None or head_call.is_computed or head_call.report.loss_taken:
             continue
         # In a recomputation, a module that was inside the model is the outermost.
         if as_in_first_pass(("head left the model", id(head_call.history)), True):
-            head_call.hand_over()
+            head_call.hand_over(tensors)
