@@ -31,6 +31,7 @@ _GET_REFUSES_BREAKS = "torch._dynamo.utils:_get_error_on_graph_break"
 _SET_REFUSES_BREAKS = "torch._dynamo.utils:_set_error_on_graph_break"
 _PRESERVE_STATE = "torch._dynamo.convert_frame:preserve_global_state"
 _OPTIMIZE = "torch._dynamo:optimize"
+_FORGET_TENSORS = "torch._dynamo.convert_frame:_clear_fake_mode_weakrefs"
 _FUNCTION = "torch._dynamo.variables.functions:UserFunctionVariable"
 _FRAME_RESULT = "torch._dynamo.types:ConvertFrameReturn"
 _STRATEGY = "torch._dynamo.types:FrameExecStrategy"
@@ -54,6 +55,8 @@ READS: Reads = {
         _TENSOR,
         _PATCHER,
         "torch._dynamo.config:skip_no_tensor_aliasing_guards_on_parameters",
+        "torch._dynamo.config:invalidate_compile_context_weakrefs",
+        _FORGET_TENSORS,
         _ATTRIBUTE,
         _BREAK,
     ],
@@ -405,6 +408,7 @@ def observed(code: types.CodeType, observer: Observer) -> Iterator[None]:
             return False
         if output.root_tx is not latest:
             latest = output.root_tx
+            changes.callback(_found(_FORGET_TENSORS), output.fake_mode)  # torch 2.11 omits that if the trace fails
             observer.starts()
         return True
 
@@ -467,6 +471,8 @@ def observed(code: types.CodeType, observer: Observer) -> Iterator[None]:
         replaced(_found(_FUNCTION), "call_function", inline),
         replaced(_found(_GRAPH_BUILDER), "create_node", create_node),
     ):
+        # `torch.utils.swap_tensors`, which `Module.to` may use, refuses a parameter that has a weak reference.
+        changes.callback(_found(_PATCHER)(invalidate_compile_context_weakrefs=True)())
         try:
             yield
         finally:

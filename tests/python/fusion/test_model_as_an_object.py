@@ -56,6 +56,29 @@ def trained(device):
     return model
 
 
+class BrokenBlock(Block):
+    def forward(self, x):
+        x = self.norm(x)
+        torch._dynamo.graph_break()
+        return super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore:mfuse could not capture")
+@pytest.mark.parametrize("block", [Block, BrokenBlock])
+def test_parameters_can_be_swapped_after_a_step(kernel_device, block):
+    plain, x = Model(), tokens(kernel_device)
+    plain.blocks = nn.ModuleList([block(), block()])
+    fused = mfuse.fuse(copy.deepcopy(plain.to(kernel_device)))
+    for length in (4, 3):
+        fused(x[:, :length]).sum().backward()
+
+    for model in (fused, plain):
+        for parameter in model.parameters():
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach() / 2))
+
+    assert_tensors_agree(fused(x), plain(x))
+
+
 def by_hand(module):
     twin = object.__new__(type(module))
     vars(twin).update(vars(module))

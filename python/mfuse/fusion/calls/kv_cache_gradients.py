@@ -153,11 +153,11 @@ class _Switch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs = ctx.inputs
+        inputs, watches = ctx.inputs, ctx.watches
         ctx.writes.look()
         if not _torch.autograd.keeps_graph():
-            ctx.inputs = None
-        if inputs is None or not any([watch.is_watched() for watch in ctx.watches]):  # noqa: C419
+            ctx.inputs = ctx.watches = None
+        if inputs is None or not any([watch.is_watched() for watch in watches]):  # noqa: C419
             return None, *grads, *[None] * (len(ctx.needs_input_grad) - 1 - len(grads))
         if _versions(inputs) != ctx.versions:
             sent = _from_what_was_saved(ctx, grads) if any(grad is not None for grad in grads) else ()
