@@ -11,6 +11,7 @@ NAMES: Table = {
     "version": Attribute("torch:Tensor", "_version"),
     "base": Attribute("torch:Tensor", "_base"),  # of a view, else None
     "storage_id": Attribute("torch:UntypedStorage", "_cdata"),
+    "storage_use_count": "torch._C:_storage_Use_Count",  # by its id: its tensors, and its Python object if it has one
     "hooks": Attribute("torch:Tensor", "_backward_hooks"),  # of its gradient, or None
     "address": "torch._C:_data_address",  # of its storage. Unlike data_ptr, it does not count as a write
     "as_batch": "torch:_add_batch_dim",  # as is_grads_batched wraps a tensor

@@ -44,6 +44,7 @@ from mfuse.fusion.patterns.softmax import fuse_softmaxes
 from mfuse.fusion.patterns.unfused import note_function_bodies, report_unfused
 from mfuse.fusion.regions import as_captured, compile_regions
 from mfuse.fusion.replay import obstacle_in, replayer_for
+from mfuse.fusion.replay.saved_copies import with_foreach_writes_noticed
 from mfuse.fusion.replay.trials import computes_on_cpu, dry_run
 
 # Consumers come before producers, so that each op knows the dtype in which its result is wanted.
@@ -220,10 +221,11 @@ def _is_in_fp8(module: torch.nn.Module | None) -> bool:
 def rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[..., Any]:
     log.show("graph", "a captured graph", lambda: module.code)
     try:
-        return _rewrite(module, surroundings._replace(in_fp8=_is_in_fp8(surroundings.module)))
+        function = _rewrite(module, surroundings._replace(in_fp8=_is_in_fp8(surroundings.module)))
     except Exception as error:
         if exception_origin.is_from_a_signal(error):
             raise
-        return unfused(as_captured(module), error)
+        function = unfused(as_captured(module), error)
     finally:
         mend_function_bodies(module)
+    return with_foreach_writes_noticed(module, function)

@@ -116,18 +116,19 @@ def test_the_stream_is_overwritten_from_a_later_step_on(way, any_device):
         assert_near(*(gradients(model, x) for model in models))
 
 
-def test_a_stream_that_is_left_alone_is_not_copied(kernel_device, taping, spy):
+def test_a_stream_that_is_left_alone_is_not_copied(kernel_device, taping, spy, monkeypatch):
     model, x = mfuse.fuse(Residuals(Branch).to(kernel_device)), hidden_states(kernel_device)
-    model.in_place, addresses, saved = False, [], []
+    model.in_place = False
     gradients(model, x)
     copied = spy(saved_copies, "real_copy")
+    addresses, unpacked, unpack = [], [], saved_copies.Copy.unpack
     for block in model.blocks:
-        block.register_forward_hook(lambda _, inputs, __: saved.append(inputs[0]))
         block.register_forward_hook(lambda _, inputs, __: addresses.append(torch._C._data_address(inputs[0])))
+    monkeypatch.setattr(saved_copies.Copy, "unpack", lambda copy: unpacked.append(unpack(copy)) or unpacked[-1])
 
     gradients(model, x)
 
-    assert [each.data_ptr() for each in saved] == addresses
+    assert {each.data_ptr() for each in unpacked if each.dim() > 1} == set(addresses)
     assert [each.dim() for each in copied] == ([] if taping else [1] * 4)
 
 
@@ -160,6 +161,54 @@ def test_a_write_that_copy_on_write_would_miss(from_step, kernel_device, taping)
 
     for step in range(from_step + 2):  # noqa: B007
         assert_near(*(gradients(model, x) for model in models))
+
+
+@pytest.mark.parametrize("caller", ["the model", "the loop"])
+def test_such_a_write_after_the_model_has_returned(caller, kernel_device, taping):
+    models, x = twins(Stack(Branch), kernel_device), hidden_states(kernel_device)
+
+    def step(model, writes):
+        inputs = []
+        hook = model.blocks[1].register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
+        model.zero_grad()
+        out = model(x) if caller == "the model" else model.blocks[1](model.blocks[0](x))
+        hook.remove()
+        with torch.no_grad(), IgnoresCopyOnWrite():
+            for each in inputs * writes:
+                torch._foreach_add_([each], [x.sin()])
+        (out * x.detach()).sum().backward()
+        return [parameter.grad for parameter in learned(model)]
+
+    for writes in (False, False, True):
+        assert_near(*(step(model, writes) for model in models))
+
+
+class OverwritesTheEarlierStream(Branch):
+    writes = False
+
+    def forward(self, x, earlier):
+        if earlier is not None and self.writes:
+            torch._foreach_add_([earlier], [x])
+        return x + super().forward(x)
+
+
+class HandsOnTheEarlierStream(Stack):
+    def forward(self, x):
+        x, earlier = x * 1, None
+        for block in self.blocks:
+            x, earlier = block(x, earlier), x
+        return x + earlier
+
+
+def test_such_a_write_in_a_later_blocks_graph(kernel_device, taping, spy):
+    models, x = twins(HandsOnTheEarlierStream(OverwritesTheEarlierStream), kernel_device), hidden_states(kernel_device)
+
+    for writes in (False, False, True):
+        noticed = spy(saved_copies.Copy, "_take_memory")
+        for block in (block for model in models for block in model.blocks):
+            block.writes = writes
+        assert_near(*(gradients(model, x) for model in models))
+        assert len(noticed) == writes  # A CPU's foreach ops would not need it.
 
 
 @pytest.mark.parametrize("autocast", [False, True])

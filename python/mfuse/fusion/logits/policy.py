@@ -14,6 +14,7 @@ from mfuse._runtime import sharding
 from mfuse._runtime.context import this_thread
 from mfuse.fusion.checkpointing.non_reentrant import as_in_first_pass
 from mfuse.fusion.explain.fusion_log import Scope, Site
+from mfuse.fusion.replay.saved_copies import Copy
 
 if TYPE_CHECKING:
     from mfuse.fusion.logits.head_call import HeadCall
@@ -77,6 +78,7 @@ def history_of(site: Site) -> DeferralHistory:
 
 def leave_model() -> None:
     """Call when the outermost fused forward, or the compiled graph that holds it, ends."""
+    Copy.leave_those_in_reach()
     while this_thread.logits_due_at_exit:
         head_call = this_thread.logits_due_at_exit.pop()()
         tensors = [] if head_call is None else head_call.let_go()

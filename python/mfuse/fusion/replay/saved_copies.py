@@ -1,13 +1,25 @@
-"""Copies that autograd saves in place of a tensor which the caller may overwrite before the backward pass."""
+"""Copies that autograd saves in place of a tensor which the caller may overwrite before the backward pass.
+
+A copy of the hidden states would cost a pass over them in each block, so it is made on a write. On a GPU, foreach ops
+ignore copy-on-write, and the copy is made before one can come:
+
+| The op would run | The copy is made |
+|---|---|
+| in the code around the blocks | when the watcher sees the op |
+| in a captured graph | before that graph runs |
+| after the model has returned | as it returns, if anything else still holds the tensor |
+"""
 
 import collections
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from mfuse import _torch
+from mfuse._runtime import annotation
 from mfuse._runtime.context import this_thread
 from mfuse.fusion.replay.codegen import copy_of
 from mfuse.ops._autograd import zeros_without_memory
@@ -28,6 +40,14 @@ def is_hidden_state(tensor: Tensor) -> bool:
 def _is_on_the_default_stream(tensor: Tensor) -> bool:
     """That is where PyTorch copies on a write, without waiting for any other."""
     return _torch.cuda.current_raw_stream(tensor.get_device()) == 0 if tensor.is_cuda else tensor.is_cpu
+
+
+def _is_a_checkpoints_input(tensor: Tensor) -> bool:
+    """In a reentrant one's second pass. Had its first pass written to it, the unfused model would have raised."""
+    if not annotation.in_backward():
+        return False
+    base = _torch.tensors.base(tensor)
+    return (tensor if base is None else base).is_leaf
 
 
 def real_copy(tensor: Tensor) -> Tensor:
@@ -76,17 +96,37 @@ class Copy:
                 pass
             else:
                 self._original, self._version = tensor.detach(), _torch.tensors.version(tensor)
-                this_thread.lazy_copies.add(self)
+                if not _is_a_checkpoints_input(tensor):
+                    this_thread.lazy_copies.add(self)
                 return
         self._copy = real_copy(tensor)
         if is_hidden_state and not writes.are_seen:
             writes.watch(tensor)
 
+    def _take_memory(self) -> None:
+        with torch.inference_mode(False), torch.enable_grad(), _torch.modes.without_torch_function():
+            self._copy, self._original = real_copy(self._copy), None
+
     def leave(self, addresses: set[int]) -> None:
         """Takes memory of its own, if it shares one of these storages."""
         if self._original is not None and _torch.tensors.address(self._copy) in addresses:
-            with torch.inference_mode(False), torch.enable_grad():
-                self._copy, self._original, self._writes.are_seen = real_copy(self._copy), None, True
+            self._take_memory()
+            self._writes.are_seen = True
+
+    @staticmethod
+    def leave_those_in_reach() -> None:
+        """Call it when the model returns. A tensor that only its copies hold can no longer be written to."""
+        if not this_thread.lazy_copies:
+            return
+        by_storage: dict[int, list[Copy]] = {}
+        for copy in this_thread.lazy_copies:
+            if copy._original is not None:
+                by_storage.setdefault(_torch.tensors.storage_id(copy._original.untyped_storage()), []).append(copy)
+        this_thread.lazy_copies.clear()
+        for storage, copies in by_storage.items():
+            if _torch.tensors.storage_use_count(storage) > len(copies) + 1:  # which is its Python object
+                for copy in copies:
+                    copy._take_memory()
 
     def unpack(self) -> Tensor:
         original = self._original
@@ -109,3 +149,16 @@ def before_an_unseen_write(written: Any) -> None:
     addresses = {_torch.tensors.address(each) for each in tensors if not _torch.tensors.is_transformed(each)}
     for copy in list(this_thread.lazy_copies):
         copy.leave(addresses)
+
+
+def with_foreach_writes_noticed(captured: fx.GraphModule, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` stands for the graph, whose ops the watcher does not see."""
+    graphs = (each.graph for each in captured.modules() if isinstance(each, fx.GraphModule))
+    if not any(node.target in _torch.aten.foreach_writes() for graph in graphs for node in graph.nodes):
+        return function
+
+    def run(*inputs: Any) -> Any:
+        before_an_unseen_write(inputs)
+        return function(*inputs)
+
+    return run
