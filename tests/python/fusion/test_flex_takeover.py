@@ -163,8 +163,41 @@ def test_a_mask_for_each_row_is_taken_over_at_any_batch_size(kernel_device):
     assert_taken_over(fused, "flex_attention")
 
 
+def test_a_capture_and_its_warm_up_keep_flex_attention(kernel_device, monkeypatch, waits):
+    fused, (_, mask) = fused_stack(calling(), kernel_device), packed(kernel_device)
+    step(fused, mask)
+    assert_taken_over(fused, "flex_attention")
+    monkeypatch.setattr(block_mask_readings, "_is_on_a_side_stream", lambda grid: True)
+    monkeypatch.setattr(BlockMaskReader, "read_without_waiting", None)
+    waits.clear()
+
+    for is_capturing in (False, True):
+        monkeypatch.setattr(block_mask_readings, "_is_capturing", lambda grid, answer=is_capturing: answer)
+        assert_accurate(fused, [mask], dense(mask))
+
+    assert not waits and ["side stream" in each for each in attention_records(fused)[1]] == [True, True]
+
+
 @pytest.mark.gpu
-def test_each_replay_of_a_cuda_graph_reads_the_mask():
+@pytest.mark.inductor
+def test_a_replay_of_a_cuda_graph_may_bring_any_mask():
+    fused, (ids, mask) = fused_stack(calling(), "cuda"), packed("cuda")
+    x, graph = torch.randn(BATCH, LENGTH, 32, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.no_grad(), torch.cuda.stream(stream):
+        fused(x, mask)
+        before = fused(x, mask)
+        with torch.cuda.graph(graph, stream=stream):
+            out = fused(x, mask)
+        ids[:, 20:22] = 0  # a document in two pieces
+        graph.replay()
+        torch.testing.assert_close(out, fused(x, mask))
+        assert not torch.equal(out, before)
+
+
+@pytest.mark.gpu
+def test_without_such_a_warm_up_each_replay_reads_the_mask(monkeypatch):
+    monkeypatch.setattr(block_mask_readings, "_is_on_a_side_stream", lambda grid: False)
     fused, (ids, mask) = fused_stack(calling(), "cuda"), packed("cuda")
     x, graph = torch.randn(BATCH, LENGTH, 32, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
     (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())

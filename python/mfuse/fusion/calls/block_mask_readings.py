@@ -18,9 +18,11 @@ from torch import Tensor
 from mfuse import _torch
 from mfuse._runtime import annotation
 from mfuse._runtime.context import this_thread
-from mfuse.fusion.calls.block_masks import BlockMaskReader, Reading
+from mfuse.fusion.calls.block_masks import BlockMaskReader, Reading, form
 from mfuse.fusion.calls.key_intervals import Grid
 from mfuse.fusion.explain.fusion_log import FusionLog, Notes, Scope
+
+_FOR_A_GRAPH = Reading(form(obstacle="it runs on a side stream, as for a CUDA graph, whose replays may bring any mask"))
 
 
 @contextlib.contextmanager
@@ -38,6 +40,10 @@ def _bytes_of(tensors: Sequence[Any]) -> Tensor:
 
 def _is_capturing(grid: Grid) -> bool:
     return grid.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _is_on_a_side_stream(grid: Grid) -> bool:
+    return grid.device.type == "cuda" and bool(_torch.cuda.current_raw_stream(grid.device.index))
 
 
 def _identity(source: Any) -> Hashable:
@@ -118,6 +124,11 @@ _by_model = weakref.WeakKeyDictionary[FusionLog, _Readings]()
 
 
 def reading_of(reader: BlockMaskReader, grid: Grid, sources: Sequence[Any]) -> Reading:
+    # FlexAttention cannot be compiled during a capture, so it also runs in the warm-up, which PyTorch wants there.
+    if _is_on_a_side_stream(grid):
+        reader.has_met_a_side_stream |= not _is_capturing(grid)
+        if reader.has_met_a_side_stream:
+            return _FOR_A_GRAPH
     scope = this_thread.scope
     while isinstance(scope, Notes):
         scope = scope.stands_for

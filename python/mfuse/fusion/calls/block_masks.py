@@ -18,7 +18,10 @@ _UNLISTED = 1 << 30  # sorts after every block
 _GAPS = "under its mask, a query's keys are not one interval that is the same in all heads"
 _STALE = "its mask_mod hides keys in blocks that its BlockMask lists as full"
 _UNREADABLE = "its mask cannot be inspected while a CUDA graph is being captured"
-_CHANGED = "mfuse: in a CUDA graph, a BlockMask no longer gives each query one interval of keys"
+_CHANGED = (
+    "mfuse: in a CUDA graph, a BlockMask no longer gives each query one interval of keys. Warm up on a side stream,"
+    " and the graph keeps FlexAttention"
+)
 
 
 class Form(NamedTuple):
@@ -79,6 +82,7 @@ class BlockMaskReader:
         self._intervals, self.tables, self._block_size = intervals, tables, block_size
         self.key = fingerprint, tables, block_size  # equal for readers that find the same
         self.latest = form(obstacle=_UNREADABLE)
+        self.has_met_a_side_stream = False  # outside a capture
 
     def _spans(self, grid: Grid, sources: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each query's first key and end, whether they say all, and whether `mask_mod` agrees with the full blocks."""
@@ -106,7 +110,10 @@ class BlockMaskReader:
         return Reading(self.latest, spans if self.latest.has_spans else None)
 
     def read_without_waiting(self, grid: Grid, sources: Sequence[Any]) -> Reading:
-        """For a CUDA graph, which goes the way of the latest step. Each replay finds the spans anew."""
+        """For a CUDA graph without a warm-up on a side stream, which goes the way of the latest step.
+
+        Each replay finds the spans anew.
+        """
         if self.latest.obstacle:
             return Reading(self.latest)
         first, end, is_exact, agrees = self._spans(grid, sources)
