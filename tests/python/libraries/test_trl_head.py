@@ -14,6 +14,7 @@ import mfuse
 from mfuse.fusion.calls import trl_head
 from mfuse.integrations import _trl
 from zoo.agreement import assert_gradients_agree, gradients_of
+from zoo.bf16_rule import bf16_rule_violations
 
 utils = pytest.importorskip("trl.trainer.utils")
 transformers = pytest.importorskip("transformers")
@@ -116,6 +117,24 @@ def test_every_field_and_gradient_is_trls(device, when, config, temperature, fro
     assert is_ours(outputs) and 0 < outputs.is_top1.sum() < outputs.label_mask.sum()
     (record,), skipped = records(fused)
     assert (record.module, record.backend, skipped) == ("lm_head", "cuda" if device == "cuda" else "reference", [])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_under_autocast_no_copy_of_the_head_is_kept_for_the_backward_pass(device, frozen):
+    def outcome(when, dtype):
+        model, saved = make(device, when, frozen=frozen), []
+        step(model)
+        model.zero_grad()
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each)
+        with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16), hooks:
+            outputs = score(model)
+        (outputs.loss + outputs.entropy.mean()).backward()
+        assert is_ours(outputs) == bool(when)
+        assert {each.dtype for each in saved if each.shape == (VOCAB, WIDTH)} == {torch.float32}
+        return gradients_of(model)
+
+    runs = ("before", torch.bfloat16), (None, torch.bfloat16), (None, torch.float32)
+    assert bf16_rule_violations(*(outcome(*each) for each in runs)) == {}
 
 
 def test_a_failure_of_our_head_leaves_trls(device, monkeypatch):

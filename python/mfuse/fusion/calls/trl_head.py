@@ -120,6 +120,7 @@ class _StandIn:
                 _NEVER_A_LABEL,
                 scoring,
                 expects_entropy_grad=head.trains_entropy,
+                casts_again=isinstance(given.weight, nn.Parameter),  # which TRL's head saves too
             )
         except LabelError:  # of which TRL says nothing
             return "a label is out of range"

@@ -17,7 +17,13 @@ from mfuse.ops import _autograd, _checks
 from mfuse.ops._layout import gemm_dtype, without_autocast
 from mfuse.ops._split_backward import splittable
 from mfuse.ops.loss import row_summary
-from mfuse.ops.loss.cross_entropy import Head, check_head_and_labels, count_direct_call, head_grads_by_rerun
+from mfuse.ops.loss.cross_entropy import (
+    Head,
+    check_head_and_labels,
+    count_direct_call,
+    head_grads_by_rerun,
+    padded_values,
+)
 from mfuse.ops.loss.log_prob_chunks import chunked_log_probs, chunked_log_probs_backward
 from mfuse.ops.loss.row_summary import Scoring
 
@@ -45,12 +51,13 @@ def _in_pytorch(
 
 
 def _grads_in_pytorch(ctx: Any, *out_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    hidden, *values, labels, _, _ = ctx.saved_tensors
+    hidden, weight, bias_values, labels, _, _ = ctx.saved_tensors
+    values = [padded_values(weight, hidden.dtype, snapshot=False), bias_values]
 
     def forward(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LogProbs:
         return _in_pytorch(hidden, weight, bias, labels, ctx.ignore_index, Scoring(*ctx.constants))
 
-    return *head_grads_by_rerun(ctx, forward, hidden, values, (*out_grads[:2], None)), *(None,) * 7
+    return *head_grads_by_rerun(ctx, forward, hidden, values, (*out_grads[:2], None)), *(None,) * 8
 
 
 @splittable
@@ -68,11 +75,12 @@ class _HeadLogProbs(torch.autograd.Function):
         chunk: int,
         constants: list[float],
         ahead: bool,
+        casts_again: bool,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         summary, top1, unit_grad = chunked_log_probs(
             hidden, weight_values, bias_values, labels, ahead, len(weight), ignore_index, chunk, constants
         )
-        ctx.save_for_backward(hidden, weight_values, bias_values, labels, summary, unit_grad)
+        ctx.save_for_backward(hidden, weight if casts_again else weight_values, bias_values, labels, summary, unit_grad)
         ctx.mark_non_differentiable(top1, summary)
         _autograd.keep_none_grads(ctx)
         ctx.height, ctx.ignore_index, ctx.chunk, ctx.constants = len(weight), ignore_index, chunk, constants
@@ -84,17 +92,18 @@ class _HeadLogProbs(torch.autograd.Function):
     def backward(
         ctx: Any, log_prob_grad: Any, entropy_grad: Any, _top1_grad: Any, _summary_grad: Any
     ) -> tuple[Tensor | None, ...]:
-        hidden, weight_values, bias_values, labels, summary, unit_grad = ctx.saved_tensors
+        hidden, weight, bias_values, labels, summary, unit_grad = ctx.saved_tensors
         if unit_grad is not None and entropy_grad is None:
-            return unit_grad * log_prob_grad.masked_fill(labels == ctx.ignore_index, 0)[:, None], *(None,) * 9
+            return unit_grad * log_prob_grad.masked_fill(labels == ctx.ignore_index, 0)[:, None], *(None,) * 10
         if log_prob_grad is None:
             log_prob_grad = torch.zeros_like(entropy_grad)
         with without_autocast(hidden):
+            weight_values = padded_values(weight, hidden.dtype, snapshot=False)
             hidden_grad, *head_grads = chunked_log_probs_backward(
                 *(hidden, weight_values, bias_values, labels, summary, log_prob_grad, entropy_grad),
                 *(list(ctx.needs_input_grad[:3]), ctx.height, ctx.ignore_index, ctx.chunk, ctx.constants),
             )
-        return hidden_grad, *(None if grad is None else grad[: ctx.height] for grad in head_grads), *(None,) * 7
+        return hidden_grad, *(None if grad is None else grad[: ctx.height] for grad in head_grads), *(None,) * 8
 
 
 _apply: Callable[..., Any] = _HeadLogProbs.apply
@@ -128,8 +137,12 @@ def score_rows(
     scoring: Scoring,
     *,
     expects_entropy_grad: bool = False,
+    casts_again: bool = False,
 ) -> tuple[LogProbs, Tensor]:
-    """From checked arguments: a matrix in the GEMMs' dtype, and int64 labels. Also gives each row's summary."""
+    """From checked arguments: a matrix in the GEMMs' dtype, and int64 labels. Also gives each row's summary.
+
+    With `casts_again`, the backward pass gets the weight itself, and no cast or padded copy is kept for it.
+    """
     is_frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
     # In fp16, a gradient formed before the scaler's factor is known would underflow. A compiled backward pass gets
     # zeros for the entropy's gradient, which it cannot tell from real ones.
@@ -138,7 +151,9 @@ def score_rows(
     chunk, constants = _chunk_tokens(len(weight), is_frozen=is_frozen), [float(scoring.scale), float(scoring.cap)]
     with without_autocast(rows):
         head = Head.of(weight, bias, rows.dtype, snapshot=False)
-        log_probs, entropy, top1, summary = _apply(rows, *head, labels, ignore_index, chunk, constants, ahead)
+        log_probs, entropy, top1, summary = _apply(
+            rows, *head, labels, ignore_index, chunk, constants, ahead, casts_again
+        )
     return LogProbs(log_probs, entropy, top1), summary
 
 
