@@ -76,9 +76,9 @@ def assert_runs_agree(fused, unfused):
         assert_gradients_agree(actual, expected)
 
 
-def assert_runs_agree_in_bf16(fused, unfused, exact):
+def assert_runs_agree_in_bf16(fused, unfused, exact, loss_tolerance=5e-3):
     assert len(fused.losses) == len(fused.gradients) == STEPS
-    assert fused.losses == pytest.approx(unfused.losses, rel=5e-3)
+    assert fused.losses == pytest.approx(unfused.losses, rel=loss_tolerance)
     assert bf16_rule_violations(fused.gradients[0], unfused.gradients[0], exact.gradients[0]) == {}
 
 

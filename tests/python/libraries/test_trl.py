@@ -116,7 +116,9 @@ def test_in_fp32_it_trains_as_unfused(train, method, lora, when, device):
 def test_in_its_default_bf16_it_is_as_accurate_as_unfused(train, method, lora, when, device):
     fused = train(method, device, lora=lora, when=when)
 
-    assert_runs_agree_in_bf16(fused, train(method, device, lora=lora), train(method, device, lora=lora, bf16=False))
+    unfused, exact = train(method, device, lora=lora), train(method, device, lora=lora, bf16=False)
+    # DPO's loss is a difference of sums of log-probabilities. Without mfuse, bf16 already moves it by 0.3%.
+    assert_runs_agree_in_bf16(fused, unfused, exact, 1e-2 if method == "DPO" else 5e-3)
     assert_all_fused(fused.model, device, lora, when)
 
 

@@ -39,7 +39,7 @@ What keeps it exact
 Files
 -----
     lazy.py            a tensor that gets its memory at its first read; returned attention probabilities are such too
-    lazy_group.py      when, and on which stream, such tensors are computed; replays of CUDA graphs
+    lazy_group.py      when, and on which stream, their values are computed; replays of CUDA graphs
     lazy_uses.py       which functions and callers do not count as a read
     requested_class.py the class that C++ is about to give such a tensor
     deferred.py        `defer`, which stands for the head's GEMM, and `DeferredLogits`
