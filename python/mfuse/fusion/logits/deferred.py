@@ -301,5 +301,5 @@ class DeferredLogits(LazyTensor):
         def op(logits: Tensor) -> Tensor:
             return func(logits, *args, **kwargs)  # type: ignore[no-any-return]
 
-        (like, pending), ops, source = followed, (*self._ops, op), self._values
+        (like, pending), ops, source = followed, (*self._ops, op), self._lazy_values
         return DeferredLogits.of(like, head_call, pending, ops, lambda: op(source.get()), is_view=func.is_view)  # type: ignore[return-value]

@@ -94,7 +94,7 @@ class LazyTensor(Tensor):
     FOLLOWED: ClassVar[frozenset[Any]] = frozenset()
 
     _group: LazyGroup
-    _values: LazyValues
+    _lazy_values: LazyValues
     _is_used: bool  # by an op or a hook
     _parameter: Tensor  # that it is about to become
 
@@ -108,14 +108,14 @@ class LazyTensor(Tensor):
         *,
         is_view: bool = False,
     ) -> Any:
-        """`compute` runs without gradients or autocast, and may use the `_values` of older members of the group."""
+        """`compute` runs without gradients or autocast, and may use the values of older members of the group."""
         _meet_data_assignments()
         self = _torch.tensors.make_wrapper_subclass(
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device, dispatch_device=True
         )
         self._group, self._is_used = group or LazyGroup(device), False
-        self._values = LazyValues(compute, 0 if is_view else like.nbytes)
-        self._group.add(self, self._values)
+        self._lazy_values = LazyValues(compute, 0 if is_view else like.nbytes)
+        self._group.add(self, self._lazy_values)
         return self
 
     def gradient_is_wanted(self) -> None:
@@ -139,7 +139,7 @@ class LazyTensor(Tensor):
 
     def _read(self, reader: Any) -> None:
         self._group.compute(reader)
-        if (values := self._values.take()) is not None:
+        if (values := self._lazy_values.take()) is not None:
             with undisturbed(), torch.no_grad():
                 self._set_memory(values)
 
