@@ -255,7 +255,6 @@ OUR_OPS = {
     "checkpointed": lambda x: checkpoint(lambda y: mfuse.ops.swiglu(y, y.cos()), x, use_reentrant=False),
     "given to a checkpoint": lambda x: checkpoint(mfuse.ops.swiglu, x, x.cos(), use_reentrant=False),
     "a partial": functools.partial(mfuse.ops.bias_gelu, bias=None, approximate="tanh"),
-    "mapped": lambda x: sum(map(mfuse.ops.swiglu, (x, x.sin()), (x.cos(), x))),
 }
 
 

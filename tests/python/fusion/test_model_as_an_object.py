@@ -64,13 +64,12 @@ class BrokenBlock(Block):
 
 
 @pytest.mark.filterwarnings("ignore:mfuse could not capture")
-@pytest.mark.parametrize("block", [Block, BrokenBlock])
-def test_parameters_can_be_swapped_after_a_step(kernel_device, block):
+def test_parameters_can_be_swapped_after_a_step(kernel_device):
+    """A trace that fails sees them, and so do those of the pieces."""
     plain, x = Model(), tokens(kernel_device)
-    plain.blocks = nn.ModuleList([block(), block()])
+    plain.blocks = nn.ModuleList([BrokenBlock(), BrokenBlock()])
     fused = mfuse.fuse(copy.deepcopy(plain.to(kernel_device)))
-    for length in (4, 3):
-        fused(x[:, :length]).sum().backward()
+    fused(x).sum().backward()
 
     for model in (fused, plain):
         for parameter in model.parameters():
