@@ -11,6 +11,7 @@ NAMES: Table = {
     "version": Attribute("torch:Tensor", "_version"),
     "base": Attribute("torch:Tensor", "_base"),  # of a view, else None
     "storage_id": Attribute("torch:UntypedStorage", "_cdata"),
+    "storage_use_count": "torch._C:_storage_Use_Count",  # by its id: its tensors, and its Python object if it has one
     "hooks": Attribute("torch:Tensor", "_backward_hooks"),  # of its gradient, or None
     "address": "torch._C:_data_address",  # of its storage. Unlike data_ptr, it does not count as a write
     "as_batch": "torch:_add_batch_dim",  # as is_grads_batched wraps a tensor
@@ -20,6 +21,7 @@ NAMES: Table = {
     "untransformed": "torch._C:_functorch.get_unwrapped",
     "lazy_clone": "torch:Tensor._lazy_clone",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "use_count": "torch:Tensor._use_count",  # one for its Python object, and one for each view or other holder in C++
     "swap_impl": "torch._C:_swap_tensor_impl",  # unlike torch.utils.swap_tensors, of tensors that are in use
     # These three are what Inductor's code calls.
     "empty_strided_cuda": "torch._C:_dynamo.guards._empty_strided_cuda",

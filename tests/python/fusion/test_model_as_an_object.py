@@ -56,6 +56,28 @@ def trained(device):
     return model
 
 
+class BrokenBlock(Block):
+    def forward(self, x):
+        x = self.norm(x)
+        torch._dynamo.graph_break()
+        return super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore:mfuse could not capture")
+def test_parameters_can_be_swapped_after_a_step(kernel_device):
+    """A trace that fails sees them, and so do those of the pieces."""
+    plain, x = Model(), tokens(kernel_device)
+    plain.blocks = nn.ModuleList([BrokenBlock(), BrokenBlock()])
+    fused = mfuse.fuse(copy.deepcopy(plain.to(kernel_device)))
+    fused(x).sum().backward()
+
+    for model in (fused, plain):
+        for parameter in model.parameters():
+            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach() / 2))
+
+    assert_tensors_agree(fused(x), plain(x))
+
+
 def by_hand(module):
     twin = object.__new__(type(module))
     vars(twin).update(vars(module))
