@@ -8,8 +8,9 @@ import torch
 TRL_HEAD = "tests/python/libraries/test_trl*.py"
 LORA_EPILOGUES = "tests/python/ops/test_lora_mlp.py"
 UNIT_KEYS = "tests/python/ops/test_delta_rule_kernels.py"
+PADDING = "tests/python/training/test_padded_rows.py"
 
-features = {TRL_HEAD, LORA_EPILOGUES, UNIT_KEYS}
+features = {TRL_HEAD, LORA_EPILOGUES, UNIT_KEYS, PADDING}
 
 
 def allows(feature: str, device: torch.device) -> bool:

@@ -1,10 +1,10 @@
 """The state of the autograd engine, its saved-tensor hooks, and the names of its nodes."""
 
 import functools
-import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -36,16 +36,16 @@ __getattr__ = on_first_use(globals(), NAMES)
 graph_task_id: Callable[[], int]
 
 Result = TypeVar("Result")
-_PLAIN_THREAD = "mfuse-plain"
+ignores_forward_mode = ContextVar("ignores_forward_mode", default=False)  # its level is one for all threads
 
 
 def in_forward_mode() -> bool:
-    return bool(forward_ad._current_level >= 0) and not threading.current_thread().name.startswith(_PLAIN_THREAD)
+    return bool(forward_ad._current_level >= 0) and not ignores_forward_mode.get()
 
 
 def outside_transforms(function: Callable[[], Result]) -> Result:
-    """Calls it on a new thread. That leaves vmap and every mode behind, except for forward mode's level."""
-    with ThreadPoolExecutor(1, _PLAIN_THREAD) as thread:
+    """Calls it on a new thread, which leaves vmap and every mode behind."""
+    with ThreadPoolExecutor(1, initializer=ignores_forward_mode.set, initargs=(True,)) as thread:
         return thread.submit(function).result()
 
 

@@ -18,6 +18,7 @@ READS: Reads = {
     "watch_recomputations": [_FRAME, _REENTRANT, _EARLY_STOP],
 }
 
+watchers: list[object] = []  # one for each `watch_recomputations` that is under way
 _HOME = "torch.utils.checkpoint"
 CONTEXT_KEY = "_checkpoint_context_fn"  # in the `meta` of a checkpointed body that Dynamo has traced
 
@@ -80,8 +81,10 @@ def watch_recomputations(on_first_pass: Callable[[], contextlib.AbstractContextM
 
     def undo() -> None:
         frame.__init__, reentrant.forward = init, forward
+        watchers.remove(on_first_pass)
 
     for each in (watched, watched_init, watched_forward):
         never_compile(each.__code__)
     frame.__init__, reentrant.forward = watched_init, staticmethod(watched_forward)
+    watchers.append(on_first_pass)
     return undo

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from .names import Attribute, MissingName, Reads, Table, find, on_first_use
 
+OLD_VMAP_KEY = "VmapMode"  # on during a backward pass with `is_grads_batched`
 _DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
 
 NAMES: Table = {
@@ -31,6 +32,10 @@ NAMES: Table = {
     "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
     "is_autocast_on": Attribute("torch:autocast", "_enabled", lambda autocast: autocast("cpu")),
     "is_under_functorch": "torch._C:_are_functorch_transforms_active",
+    "dispatch_key": "torch._C:_parse_dispatch_key",
+    "is_key_included": "torch._C:_dispatch_tls_is_dispatch_key_included",
+    "KeySet": "torch._C:DispatchKeySet",
+    "without_keys": "torch._C:_ExcludeDispatchKeyGuard",
     "is_fx_tracing": "torch.fx._symbolic_trace:is_fx_symbolic_tracing",
     "is_jit_tracing": "torch._C:_is_tracing",
 }

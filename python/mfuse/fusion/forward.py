@@ -18,7 +18,9 @@ from mfuse.fusion.calls.fused_graph import is_ours
 from mfuse.fusion.capture import user_compile
 from mfuse.fusion.capture.captured_forward import CapturedForwards
 from mfuse.fusion.capture.dynamo_capture import Call, Capture, collect_garbage
+from mfuse.fusion.checkpointing import transforms
 from mfuse.fusion.checkpointing.first_passes import FirstPasses
+from mfuse.fusion.checkpointing.non_reentrant import as_in_first_pass
 from mfuse.fusion.expert_loops import recognition as expert_loops
 from mfuse.fusion.expert_loops.roles import with_loops_captured
 from mfuse.fusion.explain import unseen_loss
@@ -219,7 +221,7 @@ class FusedForward(bound_forward.BoundForward):
         if lack := _torch.probe.missing("fusion"):
             self.scope.fusion_log.has_run = True
             self.scope.note_failure(lack)
-        if lack or self.removed or _is_transformed():
+        if lack or self.removed or as_in_first_pass(("transformed", self.scope), _is_transformed()):
             return self.__wrapped__(*args, **kwargs)
         module, previous = self.module, self.previous
         function = _peft.forward if self._adapts_a_parameter else type(module).forward
@@ -242,6 +244,9 @@ class FusedForward(bound_forward.BoundForward):
         return self._run_function(function, args, kwargs)
 
     def _run_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if annotation.in_backward() and transforms.are_active():
+            with transforms.put_aside():
+                return self._run_function(function, args, kwargs)
         call, scope = Call(function, self.module, args, kwargs), self.scope
         outer, outer_watcher = (this_thread.scope, this_thread.capture), watcher.suspend()
         this_thread.scope, this_thread.capture = scope, None

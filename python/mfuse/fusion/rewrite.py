@@ -23,6 +23,7 @@ from mfuse.fusion.graph.exposure import mark_exposed_results
 from mfuse.fusion.graph.function_bodies import mend_function_bodies
 from mfuse.fusion.graph.grouped_mm import restore_grouped_mm
 from mfuse.fusion.graph.normalize import normalize
+from mfuse.fusion.padding.packed_graph import packed_graph_of
 from mfuse.fusion.patterns import fp8
 from mfuse.fusion.patterns.attention import fuse_attention
 from mfuse.fusion.patterns.context import Context, Surroundings
@@ -174,6 +175,7 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
     check = first_call.checker(context, device, uses_cpu=uses_cpu)
     start = context.site("", "", priced[0]) if priced else None
     mark_modules(context.graph, context.module_of)
+    packed = packed_graph_of(module, context.graph) if with_replay and is_pure else None
     for node in context.graph.nodes:
         node.meta.clear()
     fused = fx.GraphModule(module, context.graph)
@@ -202,7 +204,7 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
             scope.fusion_log.warn(failure)
         scope.note_work(start and (start.module, start.source), costs)
 
-    fastest = forward if with_replay is None else with_replay(forward)
+    fastest = forward if with_replay is None else with_replay(forward, packed)
     if tapped := kv_cache_gradients.tapped_indexes(context.graph):
         fastest = kv_cache_gradients.with_cache_gradients(
             fastest if with_replay and is_pure else None, forward, tapped, device

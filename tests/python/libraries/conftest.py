@@ -20,8 +20,8 @@ def _mfuse_does_not_warn():
 
 
 @pytest.fixture(autouse=True)
-def _our_head_runs_under_trl(monkeypatch):
-    monkeypatch.setattr("mfuse.fusion.calls.trl_head.RUNS_ON_A_GPU", True)
+def _our_head_runs_under_trl(nothing_held_back):
+    pass
 
 
 @pytest.fixture(params=["before", "after"])

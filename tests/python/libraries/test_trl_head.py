@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import mfuse
-from mfuse.fusion.calls import trl_head
 from mfuse.integrations import _trl
 from zoo.agreement import assert_gradients_agree, gradients_of
 from zoo.bf16_rule import bf16_rule_violations
@@ -145,8 +144,7 @@ def test_a_failure_of_our_head_leaves_trls(device, monkeypatch):
 
 
 def test_while_ours_is_off_on_a_gpu_trls_head_runs_there_and_is_listed(device, monkeypatch):
-    monkeypatch.setattr(trl_head, "RUNS_ON_A_GPU", False)
-    monkeypatch.setattr(trl_head, "_is_on_a_gpu", lambda model: True)
+    monkeypatch.setattr("mfuse._runtime.held_back.allows", lambda *_: False)
     fused, plain = (make(device, when) for when in ("before", None))
     assert not is_ours(assert_second_steps_agree(fused, plain))
     taken, (skip,) = records(fused)

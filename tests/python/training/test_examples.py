@@ -65,9 +65,8 @@ def test_trainer_in_bf16_gives_the_unfused_losses(run_example, device, monkeypat
     assert logs[-1]["loss"] < 0.95 * logs[0]["loss"]
 
 
-def test_trl_with_lora_gives_the_unfused_losses(run_example, device, monkeypatch):
+def test_trl_with_lora_gives_the_unfused_losses(run_example, device, nothing_held_back, monkeypatch):
     pytest.importorskip("trl")
-    monkeypatch.setattr("mfuse.fusion.calls.trl_head.RUNS_ON_A_GPU", True)
     trainer = run_example("with_trl")
 
     report = mfuse.explain(trainer.model).to_dict()

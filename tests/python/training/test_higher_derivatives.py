@@ -95,9 +95,9 @@ def by_vmap(out, inputs, grads, **options):
     return torch.func.vmap(lambda grad: torch.autograd.grad(out, inputs, grad, **options))(grads)
 
 
-@pytest.mark.parametrize("block", [PreNorm, Adapted])
-def test_batched_gradients_and_their_derivatives(block, kernel_device, taping):
-    models, x = twins(Stack(block), kernel_device), hidden_states(kernel_device)
+@pytest.mark.parametrize(("block", "way"), [(PreNorm, "plain"), (Adapted, "plain"), (PostNorm, "checkpoint")])
+def test_batched_gradients_and_their_derivatives(block, way, kernel_device, taping):
+    models, x = twins(Stack(block, way=way), kernel_device), hidden_states(kernel_device)
     grads = torch.randn(2, *x.shape, device=kernel_device)
 
     def results(model, batched):
@@ -118,8 +118,9 @@ def test_a_vectorized_hessian(kernel_device, taping):
     assert_near(*map(hessian, models))
 
 
-def test_a_gradient_that_is_dual_or_that_pytorch_does_not_store(kernel_device, taping):
-    models, x = twins(Stack(PostNorm), kernel_device), hidden_states(kernel_device)
+@pytest.mark.parametrize("way", ["plain", "checkpoint"])
+def test_a_gradient_that_is_dual_or_that_pytorch_does_not_store(way, kernel_device, taping):
+    models, x = twins(Stack(PostNorm, way=way), kernel_device), hidden_states(kernel_device)
 
     def tangent(model):
         out = model(x)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from mfuse import _torch
-from mfuse._runtime import backend, exception_origin, fused_lookup, launch
+from mfuse._runtime import backend, exception_origin, fused_lookup, held_back, launch
 from mfuse._runtime.backend import Choice
 from mfuse.fusion.calls.fused_graph import is_ours
 from mfuse.fusion.explain import unseen_loss
@@ -34,9 +34,6 @@ from mfuse.ops.loss.labels import LabelError
 
 if TYPE_CHECKING:
     from mfuse.fusion.forward import FusedForward
-
-# Turn this on once tests/python/libraries/test_trl*.py have passed on a GPU. They turn it on for themselves.
-RUNS_ON_A_GPU = False
 
 _SITE = Site("loss", "", "", "output head + log-probabilities, under TRL's forward")
 _FIRST_STEP = "TRL's own head has run; mfuse's takes its place after the first step"
@@ -148,13 +145,9 @@ def _is_checkpointed() -> bool:
 
 
 def _why_never(function: FunctionType, model: nn.Module) -> str | None:
-    if not RUNS_ON_A_GPU and _is_on_a_gpu(model):
+    if not all(held_back.allows(held_back.TRL_HEAD, each.device) for each in model.parameters()):
         return "mfuse's is not yet verified under TRL on a GPU"
     return _trl.why_unknown(function)
-
-
-def _is_on_a_gpu(model: nn.Module) -> bool:
-    return any(each.is_cuda for each in model.parameters())
 
 
 def _with_our_head(as_written: FunctionType, model: nn.Module) -> FunctionType:

@@ -1,7 +1,8 @@
 """What must be as it was, for ops that run a second time to take the same kernels and draw the same dropout masks."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -10,6 +11,7 @@ from mfuse import _torch
 from mfuse._runtime import dropout_seeds
 from mfuse.fusion.checkpointing.non_reentrant import hooks_put_aside
 
+Result = TypeVar("Result")
 _SDPA_KERNELS = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 
 
@@ -55,3 +57,13 @@ class RecomputeState:
                 afterwards.callback(torch.use_deterministic_algorithms, is_deterministic, warn_only=only_warns)
                 torch.use_deterministic_algorithms(self._is_deterministic, warn_only=True)
             yield
+
+    def run_apart(self, function: Callable[[], Result]) -> Result:
+        """Calls it in this state, where the caller's vmap or forward mode does not reach."""
+        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+
+        def run() -> Result:
+            with self.restored(), torch.cuda.stream(stream):
+                return function()
+
+        return _torch.autograd.outside_transforms(run)

@@ -36,9 +36,10 @@ def in_either_pass() -> bool:
 
 
 @contextlib.contextmanager
-def answer_held() -> Iterator[None]:
-    """Keeps `in_either_pass` as it is now, for a caller that puts the hooks aside."""
-    before, this_thread.in_reentrant_checkpoint = this_thread.in_reentrant_checkpoint, in_either_pass()
+def answer_held(answer: bool | None = None) -> Iterator[None]:
+    """Fixes `in_either_pass`, by default as it is now, for a caller that puts the hooks aside."""
+    before = this_thread.in_reentrant_checkpoint
+    this_thread.in_reentrant_checkpoint = in_either_pass() if answer is None else answer
     try:
         yield
     finally:

@@ -25,8 +25,27 @@ PLAIN_FORM = "mfuse_plain_form"  # in a fused node's meta: a `PlainForm`, if Ind
 USER_COMPILED = "mfuse_user_compiled"  # in a node's meta: its author had it compiled
 WITHOUT_DROPOUT = "mfuse_without_dropout"  # in the meta of a fused node with one dropout: a target that drops nothing
 GAP = "mfuse_gap"  # in a fused node's meta: its own measure for the first call's check, and its source
+ROW_WISE = "mfuse_row_wise"  # in a fused node's meta: a `RowWise`
+MASKED_ATTENTION = "mfuse_masked_attention"  # in a fused node's meta: a `MaskedAttention`
 NEGLIGIBLE_P = 1e-12  # for such a target: it drops nothing, and unlike 0 keeps attention on the same kernel
 _NATIVE_HOMES = ("torch", "_operator", "operator", "math", "builtins")
+
+
+class RowWise(NamedTuple):
+    """Each row of the op's results comes from that row of some arguments alone, whose last axis has the columns."""
+
+    arguments: tuple[int, ...] = (0,)
+    ignores_positions: bool = True  # no other argument has a part for each row, as RoPE's tables do
+    order: Sequence[int] | None = None  # which of their axes each of the result's is
+
+
+class MaskedAttention(NamedTuple):
+    """Its first arguments are the query, key and value. A query has no part in a key where the mask is false."""
+
+    key_axes: str
+    value_axes: str
+    mask: Node
+    site: Site
 
 
 class PlainForm(NamedTuple):

@@ -93,7 +93,9 @@ def _replace(context: Context, fused: Node, x: Node, weights: list[Node], down: 
     arguments = (x, *fused.args[1::2], *weights)
     hidden = context.call(fused, fused_up_proj, arguments, (value(fused),), {x: spec.dtype}, module=module)
     arguments = hidden, op(down).weight, op(down).bias
-    context.replace(down, context.call(down, mlp.down_proj, arguments, value(down), module=context.module_of(down)))
+    out = context.call(down, mlp.down_proj, arguments, value(down), module=context.module_of(down))
+    hidden.meta[nodes.ROW_WISE] = out.meta[nodes.ROW_WISE] = nodes.RowWise()
+    context.replace(down, out)
     _prune(context, fused)
 
 
@@ -147,7 +149,9 @@ def _replace_adapted(context: Context, fused: Node, first: Node, last: Node, par
 
     (result,) = last.users
     casts: dict[Any, Any] = {x: spec.adapters.dtype}
-    context.replace(result, context.call(last, adapted_mlp, (x, *parameters), value(result), casts, module=site.module))
+    whole = context.call(last, adapted_mlp, (x, *parameters), value(result), casts, module=site.module)
+    whole.meta[nodes.ROW_WISE] = nodes.RowWise()
+    context.replace(result, whole)
     for each in (last, fused, first):
         context.prune(each)
 

@@ -152,6 +152,7 @@ def _replace(context: Context, x: Node, match: _Match, producer: Node) -> None:
     fused = context.call(
         result, fused_activation, (x, x_bias, up, up_bias), value(result).to(dtype), module=site.module
     )
+    fused.meta[nodes.ROW_WISE] = nodes.RowWise((0, 2))
     fused.meta[ACTIVATION] = FusedActivation(name, packing, site)
     fused.meta[nodes.PLAIN_FORM] = nodes.PlainForm(plain_activation, site)
     context.replace_fused(result, fused)

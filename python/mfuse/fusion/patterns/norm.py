@@ -109,6 +109,7 @@ def _replace(context: Context, x: Node, region: list[Node], fit: norm_formula.Fi
     fused = context.call(
         position, fused_norm, (*inputs, *vectors), (value(result).to(dtype), value(x)), module=sites[0].module
     )
+    fused.meta[nodes.ROW_WISE] = nodes.RowWise((0, 2))
     fused.meta[nodes.SAVES] = list(filter(None, (None if residual else x, weight)))
     if p:
         fused.meta[nodes.WITHOUT_DROPOUT] = lambda *given: norm.add_norm(*given, spec._replace(dropout_p=0.0))[:2]  # type: ignore[call-arg]

@@ -1,5 +1,6 @@
 """Joins a fused RMSNorm of queries or keys with the fused rotation before or after it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -73,6 +74,8 @@ def _join(context: Context, first: Node, between: Node, moves: list[list[int]], 
 
     arguments = x, normed.args[3], *rope.args[1:]
     fused = context.call(second, fused_normed_rope, arguments, nodes.value(result), module=rotation.site.module)
+    order = functools.reduce(lambda axes, move: [axes[at] for at in move], before + after, [0, 1, 2, 3])
+    fused.meta[nodes.ROW_WISE] = nodes.RowWise(ignores_positions=False, order=order)
     context.replace(result, fused)
     context.prune(second)
     context.prune(first)

@@ -98,6 +98,7 @@ def _replace(context: Context, found: Residual) -> None:
 
     arguments = found.branch, found.take_bias(), found.stream
     fused = context.call(addition, fused_dropout_add, arguments, value(addition), module=site.module)
+    fused.meta[nodes.ROW_WISE] = nodes.RowWise((0, 2))
     if found.dropout_p:
         fused.meta[nodes.WITHOUT_DROPOUT] = lambda *given: fused_dropout_add(*given, spec=spec._replace(dropout_p=0.0))  # type: ignore[misc]
     context.replace_fused(addition, fused)

@@ -186,6 +186,8 @@ def _replace(context: Context, x: Node, region: list[Node], rotation: _Rotation)
 
         function, arguments = checked_rope, (arguments, indexes, sources)
     fused = context.call(result, function, arguments, value(result).to(dtype), {x: working}, module=site.module)
+    if function is fused_rope:
+        fused.meta[nodes.ROW_WISE] = nodes.RowWise(ignores_positions=False)
     if function is fused_rope and ready and not any(table.part for table in tables):
         fused.meta[nodes.PLAIN_FORM] = nodes.PlainForm(
             lambda *given: rotary.reference(*operands(*given)).to(dtype), site

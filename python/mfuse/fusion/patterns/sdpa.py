@@ -74,6 +74,8 @@ def _refine(context: Context, node: Node, recipes: Recipes) -> None:
     arguments = (*operands, None, recipe.sources) if recipe else (*operands, call.attn_mask, [])
     casts = dict.fromkeys(operands, dtype)
     fused = context.call(node, fused_attention, arguments, value(node), casts, module=site.module)
+    if is_boolean:
+        fused.meta[nodes.MASKED_ATTENTION] = nodes.MaskedAttention(key_axes, value_axes, call.attn_mask, site)
     if p:
         fused.meta[nodes.WITHOUT_DROPOUT] = lambda *given: fused_attention(*given, p=nodes.NEGLIGIBLE_P)
     context.replace_fused(node, fused)

@@ -39,14 +39,16 @@ import torch
 from torch import Tensor, fx
 
 from mfuse import _torch
-from mfuse._runtime import backend, dropout_seeds, exception_origin
+from mfuse._runtime import backend, dropout_seeds, exception_origin, held_back
 from mfuse._runtime.context import this_thread
 from mfuse._torch.checkpoint import Pass, pass_under
 from mfuse.fusion.checkpointing import reentrant
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.live_backward import checks_in
+from mfuse.fusion.padding.packed_graph import PackedGraph
 from mfuse.fusion.replay.family import Families, can_have_families, features_of
 from mfuse.fusion.replay.overwrites import OverwriteGuard
+from mfuse.fusion.replay.padding_skipper import PaddingSkipper
 from mfuse.fusion.replay.program import Program
 from mfuse.fusion.replay.program_cache import ProgramCache, Variants
 from mfuse.fusion.replay.recording import record
@@ -121,6 +123,7 @@ class _Replayer:
         self._families = Families(graph)
         if not has_families:
             self._families.give_up("its code rounds or divides a size")
+        self.skipper: PaddingSkipper | None = None
         self._is_checked = False
         self._refusal: str | None = None  # why nothing more is recorded
 
@@ -175,7 +178,7 @@ class _Replayer:
             self._families.add(recorded, context, features_of([inputs[at] for at in self._varying]))
         return recorded
 
-    def _program_for(self, inputs: Sequence[Any], current: Pass, hooks: Any) -> Program | str:
+    def program_for(self, inputs: Sequence[Any], current: Pass = Pass.PLAIN, hooks: Any = None) -> Program | str:
         varying = (inputs[index] for index in self._varying)
         shapes = ((item.shape, item.stride()) if isinstance(item, Tensor) else item for item in varying)
         # Attention may run differently in the two passes of a reentrant checkpoint than outside one.
@@ -202,7 +205,7 @@ class _Replayer:
         # Offloading and dispatch modes, selective checkpointing among them, are owed each op and each saved tensor.
         if current is None or _torch.modes.dispatch_depth():
             return _op_by_op(self._graph, self.overwrite_guard, _OBSERVED, *inputs)
-        program = self._program_for(inputs, current, hooks)
+        program = self.program_for(inputs, current, hooks)
         if isinstance(program, str):
             return _op_by_op(self._graph, self.overwrite_guard, program, *inputs)
         if this_thread.scope is not None:
@@ -210,6 +213,9 @@ class _Replayer:
             this_thread.scope.note_replay(None)
         if program.dropout_ops:
             dropout_seeds.note(program.dropout_ops)
+        is_checkpointed = current is not Pass.PLAIN and torch.is_grad_enabled()
+        if is_checkpointed and self.skipper is not None and (outs := self.skipper.run(program, inputs, current)):
+            return outs
         if program.saves_an_output or (program.overwritable and current is not Pass.PLAIN):
             return self.overwrite_guard.run(functools.partial(_replayed, program, current), inputs, hooks, program.key)
         return program(inputs) if current is Pass.PLAIN else program.under_checkpoint(inputs, current)
@@ -239,7 +245,7 @@ def _obstacle(graph: fx.Graph, tensors: Sequence[Tensor]) -> str | None:
 
 def replayer_for(
     graph: fx.Graph, device: torch.device, obstacle: str | None, captured: fx.Graph
-) -> Callable[[Callable[..., Any]], Callable[..., Any]] | None:
+) -> Callable[[Callable[..., Any], PackedGraph | None], Callable[..., Any]] | None:
     """A wrapper for the graph's function, which replays it or says why not. None where nothing has a gradient.
 
     The wrapped function has the graph's `overwrite_guard`.
@@ -252,9 +258,9 @@ def replayer_for(
         return None
     overwrite_guard = OverwriteGuard(captured)
     if device.type != "cuda" and backend.device_choice(device).backend != "cuda":
-        return lambda function: _NotReplayed(function, overwrite_guard, None)
+        return lambda function, _: _NotReplayed(function, overwrite_guard, None)
     if reason := obstacle or _torch.probe.missing("replay") or _obstacle(graph, tensors):
-        return lambda function: _NotReplayed(function, overwrite_guard, reason)
+        return lambda function, _: _NotReplayed(function, overwrite_guard, reason)
 
     def is_fixed(example: Any) -> bool:
         return isinstance(example, Tensor) and all(
@@ -265,4 +271,14 @@ def replayer_for(
     counts = [nodes.is_tensor(node) or bool(node.users) for node in inputs]
     varying = [index for index, example in enumerate(examples) if counts[index] and not is_fixed(example)]
     settings = overwrite_guard, computes_on_cpu(graph), checks_in(captured), can_have_families(captured)
-    return lambda function: _Replayer(function, device, varying, *settings)
+
+    count = len(inputs)
+
+    def wrap(function: Callable[..., Any], packed: PackedGraph | None) -> _Replayer:
+        replayer = _Replayer(function, device, varying, *settings)
+        if packed is not None and held_back.allows(held_back.PADDING, device):
+            for_packed = _Replayer(packed.function, device, [*varying, count, count + 1], *settings)
+            replayer.skipper = PaddingSkipper(function, packed, for_packed.program_for)
+        return replayer
+
+    return wrap

@@ -4,7 +4,6 @@ Such a graph holds shapes and no values. So the forward pass runs once on zeros,
 decision as the tape has it.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 from mfuse import _torch
-from mfuse._runtime.context import this_thread
 from mfuse.fusion.checkpointing import reentrant
 from mfuse.fusion.checkpointing.recompute_state import RecomputeState
 from mfuse.fusion.replay.runs import span_of
@@ -56,12 +54,9 @@ class BlankTrial:
         self._state, self._is_reentrant = RecomputeState(tape.memory.device), reentrant.in_either_pass()
 
     def run(self) -> TrialGraph:
-        """On a thread of its own, which the caller's vmap or forward mode does not reach."""
-        device = self._tape.memory.device
-        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        return _torch.autograd.outside_transforms(functools.partial(self._run, stream))
+        return self._state.run_apart(self._run)
 
-    def _run(self, stream: torch.cuda.Stream | None) -> TrialGraph:
+    def _run(self) -> TrialGraph:
         tape: Tape = self._sizes.value_of(self._tape._replace(entries=[], backwards={}))
         device, trial_graph = tape.memory.device, TrialGraph()
         stand_ins = [
@@ -70,10 +65,8 @@ class BlankTrial:
         ]
         recorder = _BlankRecorder(tape, stand_ins)
         recorder.take_inputs()
-        this_thread.in_reentrant_checkpoint = self._is_reentrant
         with (
-            self._state.restored(),
-            torch.cuda.stream(stream),
+            reentrant.answer_held(self._is_reentrant),
             trial(device, uses_cpu=False),
             recorder,
             trial_graph.collecting(recorder),

@@ -150,6 +150,16 @@ class Program:
             write_function(self._memory, self._arena, tail, carried, self.outs),
         )
 
+    def results(self, inputs: Sequence[Any], block: str | None = None) -> tuple[Tensor, ...]:
+        """Outside autograd. `block` is the path for a profile."""
+        return _run(self.forward, list(inputs), block, is_forward=True)[: len(self.outs)]
+
+    def recomputed_gradients(self, inputs: Sequence[Any], out_grad: Tensor, block: str | None) -> Tensors:
+        """Those of the inputs, for a program with one result whose forward pass has kept nothing."""
+        given = list(_run(self._halves[0], list(inputs), block, is_forward=True)[: len(self.saved)])
+        given.append(out_grad.contiguous())
+        return _run(self.backwards[0,], given, block, is_forward=False)[1:]
+
     def under_checkpoint(self, inputs: Sequence[Any], current: Pass) -> tuple[Tensor, ...]:
         """A recomputation is stopped, by an exception, once it has saved all it needs. So its outputs come last."""
         if current is not Pass.RECOMPUTED or not self.saved or self._saves_its_outs:
@@ -189,11 +199,15 @@ def _as_recorded(tensor: Tensor, view: View) -> Tensor:
     return tensor.new_empty_strided(view.size, view.stride).copy_(tensor)
 
 
-def _run_backward(ctx: Any, replay: Replay, given: list[Tensor]) -> tuple[Tensor | None, ...]:
+def _run(replay: Replay, given: list[Any], block: str | None, *, is_forward: bool) -> tuple[Any, ...]:
     with _torch.modes.without_autocast():
         if _torch.profiler.is_recording():
-            return _run_annotated(replay, given, getattr(ctx, "block", None), is_forward=False)
+            return _run_annotated(replay, given, block, is_forward=is_forward)
         return replay(given, None)
+
+
+def _run_backward(ctx: Any, replay: Replay, given: list[Tensor]) -> tuple[Tensor | None, ...]:
+    return _run(replay, given, getattr(ctx, "block", None), is_forward=False)
 
 
 def _total(shares: Sequence[Tensor | None]) -> Tensor | None:

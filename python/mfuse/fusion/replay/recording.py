@@ -17,7 +17,7 @@ from mfuse.fusion.replay.runs import span_of
 from mfuse.fusion.replay.saved_copies import is_hidden_state
 from mfuse.fusion.replay.tape import Backward, Memory, Recorder, Tape, View, buffers_in
 from mfuse.fusion.replay.trial_graph import TrialGraph
-from mfuse.fusion.replay.trials import input_gradients, may_be_written, stand_ins_for, trial
+from mfuse.fusion.replay.trials import input_gradients, may_be_written, some_gradient, stand_ins_for, trial
 from mfuse.ops import projection
 from mfuse.ops.linear.cublaslt import FP8_CODES
 
@@ -120,7 +120,7 @@ def record(
         learning = tuple(index for index, out in enumerate(outs) if out.requires_grad)
         recorder.in_backward = True
         for sources in [(index,) for index in learning] + [learning] * (len(learning) > 1):
-            out_grads = [torch.randn_like(outs[index]) for index in sources]
+            out_grads = [some_gradient(outs[index]) for index in sources]
             recorder.entries, out_grad_views = [], [recorder.new_buffer(grad) for grad in out_grads]
             with recorder:
                 grads = input_gradients([outs[index] for index in sources], stand_ins, out_grads, retain=True)

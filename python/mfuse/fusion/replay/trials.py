@@ -82,6 +82,11 @@ def trial(device: torch.device, *, uses_cpu: bool) -> Iterator[Notes]:
         this_thread.scope = scope
 
 
+def some_gradient(out: Tensor) -> Tensor:
+    """As good as random. A checkpoint may be recomputed for a batched gradient, where PyTorch forbids drawing."""
+    return (out.detach() * 977).nan_to_num_(0, 0, 0).cos_()
+
+
 def input_gradients(
     outs: list[Tensor], inputs: Sequence[Any], out_grads: list[Tensor], *, retain: bool
 ) -> list[Tensor | None]:
@@ -100,4 +105,4 @@ def dry_run(
         stand_ins = stand_ins_for(inputs)
         outs = [out for out in graph(*stand_ins) if isinstance(out, Tensor) and out.grad_fn is not None]
         if outs:
-            input_gradients(outs, stand_ins, list(map(torch.randn_like, outs)), retain=False)
+            input_gradients(outs, stand_ins, list(map(some_gradient, outs)), retain=False)
