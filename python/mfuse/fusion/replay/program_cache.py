@@ -41,6 +41,7 @@ class ProgramCache:
     def admit(self, shapes: Hashable, *, is_frequent: bool) -> Variants:
         if len(self._variants) >= _MAX_SHAPES and shapes not in self._variants:
             self._variants.pop(next((old for old in self._variants if not self.is_pinned(old)), None), None)
+        self._calls.pop(shapes, None)
         self._variants[shapes] = Variants(is_frequent)
         return self._variants[shapes]
 
@@ -62,5 +63,4 @@ class ProgramCache:
             self._calls[shapes] += 1
             if self._calls[shapes] < CALLS_TO_EARN_A_TAPE or self.is_pinned(shapes):
                 return None
-            del self._calls[shapes]
         return self.admit(shapes, is_frequent=True)

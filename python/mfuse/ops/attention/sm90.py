@@ -75,7 +75,7 @@ def obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     return backend.choose(query, key, value).fallback_reason
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=512)
 def _workspace_bytes(
     device: torch.device,
     backward: bool,
