@@ -29,7 +29,7 @@ install_system_packages() {
     return
   fi
   local package missing=()
-  for package in ca-certificates g++ lib{boost,cli11,fmt,gtest,ncurses,zstd}-dev python3-venv {rapidjson,zlib1g}-dev; do
+  for package in ca-certificates g++ lib{boost,boost-context,cli11,fmt,gtest,ncurses,zstd}-dev python3-venv {rapidjson,zlib1g}-dev; do
     [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
       missing+=("$package")
   done

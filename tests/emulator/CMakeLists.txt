@@ -7,7 +7,8 @@ set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 file(GLOB emulator_sources CONFIGURE_DEPENDS *.cpp)
 add_library(mfuse_emulated SHARED ${emulator_sources} ${kernel_sources})
 target_include_directories(mfuse_emulated BEFORE PRIVATE include)
-target_link_libraries(mfuse_emulated PRIVATE mfuse_common)
+find_package(Boost CONFIG REQUIRED COMPONENTS context)
+target_link_libraries(mfuse_emulated PRIVATE mfuse_common Boost::context)
 # A misaligned access is fatal on a GPU and silent on x86, hence the sanitizer.
 target_compile_options(mfuse_emulated PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas
                        -fsanitize=alignment -fsanitize-undefined-trap-on-error)

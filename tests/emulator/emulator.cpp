@@ -2,9 +2,9 @@
 // barriers.
 #include <cuda_pipeline.h>
 #include <cuda_runtime.h>
-#include <ucontext.h>
 
 #include <array>
+#include <boost/context/fiber.hpp>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -39,10 +39,24 @@ struct Copy {
   std::size_t bytes;
 };
 
+using Fiber = boost::context::fiber;
+
+// Lends a fiber its thread's stack, which outlives it.
+struct LentStack {
+  [[nodiscard]] boost::context::stack_context allocate() const {
+    boost::context::stack_context stack;
+    stack.size = kStackBytes;
+    stack.sp = memory + kStackBytes;
+    return stack;
+  }
+  void deallocate(boost::context::stack_context& /*stack*/) const {}
+
+  char* memory;
+};
+
 struct Thread {
-  ucontext_t context{};
   std::unique_ptr<char[]> stack = std::make_unique_for_overwrite<char[]>(kStackBytes);
-  bool finished = false;
+  Fiber fiber;  // empty once it has finished
   unsigned barriers = 0;
   unsigned shuffles = 0;
   std::array<int, 2> offered{};
@@ -55,7 +69,7 @@ struct Block {
   unsigned current = 0;
   bool progressed = false;
   bool faulted = false;
-  ucontext_t scheduler{};
+  Fiber scheduler;
   const std::function<void()>* body = nullptr;
 
   Thread& self() { return threads[current]; }
@@ -63,7 +77,7 @@ struct Block {
   template <class Ready>
   void wait_until(Ready ready) {
     progressed = true;
-    while (!ready()) swapcontext(&self().context, &scheduler);
+    while (!ready()) scheduler = std::move(scheduler).resume();
   }
 
   cudaError_t run();
@@ -72,20 +86,18 @@ struct Block {
 thread_local Block block;
 // NOLINTEND(bugprone-throwing-static-initialization)
 
-void thread_main() {
+Fiber thread_main(Fiber&& scheduler) {
+  block.scheduler = std::move(scheduler);
   (*block.body)();
-  block.self().finished = true;
   block.progressed = true;
+  return std::move(block.scheduler);
 }
 
-[[gnu::noinline]] void restart(Thread& thread) {
-  thread.finished = false;
+void restart(Thread& thread) {
+  thread.fiber = {};  // which unwinds one that a failed launch has left on this stack
   thread.barriers = thread.shuffles = 0;
   thread.copy_groups.assign(1, {});
-  getcontext(&thread.context);
-  thread.context.uc_stack = {.ss_sp = thread.stack.get(), .ss_flags = 0, .ss_size = kStackBytes};
-  thread.context.uc_link = &block.scheduler;
-  makecontext(&thread.context, thread_main, 0);
+  thread.fiber = Fiber(std::allocator_arg, LentStack{thread.stack.get()}, thread_main);
 }
 
 cudaError_t Block::run() {
@@ -93,10 +105,10 @@ cudaError_t Block::run() {
   for (unsigned running = size; running > 0;) {
     progressed = false;
     for (current = 0; current < size; ++current) {
-      if (self().finished) continue;
+      if (!self().fiber) continue;
       threadIdx = {current % blockDim.x, current / blockDim.x, 0};
-      swapcontext(&scheduler, &self().context);
-      running -= self().finished ? 1 : 0;
+      self().fiber = std::move(self().fiber).resume();
+      running -= self().fiber ? 0 : 1;
     }
     if (!progressed) return cudaErrorLaunchTimeout;  // some thread skipped a barrier
   }

@@ -175,7 +175,9 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
     check = first_call.checker(context, device, uses_cpu=uses_cpu)
     start = context.site("", "", priced[0]) if priced else None
     mark_modules(context.graph, context.module_of)
-    packed = packed_graph_of(module, context.graph) if with_replay and is_pure else None
+    packed = (
+        packed_graph_of(module, context.graph) if with_replay and is_pure and surroundings.is_whole_forward else None
+    )
     for node in context.graph.nodes:
         node.meta.clear()
     fused = fx.GraphModule(module, context.graph)

@@ -184,6 +184,7 @@ def looks(monkeypatch):
 
 @pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpoint", "reentrant"])
 def test_a_tape_gets_each_masks_spans_after_one_look(reentrant, kernel_device, launched, looks, monkeypatch):
+    monkeypatch.setattr("mfuse.fusion.rewrite.packed_graph_of", lambda *_: None)  # test_padded_rows.py has those
     fused, eager = pair(sdpa, kernel_device)
     fused.reentrant, visible = reentrant, packed(5, 8).to(kernel_device)
     assert_within_rule(fused, eager, visible)

@@ -1,5 +1,6 @@
 """`torch.compile` and `fuse`, in either order, keep every fusion and add no graph break."""
 
+import contextlib
 import importlib.util
 import types
 
@@ -51,15 +52,22 @@ def test_a_compiled_model(order, taped_device):
     assert not graph_breaks()
 
 
+def enter_config(**settings):
+    """Returns what undoes it. `monkeypatch` would end by deleting the setting, for all later tests."""
+    undo = contextlib.ExitStack()
+    undo.enter_context(torch._dynamo.config.patch(**settings))
+    return undo.close
+
+
 @pytest.mark.parametrize(("specimen", "checkpointed"), [(GPT, False), (GPT, True), (LLAMA, True)])
-def test_a_compiled_function_that_calls_the_model(specimen, checkpointed, taped_device, replays, monkeypatch):
+def test_a_compiled_function_that_calls_the_model(specimen, checkpointed, taped_device, replays, request):
     model = mfuse.fuse(specimen.build(taped_device))
     if checkpointed and specimen is GPT:
         model.checkpoint_options = {"use_reentrant": False}
     elif checkpointed:
         model.gradient_checkpointing_enable()
         if importlib.util.find_spec("kernels"):  # it sets a global in each layer, which stops an unfused model too
-            monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+            request.addfinalizer(enter_config(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
     step = torch.compile(lambda model, batch: specimen.step(model, batch), **WHOLE)
     data = batches(taped_device, [12, 12] if checkpointed else [12, 9, 10])
 

@@ -219,6 +219,7 @@ class Recorder(_torch.modes.DispatchModeBase):
     def note_workspace(self, tensor: Tensor, size: Derived) -> None:
         """Just after its allocation."""
         view = self.view_of(tensor)._replace(size=(size,))
+        assert self.entries[-1] == Allocation(view)
         self.buffers[view.buffer], self.entries[-1] = view, Allocation(view)
 
     def view_of(self, tensor: Tensor) -> View:

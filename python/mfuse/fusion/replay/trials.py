@@ -62,8 +62,8 @@ def _generators_restored(device: torch.device, uses_cpu: bool) -> Iterator[None]
 
 @contextlib.contextmanager
 def trial(device: torch.device, *, uses_cpu: bool) -> Iterator[Notes]:
-    """For a run on stand-ins. Its backward pass stays on this thread."""
-    scope = this_thread.scope
+    """For a run on stand-ins. Its backward pass stays on this thread, and no tape that is being recorded gets it."""
+    scope, recorder, this_thread.recorder = this_thread.scope, this_thread.recorder, None
     notes = this_thread.scope = Notes(scope)
     try:
         with (
@@ -79,7 +79,7 @@ def trial(device: torch.device, *, uses_cpu: bool) -> Iterator[Notes]:
             yield notes
     finally:
         notes.stands_for = None  # a tape keeps its notes, and Dynamo's cache the tape
-        this_thread.scope = scope
+        this_thread.scope, this_thread.recorder = scope, recorder
 
 
 def some_gradient(out: Tensor) -> Tensor:
