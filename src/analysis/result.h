@@ -253,6 +253,7 @@ struct Result {
   std::optional<double> mfu;
   std::optional<double> predicted_step_us;  // The step, less the profiler's overhead and every opportunity's saving.
   std::optional<double> predicted_mfu;
+  std::optional<double> fp8_saving_us;  // What FP8 could take off the predicted step's GPU time.
   std::optional<KernelShares> kernel_shares;
 
   std::vector<Finding> findings;           // Never empty. The first is the verdict, and smaller losses follow.

@@ -33,6 +33,10 @@ constexpr int kMlpEpilogueSavedDepth = 600;       // They save about as much as 
 
 constexpr int kExpertsDtypes[] = {MFUSE_BFLOAT16, MFUSE_FLOAT16};
 
+// A GEMM's gain from FP8 grows with its weight's area and the casts' cost with its sides. Below this they are about
+// even.
+constexpr int kFp8MinSide = 2048;
+
 // Of the delta rule's state, forward: a token reads it with its key, writes it, and reads it with its query.
 constexpr int kDeltaFlopsPerElement = 6;
 
@@ -56,6 +60,8 @@ constexpr double kKernelShare = 0.875;    // Of a copy's.
 constexpr double kSustainedShare = 0.71;  // Of the peak: 700 of 989 TFLOP/s, at the power limit.
 constexpr double kEpilogueShare = 0.25;   // Of the time of a kernel that does the same.
 constexpr double kShortestKernelNs = 2500;
+constexpr double kFp8SpeedUp = 1.8;  // Of a large GEMM with per-tensor scales.
+constexpr double kFp8CastBytes = 6;  // For an element: its maximum is found, and then both layouts are written.
 
 // These are from the fused steps of the reference jobs on an H200.
 constexpr double kInductorShare = 0.65;  // Of our kernels' rate: its gradients' sums take passes of their own.

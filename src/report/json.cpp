@@ -29,6 +29,7 @@ void write_usage(const Result& result, const analysis::Usage& usage, json::Write
 void write_figures(const Result& result, json::Writer& out) {
   out.field("mfu", result.mfu);
   out.field("step_us", result.step_us);
+  out.field("fp8_saving_us", result.fp8_saving_us);
   out.field("predicted_mfu", result.predicted_mfu);
   out.field("predicted_step_us", result.predicted_step_us);
   out.field("unprofiled_step_us", result.unprofiled_step_us);

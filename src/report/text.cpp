@@ -209,7 +209,7 @@ class Page {
   }
 
   std::string opportunities() const {
-    if (result_.opportunities.empty()) return "";
+    if (result_.opportunities.empty()) return result_.fp8_saving_us ? '\n' + fp8_estimate() : "";
     std::vector<Table::Column> columns{{"Fuse", Style::kWord}, {"saves"}, {"in", Style::kName}, {"ops", Style::kProse}};
     if (options_.is_full) columns.insert(columns.end(), {{"kernels"}, {"becomes", Style::kWord}});
     Table table(std::move(columns));
@@ -223,7 +223,13 @@ class Page {
     return '\n' + table.text(options_.width) +
            formatted("Estimate with all {} fused{}: step {}, MFU {}\n", result_.opportunities.size(),
                      result_.time_us(Cause::kProfiler) > 0 ? ", and no profiler" : "",
-                     as_time(result_.predicted_step_us), as_percent(result_.predicted_mfu, 1));
+                     as_time(result_.predicted_step_us), as_percent(result_.predicted_mfu, 1)) +
+           fp8_estimate();
+  }
+
+  std::string fp8_estimate() const {
+    if (!result_.fp8_saving_us) return "";
+    return formatted("FP8, which changes the maths, could save {} more\n", as_time(result_.fp8_saving_us));
   }
 
   const Result& result_;

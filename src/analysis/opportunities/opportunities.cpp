@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "analysis/opportunities/fp8.h"
 #include "analysis/opportunities/fused_costs.h"
 #include "analysis/opportunities/optimizers.h"
 #include "analysis/opportunities/patterns.h"
@@ -15,6 +16,7 @@ namespace {
 using trace::kNone;
 using Role = Call::Role;
 
+constexpr double kLeastFp8Share = 0.03;      // Of the fused step. Less is not worth other maths.
 constexpr double kLeastShare = 0.002;        // Of the step. A smaller saving is lost in the estimate's error.
 constexpr double kHostTimePerLayer = 1.3e6;  // Of a fused transformer layer, forward and backward.
 constexpr double kForwardShare = 1.0 / 3;    // Of that.
@@ -93,6 +95,8 @@ class Planner {
         static_cast<double>(study_.steps.range.duration()) - waterfall.times[Cause::kProfiler] - communication_time();
     return std::max(std::min(host_before - std::max(on_gpu, on_host), beyond_communication), 0.0);
   }
+
+  double saving_in_fp8() const { return fp8_saving(calls_, study_.hardware); }
 
  private:
   struct Group {
@@ -258,6 +262,9 @@ void find_opportunities(const Study& study, const Recording& recording, const Wa
   if (!saving || time <= 0) return;
   result.predicted_step_us = study.steps.per_step_us(time);
   if (result.mfu) result.predicted_mfu = *result.mfu * length / time;
+  if (const double in_fp8 = planner.saving_in_fp8(); in_fp8 >= kLeastFp8Share * time && in_fp8 < time) {
+    result.fp8_saving_us = study.steps.per_step_us(in_fp8);
+  }
 }
 
 }  // namespace mfuse::analysis

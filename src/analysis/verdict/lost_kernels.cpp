@@ -17,7 +17,7 @@ void allow_for_lost_kernels(const trace::Timeline& timeline, Result& result) {
                    "records.",
   }};
   result.mfu = result.model_flops = result.executed_flops = std::nullopt;
-  result.predicted_step_us = result.predicted_mfu = std::nullopt;
+  result.predicted_step_us = result.predicted_mfu = result.fp8_saving_us = std::nullopt;
   result.opportunities.clear();
 }
 

@@ -124,6 +124,32 @@ def test_the_loss_also_aligns_its_vocabulary(tmp_path):
     assert (found["kind"], found["time_us"] - found["kernel_saving_us"]) == ("loss", approx(fused_us, rel=0.01))
 
 
+def test_fp8_saves_a_share_of_the_gemms_less_its_casts_and_is_no_part_of_the_prediction(tmp_path):
+    side = 8192
+    result = train(tmp_path, lambda trace: trace.gemm(TOKENS, side, side, trains=True))
+    in_16_bits = 6 * TOKENS * side * side / (0.71 * PEAK)
+    casts = 6 * (2 * TOKENS * side + side * side) / BYTES_PER_US
+    assert result["fp8_saving_us"] == approx(3 * (in_16_bits * (1 - 1 / 1.8) - casts), rel=0.01)
+    assert result["step_us"] - result["predicted_step_us"] < 0.01 * result["fp8_saving_us"]
+
+
+@pytest.mark.parametrize(
+    ("sides", "dtype", "compute_major"),
+    [
+        ((1024, 8192), "c10::BFloat16", 9),
+        ((8200, 8192), "c10::BFloat16", 9),
+        ((8192, 8192), "float", 9),
+        ((8192, 8192), "c10::BFloat16", 8),
+    ],
+    ids=["narrow", "no multiple of 16", "fp32", "Ampere"],
+)
+def test_fp8_is_not_estimated_where_it_would_not_run(tmp_path, sides, dtype, compute_major):
+    def block(trace):
+        trace.gemm(TOKENS, *sides, dtype=dtype, trains=True)
+
+    assert train(tmp_path, block, compute_major=compute_major)["fp8_saving_us"] is None
+
+
 def predicts_an_epilogue(tmp_path, sides, dtype, ops):
     """Only Hopper has them, so it is then predicted to save more than the next GPU."""
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from mfuse import _torch
-from mfuse._runtime import abi, backend
+from mfuse._runtime import abi, backend, limits
 from mfuse._runtime.launch import DTYPE_CODES
 from mfuse.fusion.explain.fusion_log import FP8, Site
 from mfuse.fusion.graph import nodes, spellings
@@ -25,9 +25,7 @@ from mfuse.ops.linear import fp8_gemm
 IN_FP8 = "mfuse_in_fp8"  # in a fused node's meta: its result has FP8's rounding
 _LAYERS = "mfuse_fp8_layers"  # in a weight's meta: each `_Layer` that uses it and has no verdict yet
 
-# A GEMM's gain grows with its weight's area and the casts' cost with its sides. Below this they are about even. Layers
-# that share an input count together.
-MIN_SIDE = 2048
+MIN_SIDE = limits.FP8_MIN_SIDE  # layers that share an input count together
 _NARROW = 16  # times less than that: such a layer, often a gate, does not take on the precision of those beside it
 _CHOICES = ("topk", "sort", "argsort", "argmax", "multinomial")
 _FEW_ROWS = 64  # times fewer than the block's other layers have, as in a layer that takes one row for each sample

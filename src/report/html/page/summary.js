@@ -59,6 +59,7 @@ function opportunitiesSection(trace) {
     html("ol.opportunities", trace.opportunities.map(item)),
     known(trace.predicted_step_us) && html("p.outcome", "Predicted after all of them: ",
       html("b.bold", `${time(trace.step_us)} → ${time(trace.predicted_step_us)}${mfus}`)),
+    known(trace.fp8_saving_us) && html("p.note", `FP8, which changes the maths, could save ${time(trace.fp8_saving_us)} more.`),
   ]);
 }
 
