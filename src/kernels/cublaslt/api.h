@@ -49,7 +49,7 @@ typedef struct {
   const void *a, *b, *bias;
   void *out, *workspace;
   int64_t algorithm, accumulate;
-  double alpha; /* the factor of the product */
+  double alpha;                   /* the factor of the product */
   const float *a_scale, *b_scale; /* FP8 operands are multiplied by them */
 } mfuse_cublaslt_gemm_args;
 mfuse_status mfuse_cublaslt_gemm(const mfuse_cublaslt_gemm_args* args, void* stream)
