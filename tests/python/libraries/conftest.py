@@ -21,7 +21,7 @@ def _mfuse_does_not_warn():
 
 @pytest.fixture(autouse=True)
 def _our_head_runs_under_trl(nothing_held_back):
-    pass
+    """These are the tests that it must pass on a GPU before it is turned on there."""
 
 
 @pytest.fixture(params=["before", "after"])
