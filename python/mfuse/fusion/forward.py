@@ -20,7 +20,7 @@ from mfuse.fusion.capture.captured_forward import CapturedForwards
 from mfuse.fusion.capture.dynamo_capture import Call, Capture, collect_garbage
 from mfuse.fusion.checkpointing import transforms
 from mfuse.fusion.checkpointing.first_passes import FirstPasses
-from mfuse.fusion.checkpointing.non_reentrant import as_in_first_pass
+from mfuse.fusion.checkpointing.non_reentrant import as_in_first_pass, has_run_graphs
 from mfuse.fusion.expert_loops import recognition as expert_loops
 from mfuse.fusion.expert_loops.roles import with_loops_captured
 from mfuse.fusion.explain import unseen_loss
@@ -108,6 +108,12 @@ def _is_transformed() -> bool:
         or (_torch.modes.is_fx_tracing() and _is_this_threads_trace())
         or _torch.modes.dispatch_mode(_torch.modes.FAKE) is not None
     )
+
+
+def _was_transformed(scope: Scope) -> bool:
+    """As a checkpoint's first pass found it. If that also ran graphs, the transform begins inside the checkpoint."""
+    is_transformed = _is_transformed()
+    return as_in_first_pass(("transformed", scope), is_transformed) and (is_transformed or not has_run_graphs())
 
 
 @_torch.dynamo.mark_constant
@@ -221,7 +227,7 @@ class FusedForward(bound_forward.BoundForward):
         if lack := _torch.probe.missing("fusion"):
             self.scope.fusion_log.has_run = True
             self.scope.note_failure(lack)
-        if lack or self.removed or as_in_first_pass(("transformed", self.scope), _is_transformed()):
+        if lack or self.removed or _was_transformed(self.scope):
             return self.__wrapped__(*args, **kwargs)
         module, previous = self.module, self.previous
         function = _peft.forward if self._adapts_a_parameter else type(module).forward

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from autograd_models import WIDTH, Adapted, PostNorm, PreNorm, Stack, assert_near, hidden_states, learned, twins
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import mfuse
 
@@ -130,3 +131,15 @@ def test_a_gradient_that_is_dual_or_that_pytorch_does_not_store(way, kernel_devi
 
     assert_near(*map(tangent, models))
     assert torch.autograd.grad(models[0](x).sgn().sum(), x)[0].count_nonzero() == 0
+
+
+def test_a_checkpoint_with_a_transform_inside_it_or_around_its_first_pass(taped_device):
+    models, x = twins(Stack(PostNorm), taped_device), hidden_states(taped_device)
+
+    def gradients(model):
+        inside = checkpoint(lambda x: model(x) * torch.func.vmap(model)(x), x, use_reentrant=False)
+        with forward_ad.dual_level():
+            around = checkpoint(model, x, use_reentrant=False)
+        return torch.autograd.grad((inside + around).sin().sum(), [x, *learned(model)])
+
+    assert_near(*map(gradients, models))

@@ -43,4 +43,5 @@ Files
     reentrant.py        whether a call is in a pass of a reentrant one
     first_passes.py     the answers and dropout draws of each reentrant first pass
     recompute_state.py  the generator and kernel settings, for the ops that mfuse itself runs a second time
+    transforms.py       keeps a batched or dual gradient's transform out of the recomputation
 """

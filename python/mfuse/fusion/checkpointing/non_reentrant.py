@@ -82,3 +82,9 @@ def graphs_of_call(layer: Hashable, arguments: Sequence[Any]) -> Graphs:
     if current is Pass.CHECKPOINTED:
         return Graphs(calls.setdefault(key, set()), is_closed=False)
     return Graphs(calls[key], is_closed=True) if key in calls else ANY_GRAPHS
+
+
+def has_run_graphs() -> bool:
+    """Whether the checkpoint that is being recomputed ran any in its first pass."""
+    with hooks_put_aside() as pack_hooks:
+        return any(pass_under(hook) is Pass.RECOMPUTED and checkpoint_of(hook) in _graphs for hook in pack_hooks)
