@@ -63,7 +63,7 @@ def _backward_in_pytorch(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...
 
     def layer(index: int, rows: Tensor, down: Tensor, up: Tensor) -> Tensor:
         factors = norm.dropout_factors(rows.shape, seeds[index], spec.dropout_p) if seeds else 1
-        out = rows @ saved.weights[index].t() + (rows * factors).to(rows.dtype) @ down.t() @ up.t() * spec.scale
+        out: Tensor = rows @ saved.weights[index].t() + (rows * factors).to(rows.dtype) @ down.t() @ up.t() * spec.scale
         bias = saved.biases[index] if index < ctx.count else None
         return out if bias is None else out + bias.to(out.dtype)
 

@@ -1,6 +1,7 @@
 """Under checkpointing, the recomputation and the backward pass skip padded rows, and no gradient changes."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def packed_rows(monkeypatch):
 
     def spied(skipper, shapes, inputs, packing):
         program = find(skipper, shapes, inputs, packing)
-        counts.extend([packing.index.shape[1]] * (program is not None))
+        counts.extend([packing.places.shape[1]] * (program is not None))
         return program
 
     monkeypatch.setattr(PaddingSkipper, "_packed_program", spied)
@@ -164,6 +165,36 @@ def test_a_checkpoint_that_goes_on_after_the_block(kernel_device, packed_rows):
         assert_near(*(gradients(model, real_rows(kernel_device), run=run) for model in (fused, eager)))
 
 
+def test_inputs_that_come_back_from_offloading_in_another_layout(kernel_device, packed_rows):
+    is_real = real_rows(kernel_device)
+    masks = [is_real[:, None, None, :].expand(-1, 1, 8, 8)]
+
+    def offloaded(*given, **options):
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach().contiguous(), lambda each: each):
+            return checkpoint(*given, **options)
+
+    assert_near(*(gradients(model, is_real, masks=masks, run=offloaded) for model in twins(kernel_device)))
+
+
+def test_a_linear_layer_with_a_bias_for_each_position_keeps_its_rows_in_place(kernel_device, packed_rows):
+    weight, bias = (torch.randn(rows, WIDTH, device=kernel_device) / 4 for rows in (WIDTH, 8))
+    models = twins(kernel_device, lambda x: F.linear(x, weight, bias))
+
+    assert_near(*(gradients(model, real_rows(kernel_device)) for model in models))
+    assert packed_rows
+
+
+def test_a_marked_gradient_can_be_saved(kernel_device):
+    grad, file = torch.ones(2, 3, WIDTH, device=kernel_device), io.BytesIO()
+    live_rows.LiveRows.found(grad, mask_of(real_rows(kernel_device, (3, 1)))).mark(grad)
+
+    torch.save(grad, file)
+    file.seek(0)
+
+    for again in torch.load(file, weights_only=True), copy.deepcopy(grad):
+        assert torch.equal(again, grad) and live_rows.LiveRows.of(again) is None
+
+
 def test_lora_on_transformers_with_a_new_length_in_each_step(kernel_device, packed_rows, monkeypatch):
     def build():
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -179,7 +210,7 @@ def test_lora_on_transformers_with_a_new_length_in_each_step(kernel_device, pack
         return torch.autograd.grad(loss, learned(model))
 
     fused, served = mfuse.fuse(build()), watch_families(monkeypatch)
-    for lengths in (5, 1, 2), (6, 1, 1), (7, 3, 2), (9, 1, 3), (8, 5, 2), (10, 1, 2), (11, 2, 2):
+    for lengths in (5, 1, 2), (6, 1, 1), (7, 1, 2), (9, 1, 3), (8, 5, 2), (10, 1, 2), (11, 2, 2):
         step(fused, lengths)
     packed_rows.clear(), served.clear()
 

@@ -1,7 +1,8 @@
 """The rows that may matter in the rest of a backward pass. They travel from block to block on the gradient."""
 
+import collections
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ MOST_LIVE = 0.85  # of the rows. Packing and unpacking cost about what skipping 
 class Packing(NamedTuple):
     """Its last row is a dead one, which stands in for all that are left out."""
 
-    index: Tensor  # [1, packed rows]: where each is in the batch
+    places: Tensor  # [1, packed rows]: where each is in the batch
     slots: Tensor  # [batch, positions]: where each is among the packed rows
 
 
@@ -26,6 +27,10 @@ class LiveRows:
         self._is_live, self._masks = is_live, masks
         self._count = is_live.sum().to("cpu", non_blocking=True)
         self._counted = torch.cuda.current_stream(is_live.device).record_event() if is_live.is_cuda else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The caller may save or copy a marked gradient. That gets a blank, which `torch.load` admits."""
+        return collections.OrderedDict, ()
 
     @classmethod
     def found(cls, grad: Tensor, mask: Tensor) -> "LiveRows":
@@ -39,7 +44,7 @@ class LiveRows:
     def of(grad: Tensor) -> "LiveRows | None":
         """Autograd adds to a gradient in place, or makes another. So this one is still as its block left it."""
         rows, version = getattr(grad, _ATTRIBUTE, (None, None))
-        return rows if version == _torch.tensors.version(grad) else None
+        return rows if rows and version == _torch.tensors.version(grad) else None
 
     def mark(self, grad: Tensor) -> None:
         """Says that its dead rows are zero."""

@@ -1,6 +1,6 @@
 """A block's graph with its row-wise ops on the live rows alone, packed as one sequence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from mfuse._runtime import log
-from mfuse.fusion.explain.fusion_log import Site
 from mfuse.fusion.graph import evaluate, nodes
 from mfuse.fusion.graph.nodes import op
 from mfuse.fusion.padding.row_axes import LEADING, Rows, row_wise, rows_of
@@ -18,7 +17,7 @@ class PackedGraph(NamedTuple):
     function: Callable[..., Any]  # takes the block's inputs, and then a `Packing`'s two tensors
     hidden: int  # these two are among the inputs
     mask: int
-    site: Site  # its attention's, which is the same in each graph of this code
+    site: Hashable  # where its attention is, which is the same in each graph of this code
 
 
 def _taken(x: Tensor, rows: Tensor) -> Tensor:
@@ -84,4 +83,5 @@ def packed_graph_of(module: fx.GraphModule, graph: fx.Graph) -> PackedGraph | No
         forms[node, is_packed].meta.clear()
     fused = fx.GraphModule(module, new)
     log.show("graph", "the fused graph without its padded rows", lambda: fused.code)
-    return PackedGraph(fused.forward, inputs.index(rows.hidden), inputs.index(rows.attention.mask), rows.attention.site)
+    site, (hidden, mask) = rows.attention.site, map(inputs.index, (rows.hidden, rows.attention.mask))
+    return PackedGraph(fused.forward, hidden, mask, (site.module, site.source, site.ordinal))

@@ -8,11 +8,12 @@ from torch.fx import Node
 
 from mfuse.fusion.graph import evaluate, nodes, spellings
 from mfuse.fusion.graph.nodes import MaskedAttention, RowWise, op, shape, value
+from mfuse.fusion.patterns.linear import is_linear
 from mfuse.ops import lora, projection
 
 Axes = tuple[int, int]  # the batch's and the positions'
 LEADING: Axes = (0, 1)
-_BY_TARGET = {projection.project: RowWise(), lora.adapted: RowWise(), Tensor.contiguous: RowWise()}
+_BY_TARGET: dict[Any, RowWise] = dict.fromkeys((projection.project, lora.adapted, Tensor.contiguous), RowWise())
 
 
 class Rows(NamedTuple):
@@ -27,7 +28,9 @@ class _Mixes(Exception):
 
 def row_wise(node: Node) -> RowWise | None:
     if op(node).name == "linear" or nodes.QUANTIZED in node.meta:
-        return RowWise() if node.args else None
+        # A bias may have a row for each position, and a weight that is a vector takes the last axis away.
+        is_plain = nodes.QUANTIZED in node.meta or is_linear(node)
+        return RowWise(ignores_positions=is_plain) if node.args else None
     return node.meta.get(nodes.ROW_WISE) or _BY_TARGET.get(node.target)
 
 
@@ -47,7 +50,7 @@ def _after_fused_op(node: Node, found: RowWise, known: dict[Node, Axes]) -> Axes
 def _after_attention(node: Node, known: dict[Node, Axes]) -> Axes:
     found = node.meta[nodes.MASKED_ATTENTION]
     for each, letters in zip(node.args, ("bhtd", found.key_axes, found.value_axes), strict=False):
-        _require(known.get(each) == (letters.find("b"), letters.find("t")))  # type: ignore[call-overload]
+        _require(known.get(each) == (letters.find("b"), letters.find("t")))  # type: ignore[arg-type]
     return 0, 2
 
 
@@ -115,5 +118,5 @@ def rows_of(graph: fx.Graph) -> Rows | None:
                     _require(nodes.same_shape([shape(node)[at] for at in axes], shape(hidden)[:2]))
     except _Mixes:
         return None
-    (result,) = results
+    result: Any = results[0]
     return Rows(hidden, attention, known) if known.get(result) == LEADING and nodes.rank(result) == 3 else None

@@ -21,9 +21,9 @@ from mfuse.fusion.checkpointing.non_reentrant import as_in_first_pass
 from mfuse.fusion.checkpointing.recompute_state import RecomputeState, can_be_kept
 from mfuse.fusion.padding.live_rows import LiveRows, Packing
 from mfuse.fusion.padding.packed_graph import PackedGraph
-from mfuse.fusion.replay.program import Program
+from mfuse.fusion.replay.program import Program, as_recorded
 from mfuse.fusion.replay.saved_copies import real_copy
-from mfuse.fusion.replay.tape import Call, is_random
+from mfuse.fusion.replay.tape import Call, View, is_random
 from mfuse.ops._autograd import edge_of, gradients_by_rerun, kernels_can_take, with_edge
 from mfuse.ops._split_backward import splittable
 from mfuse.ops._unused import skip_unused_hooks
@@ -73,6 +73,17 @@ def _draws(program: Program) -> bool:
     return bool(program.dropout_ops) or any(not name.startswith(_torch.aten.SDPA_PREFIX) for name in names)
 
 
+def _copied(tensor: Tensor) -> Tensor:
+    """A packed program may be recorded on it, and gives gradients only where they are required."""
+    return real_copy(tensor.detach()).requires_grad_(tensor.requires_grad) if type(tensor) is Tensor else tensor
+
+
+def _laid_out(given: Any, view: View | None) -> Any:
+    if view is None or given.stride() == view.stride:
+        return given
+    return as_recorded(given.detach(), view).requires_grad_(given.requires_grad)
+
+
 class PaddingSkipper:
     def __init__(
         self, graph: Callable[..., Any], packed: PackedGraph, program_for: Callable[[Sequence[Any]], Program | str]
@@ -99,17 +110,18 @@ class PaddingSkipper:
             return None
         token, is_recomputed = torch.empty(0, device=device), current is Pass.RECOMPUTED
         if is_recomputed:
-            setattr(token.untyped_storage(), _INPUTS, kept := [each for each in inputs if isinstance(each, Tensor)])
+            kept = [each for each in inputs if isinstance(each, Tensor)]
+            setattr(token.untyped_storage(), _INPUTS, (program, kept))
         outs: tuple[Tensor, ...] = _apply(_Call(self, program, shapes, token, is_recomputed), *inputs)
         if is_recomputed:  # PyTorch has not stopped, so the code that follows needs the result, and may write
             self._is_last_to_save = False
-            kept[:] = [real_copy(each.detach()) if type(each) is Tensor else each for each in kept]
+            kept[:] = map(_copied, kept)
             with torch.no_grad():
                 outs[0].copy_(program.results(inputs)[0])
         return outs
 
     def _packed_program(self, shapes: _Shapes, inputs: Sequence[Any], packing: Packing) -> Program | None:
-        if shapes.packed[0] != (rows := packing.index.shape[1]):
+        if shapes.packed[0] != (rows := packing.places.shape[1]):
             with shapes.state.restored(), reentrant.answer_held(False):
                 found = self._program_for([*inputs, *packing])
             shapes.packed = rows, None if isinstance(found, str) else found
@@ -123,7 +135,7 @@ class PaddingSkipper:
             rows = LiveRows.found(grad, mask) if self._looks.may_look() else None
         if packing is not None and (packed := self._packed_program(ctx.shapes, inputs, packing)):
             program, inputs = packed, [*inputs, *packing]
-        grads = program.recomputed_gradients(inputs, grad, ctx.block)[: len(ctx.edges)]
+        grads: Sequence[Tensor | None] = program.recomputed_gradients(inputs, grad, ctx.block)[: len(ctx.edges)]
         if rows is not None and (handed_on := grads[self._packed.hidden]) is not None:
             rows.mark(handed_on)
         return grads
@@ -148,10 +160,13 @@ class _Deferred(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        inputs = list(getattr(ctx.saved_tensors[0].untyped_storage(), _INPUTS))
+        recomputing, kept = getattr(ctx.saved_tensors[0].untyped_storage(), _INPUTS)
         ctx.maybe_clear_saved_tensors()
+        inputs = list(kept)
         for at, number in ctx.numbers:
             inputs.insert(at, number)
+        if recomputing is not ctx.program:
+            inputs = list(map(_laid_out, inputs, ctx.program.inputs))
         if kernels_can_take([grad]):
             return skip_unused_hooks(ctx, (None, *ctx.owner.gradients(ctx, inputs, grad)))
         return skip_unused_hooks(ctx, (None, *_by_rerun(ctx, inputs, grad)))

@@ -104,6 +104,10 @@ class Program:
     def graph(self) -> TrialGraph:
         return self._make_graph()
 
+    @property
+    def inputs(self) -> list[View | None]:
+        return self._sizes.value_of(self.tape.inputs)  # type: ignore[no-any-return]
+
     def _holders(self, buffers: set[int]) -> list[int]:
         return sorted(buffers if self._arena is None else set(map(self._arena.holder, buffers)))
 
@@ -192,11 +196,14 @@ def _run_annotated(replay: Replay, given: list[Any], block: str | None, *, is_fo
         return replay(given, show)
 
 
-def _as_recorded(tensor: Tensor, view: View) -> Tensor:
+def as_recorded(tensor: Tensor, view: View) -> Tensor:
     """A recomputation from inputs that were offloaded may lay its tensors out differently."""
     if tensor.stride() == view.stride:
         return tensor
-    return tensor.new_empty_strided(view.size, view.stride).copy_(tensor)
+    copy = tensor.new_empty_strided(view.size, view.stride)
+    once = tuple(slice(None if step else 1) for step in view.stride)  # along an axis that is broadcast
+    copy[once] = tensor[once]
+    return copy
 
 
 def _run(replay: Replay, given: list[Any], block: str | None, *, is_forward: bool) -> tuple[Any, ...]:
@@ -232,7 +239,7 @@ def _set_aside(program: Program, writes: Writes, saved: Sequence[Tensor]) -> tup
 def _saved_by(ctx: Any) -> list[Tensor]:
     given = list(ctx.saved_tensors)
     if ctx.is_checkpointed:
-        return list(map(_as_recorded, given, ctx.program.saved_views))
+        return list(map(as_recorded, given, ctx.program.saved_views))
     for at, copy in () if ctx.program.writes is None else ctx.copies:
         given[at] = copy.unpack()
     return given
