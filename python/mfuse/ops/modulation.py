@@ -115,6 +115,10 @@ def _workspace_bytes(device: torch.device, shape: torch.Size) -> int:
     return size
 
 
+def _are_too_many(samples: int) -> bool:
+    return samples > abi.MOST_SAMPLES
+
+
 def _workspace_for(rows: Tensor) -> Tensor | None:
     if isinstance(rows, _torch.fake.FakeTensor):
         return None
@@ -316,7 +320,7 @@ def modulate(
     A norm needs a `scale`, and without a norm there must be a `gate`. Without `x`, the sum is `residual`.
     """
     choice = backend.choose(residual, x, x_bias, gate, scale, shift)
-    if choice.backend == "cuda" and math.prod(residual.shape[: spec.sample_axes]) > abi.MOST_SAMPLES:
+    if choice.backend == "cuda" and by_size.branch(_are_too_many, math.prod(residual.shape[: spec.sample_axes])):
         choice = Choice("reference", f"the kernels take at most {abi.MOST_SAMPLES} samples")
     if backend.counted("modulation", choice).backend == "cuda":
         out, total = _apply(x, x_bias, gate, as_dtype(residual, spec.sum_dtype), scale, shift, spec)

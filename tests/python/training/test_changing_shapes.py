@@ -35,6 +35,11 @@ def gradients(model, x):
     return torch.autograd.grad(model(x).sin().sum(), [x, *learned(model)])
 
 
+def penalty(model, x):
+    (grad,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+    return torch.autograd.grad(grad.square().sum(), [x, *learned(model)])
+
+
 def after_samples(model, device, lengths=SAMPLED):
     for length in lengths:
         gradients(model, states(device, length))
@@ -85,14 +90,23 @@ def test_a_lone_batch_of_another_size_proves_nothing_about_that_size():
     assert fit.terms_for(sample(4, 8).features, 4) and not fit.terms_for(sample(3, 8).features, 4)
 
 
+def test_two_batch_sizes_prove_nothing_about_a_third():
+    def sample(batch, length):
+        return Sample([1, batch, length, batch * length], [batch**2])
+
+    fit = Fit.of([sample(batch, length) for batch in (2, 3) for length in (5, 6, 7, 9)])
+
+    assert fit.terms_for(sample(3, 8).features, 4) and not fit.terms_for(sample(4, 8).features, 4)
+
+
 @pytest.mark.parametrize("way", ["plain", "checkpoint"])
 def test_new_lengths_and_batch_sizes_have_the_bits_and_masks_of_the_ops(way, kernel_device, served):
     model = mfuse.fuse(Stack(Adapted, 0.3, way=way).to(kernel_device))
-    for batch, length in (2, 3), (3, 4), (2, 9), (4, 5), (2, 6), (3, 8), (4, 7), (3, 3), (4, 4), (2, 5):
+    for batch, length in (2, 3), (3, 4), (2, 9), (4, 5), (2, 6), (3, 8), (4, 7), (5, 3), (4, 4), (2, 5):
         gradients(model, states(kernel_device, length, batch))
     served.clear()
 
-    for batch, length in (3, 7), (5, 2), (2, 11):
+    for batch, length in (3, 7), (6, 2), (2, 11):
         x = states(kernel_device, length, batch)
         found = gradients(model, x)
         with op_by_op():
@@ -130,10 +144,6 @@ def test_second_derivatives_batched_and_dual_gradients(kernel_device, served):
     fused, eager = twins(Stack(PostNorm), kernel_device)
     after_samples(fused, kernel_device), served.clear()
 
-    def penalty(model, x):
-        (grad,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
-        return torch.autograd.grad(grad.square().sum(), [x, *learned(model)])
-
     def batched(model, x):
         out = model(x)
         return torch.func.vmap(lambda grad: torch.autograd.grad(out, x, grad))(
@@ -152,6 +162,24 @@ def test_second_derivatives_batched_and_dual_gradients(kernel_device, served):
     assert len(served) == 3
 
 
+class Pooling(PostNorm):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("lengths", torch.tensor([2, 3]))
+
+    def forward(self, x):
+        return super().forward(x) + x.gather(1, (self.lengths - 1)[:, None, None].expand(-1, 1, WIDTH))
+
+
+def test_a_second_derivative_of_code_that_would_fail_on_zeros(kernel_device, served):
+    fused, eager = twins(Stack(Pooling), kernel_device)
+    after_samples(fused, kernel_device, (*SAMPLED, 10)), served.clear()
+
+    x = states(kernel_device, 7)
+    assert_near(penalty(fused, x), penalty(eager, x))
+    assert served
+
+
 def test_a_choice_that_depends_on_the_rows_is_made_for_each_shape(kernel_device, epilogues_at_any_size, monkeypatch):
     monkeypatch.setattr("mfuse.ops.linear.mlp_epilogue.is_faster", lambda rows, *_: rows != 14)
     model = mfuse.fuse(Stack(PostNorm).to(kernel_device).bfloat16())
@@ -163,6 +191,29 @@ def test_a_choice_that_depends_on_the_rows_is_made_for_each_shape(kernel_device,
 
     assert all(map(epilogues, SAMPLED))
     assert [epilogues(10), epilogues(7)] == [2, 0]
+
+
+class Modulated(PostNorm):
+    def __init__(self):
+        super().__init__()
+        self.vectors = torch.nn.Linear(WIDTH, 2 * WIDTH)
+
+    def forward(self, x):
+        scale, shift = self.vectors(x[:, :1]).chunk(2, -1)
+        return super().forward(torch.nn.functional.layer_norm(x, (WIDTH,)) * (1 + scale) + shift)
+
+
+def test_a_kernels_limit_holds_beyond_the_samples(kernel_device, served, monkeypatch):
+    monkeypatch.setattr("mfuse._runtime.abi.MOST_SAMPLES", 10)
+    monkeypatch.setattr("mfuse._runtime.backend.counted", lambda _, choice: choice)
+    model = mfuse.fuse(Stack(Modulated).to(kernel_device))
+
+    def is_served(batch):
+        served.clear()
+        gradients(model, states(kernel_device, 2, batch))
+        return bool(served)
+
+    assert [is_served(batch) for batch in (*SAMPLED, 10, 11)][-2:] == [True, False]
 
 
 class Rounding(PostNorm):

@@ -1,9 +1,11 @@
 """The trial graph of a program that was never recorded, made when a second derivative first asks for it.
 
-Such a graph holds shapes and no values. So the forward pass runs once on zeros, with no kernel launched and each
-decision as the tape has it.
+Such a graph holds shapes and no values. So the forward pass runs once on zeros, with each decision as the tape has it.
+Zeros may fail an assertion or give an index of -1, which on a GPU would end the process. So in place of the results
+of kernels, compiled code and ATen's ops, it gets zeros in the tape's layouts.
 """
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,11 +13,13 @@ import torch
 from torch import Tensor
 
 from mfuse import _torch
+from mfuse._runtime.annotation import Label
 from mfuse.fusion.checkpointing import reentrant
 from mfuse.fusion.checkpointing.recompute_state import RecomputeState
+from mfuse.fusion.replay.casts import may_be_merged
 from mfuse.fusion.replay.runs import span_of
 from mfuse.fusion.replay.symbols import Sizes
-from mfuse.fusion.replay.tape import ALLOCATIONS, Recorder, Tape, View
+from mfuse.fusion.replay.tape import ALLOCATIONS, Call, Opaque, Recorder, Tape, View
 from mfuse.fusion.replay.trial_graph import TrialGraph
 from mfuse.fusion.replay.trials import trial
 
@@ -32,15 +36,32 @@ class _BlankRecorder(Recorder):
     def __init__(self, tape: Tape, stand_ins: Sequence[Any]) -> None:
         super().__init__(stand_ins, stand_ins, tape.memory.device, times_gemms=False)
         self._outcomes = (decision.outcome for decision in tape.decisions)
-        self._buffers = tape.memory.buffers
+        self._opaque = (entry for entry in tape.entries if isinstance(entry, Opaque))
+        calls = (entry for entry in tape.entries if isinstance(entry, Call))
+        self._calls = collections.deque(call for call in calls if not may_be_merged(call.function))
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_dispatch__(func, types, args, kwargs)
-        # No kernel will fill it, and ATen may take it for indexes.
-        return result.zero_() if func.overloadpacket in ALLOCATIONS else result
+    def _result_of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self._calls or self._calls[0].function is not func:
+            result = func(*args, **kwargs)
+            return result.zero_() if func.overloadpacket in ALLOCATIONS else result  # no kernel will fill it
+        call = self._calls.popleft()
+        devices = {each.device for each in _torch.pytree.leaves(args) if isinstance(each, Tensor)}
+        if not _torch.aten.schema(func).returns:
+            return None
+        # A tape does not know the devices of the other ops' results.
+        if not call.is_single or self.device not in devices or kwargs.get("device") not in (None, self.device):
+            return func(*args, **kwargs)
+        return kwargs.get("out", args[0]) if call.results[0] is None else _zeros(call.results[0], self.device)
+
+    def ran(self, function: Callable[[Sequence[Any]], Any], arguments: Sequence[Any], label: Label) -> Any:
+        views = next(self._opaque).results
+        blanks = [_zeros(view, self.device) for view in views if view is not None]
+        return super().ran((lambda _: blanks) if len(blanks) == len(views) else function, arguments, label)
 
     def looked_up(self, sources: Sequence[Any], fetch: Callable[[Sequence[Any]], Tensor]) -> Tensor:
-        return super().looked_up(sources, lambda _: _zeros(self._buffers[len(self.buffers)], self.device))
+        (view,) = next(self._opaque).results
+        assert view is not None
+        return super().looked_up(sources, lambda _: _zeros(view, self.device))
 
     def decided(self, sources: Sequence[Any], decide: Callable[[Sequence[Any]], Any]) -> Any:
         return next(self._outcomes)
@@ -57,7 +78,7 @@ class BlankTrial:
         return self._state.run_apart(self._run)
 
     def _run(self) -> TrialGraph:
-        tape: Tape = self._sizes.value_of(self._tape._replace(entries=[], backwards={}))
+        tape: Tape = self._sizes.value_of(self._tape._replace(backwards={}))
         device, trial_graph = tape.memory.device, TrialGraph()
         stand_ins = [
             number if view is None else _zeros(view, device).requires_grad_(learns)

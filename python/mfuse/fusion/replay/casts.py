@@ -22,6 +22,10 @@ def _is_dense(view: View) -> bool:
     return True
 
 
+def may_be_merged(function: object) -> bool:
+    return function is _torch.aten.to_copy or function is torch.ops.aten.copy_.default
+
+
 def _as_cast(entry: Entry, inputs: Collection[int]) -> tuple[View, View] | None:
     """(source, target), if the entry only rounds an input."""
     if not isinstance(entry, Call):

@@ -12,7 +12,7 @@ That is the tape which a recording would give, because of who can make it depend
 - The model's code. Its branches are Dynamo's guards, and a graph that rounds or divides a size has no families.
 - Our ops. They declare each rounding and each limit (_runtime/by_size.py), and those are computed for every shape.
 - ATen's ops. Some pad their results. A tape with an op that is not known to be free of that serves only shapes between
-  its samples, where a step would have shown in them.
+  its samples, where a step would have shown in them. That also covers our ops' fallbacks that work in chunks.
 
 A shape that no family vouches for is recorded, and becomes a sample. So each doubling of the length is checked again.
 """

@@ -9,9 +9,11 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 
 _SPARE_SAMPLES = 2
+# On fewer values of a size, one of its powers that is no feature can equal a combination of those that are.
+_LEAST_VALUES = 4
 
 
 class Misfit(Exception):
@@ -51,7 +53,7 @@ class Fit:
         self._weights = [[int(each * self._divisor) for each in row[: len(pivots)]] for row in reduced.T.tolist()]
         # What all samples have in common, such as being multiples of 8, may have decided what their tapes do.
         self._lattices = [(column[0], math.gcd(*(each - column[0] for each in column))) for column in terms]
-        self._ranges = [(min(column), max(column)) for column in features]
+        self._values = [sorted(set(column)) for column in features]
 
     @classmethod
     def of(cls, samples: Sequence[Sample]) -> "Fit | None":
@@ -60,8 +62,9 @@ class Fit:
 
     def terms_for(self, features: Sequence[int], reach: int) -> list[int] | None:
         """None unless the samples vouch for this shape. No feature may be over `reach` times beyond theirs."""
-        for feature, (least, most) in zip(features, self._ranges, strict=True):
-            if not least <= feature * reach or not feature <= most * reach:
+        for feature, values in zip(features, self._values, strict=True):
+            is_in_reach = values[0] <= feature * reach and feature <= values[-1] * reach
+            if not (feature in values if len(values) < _LEAST_VALUES else is_in_reach):
                 return None
         given, terms = [features[at] for at in self._pivots], []
         for weights, (origin, step) in zip(self._weights, self._lattices, strict=True):

@@ -66,7 +66,7 @@ def with_numbers(tape: Tape, numbers: Iterable[Any]) -> Tape:
         if type(item) is int:
             return next(remaining)
         if isinstance(item, View):
-            return View(item.buffer, *map(filled, (item.offset, item.size, item.stride)), item.dtype)
+            return View(item.buffer, filled(item.offset), filled(item.size), filled(item.stride), item.dtype)
         if isinstance(item, Derived):
             return derive(filled(item.function), *filled(item.arguments))
         if isinstance(item, Decision):

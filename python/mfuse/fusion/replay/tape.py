@@ -241,9 +241,12 @@ class Recorder(_torch.modes.DispatchModeBase):
             self.new_buffer(t) if isinstance(t, Tensor) and self._key(t) not in self._found else None for t in results
         ]
 
+    def _result_of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+        result = self._result_of(func, args, kwargs)
         returned = list(result) if isinstance(result, list | tuple) else [result]
         tensors = [leaf for leaf in _torch.pytree.leaves((args, kwargs, result)) if isinstance(leaf, Tensor)]
         moves_memory = func.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mfuse._runtime import abi, backend, kernels
+from mfuse._runtime import abi, backend, by_size, kernels
 from mfuse._runtime.annotation import Label, bytes_of
 from mfuse.ops._layout import aligned_rows
 from mfuse.ops.activation import CODES, UNPACKED, halves
@@ -55,7 +55,7 @@ class _Source(NamedTuple):
     @property
     def tiles(self) -> tuple[int, int]:
         rows, width = self.x.shape
-        return -(-rows // abi.FP8_TILE), -(-width // abi.FP8_TILE)
+        return by_size.branch(_count_of, abi.FP8_TILE, rows), _count_of(abi.FP8_TILE, width)
 
     def _arguments(self) -> dict[str, Any]:
         code = 0 if self.activation is None else CODES[self.activation]
@@ -87,8 +87,12 @@ def _stride(matrices: Sequence[Tensor | None]) -> int:
     return next((each.stride(0) for each in matrices if each is not None), 0)
 
 
+def _count_of(step: int, length: int) -> int:
+    return -(-length // step)
+
+
 def _padded(rows: int) -> int:
-    return -(-rows // abi.FP8_MULTIPLE) * abi.FP8_MULTIPLE
+    return by_size.branch(_count_of, abi.FP8_MULTIPLE, rows) * abi.FP8_MULTIPLE
 
 
 def _empty(rows: int, width: int, fp8: torch.dtype, layouts: Layouts, scale: Tensor) -> Quantized:
