@@ -8,9 +8,11 @@ import torch
 TRL_HEAD = "tests/python/libraries/test_trl*.py"
 LORA_EPILOGUES = "tests/python/ops/test_lora_mlp.py"
 UNIT_KEYS = "tests/python/ops/test_delta_rule_kernels.py"
+FAMILIES = "tests/python/training/test_changing_shapes.py"
+# Before it is turned on: a hook that writes to dead rows through `grad.data` leaves no version for `LiveRows` to see.
 PADDING = "tests/python/training/test_padded_rows.py"
 
-features = {TRL_HEAD, LORA_EPILOGUES, UNIT_KEYS, PADDING}
+features = {TRL_HEAD, LORA_EPILOGUES, UNIT_KEYS, FAMILIES, PADDING}
 
 
 def allows(feature: str, device: torch.device) -> bool:

@@ -16,7 +16,7 @@ from zoo import SPECIMENS, make_batch
 from zoo.agreement import assert_steps_identical, run_step
 from zoo.hugging_face import loss_and_logits
 
-pytestmark = pytest.mark.filterwarnings("error:mfuse")
+pytestmark = [pytest.mark.usefixtures("nothing_held_back"), pytest.mark.filterwarnings("error:mfuse")]
 SAMPLED = (3, 4, 9, 5, 6, 8)  # the first has a graph of its own
 
 
@@ -114,6 +114,15 @@ def test_new_lengths_and_batch_sizes_have_the_bits_and_masks_of_the_ops(way, ker
             torch.testing.assert_close(found, gradients(model, x), rtol=0, atol=0 if x.is_cpu else 1e-5)
             model.way = way
     assert len(served) == 3
+
+
+def test_while_families_are_held_back_rare_shapes_run_op_by_op(kernel_device, served, monkeypatch):
+    monkeypatch.setattr("mfuse._runtime.held_back.allows", lambda *_: False)
+    fused, eager = twins(Stack(PostNorm), kernel_device)
+    x = states(kernel_device, 7)
+
+    assert_near(gradients(after_samples(fused, kernel_device), x), gradients(eager, x))
+    assert not served and "not yet tested on a GPU" in why_not_replayed(fused)
 
 
 def test_lora_with_padding_and_checkpointing(kernel_device, served, captures):

@@ -115,14 +115,14 @@ class _Replayer:
         overwrite_guard: OverwriteGuard,
         uses_cpu: bool,
         stale_checks: Sequence[Callable[[], bool]],
-        has_families: bool,
+        family_obstacle: str | None,
     ) -> None:
         self._stale_checks = stale_checks
         self._graph, self._device, self._varying, self.overwrite_guard = graph, device, varying, overwrite_guard
         self._uses_cpu, self._cache = uses_cpu, ProgramCache()
         self._families = Families(graph)
-        if not has_families:
-            self._families.give_up("its code rounds or divides a size")
+        if family_obstacle is not None:
+            self._families.give_up(family_obstacle)
         self.skipper: PaddingSkipper | None = None
         self._is_checked = False
         self._refusal: str | None = None  # why nothing more is recorded
@@ -243,6 +243,12 @@ def _obstacle(graph: fx.Graph, tensors: Sequence[Tensor]) -> str | None:
     return obstacle_in(graph)
 
 
+def _family_obstacle(captured: fx.Graph, device: torch.device) -> str | None:
+    if not held_back.allows(held_back.FAMILIES, device):
+        return "deriving the others' tapes is not yet tested on a GPU"
+    return None if can_have_families(captured) else "its code rounds or divides a size"
+
+
 def replayer_for(
     graph: fx.Graph, device: torch.device, obstacle: str | None, captured: fx.Graph
 ) -> Callable[[Callable[..., Any], PackedGraph | None], Callable[..., Any]] | None:
@@ -270,7 +276,7 @@ def replayer_for(
     # A number that only a replaced call took, such as flash_attn's max_seqlen, is no reason for another tape.
     counts = [nodes.is_tensor(node) or bool(node.users) for node in inputs]
     varying = [index for index, example in enumerate(examples) if counts[index] and not is_fixed(example)]
-    settings = overwrite_guard, computes_on_cpu(graph), checks_in(captured), can_have_families(captured)
+    settings = overwrite_guard, computes_on_cpu(graph), checks_in(captured), _family_obstacle(captured, device)
 
     count = len(inputs)
 
