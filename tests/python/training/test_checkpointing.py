@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from autograd_models import WIDTH, PostNorm, assert_near, learned, twins
+from region_models import Stack
 from torch.utils.checkpoint import checkpoint
 from training_runs import MODES, assert_kernels_ran, assert_trains_alike, batches
 
@@ -89,3 +91,31 @@ def test_checkpointed_inputs_that_are_offloaded(taped_device, replays):
     fused = checkpointed_gpt(taped_device, "non-reentrant")
     assert_trains_alike(fused, GPT.build(taped_device), step, batches(taped_device), GPT.step)
     assert replays
+
+
+class Gated(PostNorm):
+    def forward(self, x, gate, shift):
+        return x + super().forward(torch.nn.functional.layer_norm(x, (WIDTH,))) * gate + shift
+
+
+@pytest.mark.parametrize(
+    "inputs_from",
+    [lambda x: (x.mT, x.mT + 1, x.mT + 2), lambda x: (x + 1, x[:, :1].expand_as(x), x + 2), lambda x: (x + 1, x, x)],
+    ids=["transposed", "broadcast", "one tensor twice"],
+)
+def test_inputs_that_offloading_gives_back_as_contiguous_copies(inputs_from, taped_device, captures):
+    def offloaded(block, *inputs):
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach().contiguous().clone(), lambda x: x):
+            return checkpoint(block, *inputs, use_reentrant=False)
+
+    def gradients(model):
+        model.run_block = offloaded
+        loss = model(*inputs_from(x)).sin().sum()
+        in_first_pass = len(captures)
+        grads = torch.autograd.grad(loss, [x, *learned(model)])
+        assert len(captures) == in_first_pass > 0
+        return grads
+
+    x = torch.randn(2, WIDTH, WIDTH, device=taped_device, requires_grad=True)
+    fused, eager = twins(Stack(Gated), taped_device)
+    assert_near(gradients(fused), gradients(eager))

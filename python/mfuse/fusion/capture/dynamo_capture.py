@@ -25,6 +25,7 @@ from mfuse.fusion.capture.audit import Audit
 from mfuse.fusion.capture.backward_state import BackwardState
 from mfuse.fusion.capture.direct_ops import drop_replaced_nodes
 from mfuse.fusion.capture.recompiles import CaptureHistory, Loops, NotWorthCapturing
+from mfuse.fusion.checkpointing.layouts import Layout, laid_out
 from mfuse.fusion.checkpointing.non_reentrant import NO_GRAPHS, as_in_first_pass, graphs_of_call, hooks_put_aside
 from mfuse.fusion.delta_rule.recognition import DeltaRules
 from mfuse.fusion.explain.report import GraphBreak
@@ -67,6 +68,10 @@ class Call(NamedTuple):
     @property
     def arguments(self) -> tuple[Any, ...]:
         return *self.args, *self.kwargs.values()
+
+    def in_layout(self, layout: Layout) -> "Call":
+        given, count = laid_out(self.arguments, layout), len(self.args)
+        return self._replace(args=tuple(given[:count]), kwargs=dict(zip(self.kwargs, given[count:], strict=True)))
 
     def run(self) -> Any:
         """As written."""
@@ -255,6 +260,8 @@ class CaptureAttempt:
         self._is_whole, self._is_trial = is_whole, is_trial
         self._known = len(capture.assumptions)
         self.graphs = NO_GRAPHS if is_trial else graphs_of_call(history, call.arguments)
+        if self.graphs.layout is not None:
+            self.call = call.in_layout(self.graphs.layout)
         # Dynamo hides dispatch modes while it compiles.
         self.is_selective = as_in_first_pass(("selective", id(call.module)), backend.is_selectively_checkpointed())
 

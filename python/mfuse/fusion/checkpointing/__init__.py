@@ -40,6 +40,7 @@ Rules for the rest of the package
 Files
 -----
     non_reentrant.py    the answers and graphs of each non-reentrant checkpoint
+    layouts.py          gives its recomputation the first pass's strides, which those graphs guard
     reentrant.py        whether a call is in a pass of a reentrant one
     first_passes.py     the answers and dropout draws of each reentrant first pass
     recompute_state.py  the generator and kernel settings, for the ops that mfuse itself runs a second time

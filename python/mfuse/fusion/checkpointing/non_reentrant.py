@@ -10,9 +10,10 @@ from torch import Tensor
 from mfuse import _torch
 from mfuse._torch.checkpoint import Pass, checkpoint_of, pass_under
 from mfuse.fusion.capture.recompiles import kind_of_call
+from mfuse.fusion.checkpointing.layouts import Layout, layout_of
 
 _affirmed: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()  # by checkpoint
-_graphs: weakref.WeakKeyDictionary[Any, dict[Hashable, set[object]]] = weakref.WeakKeyDictionary()
+_graphs: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[set[object], set[Layout]]]] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -53,9 +54,10 @@ class Graphs:
     compute the same, but may save other tensors. So a recomputation takes only those that its first pass took.
     """
 
-    def __init__(self, taken: set[object] | None, *, is_closed: bool) -> None:
+    def __init__(self, taken: set[object] | None, *, is_closed: bool, layout: Layout | None = None) -> None:
         self._taken, self._is_closed = taken, is_closed
         self.owed: Collection[Any] = taken if is_closed and taken else ()  # to a recomputation
+        self.layout = layout  # that the arguments need for those, if they have another
 
     def add(self, graph: object) -> None:
         if self._taken is not None:
@@ -80,8 +82,14 @@ def graphs_of_call(layer: Hashable, arguments: Sequence[Any]) -> Graphs:
     shapes = [each.shape for each in arguments if isinstance(each, Tensor) and not each.is_nested]
     calls, key = _graphs.setdefault(checkpoint_of(hooks[0]), {}), (layer, kind_of_call(arguments), *shapes)
     if current is Pass.CHECKPOINTED:
-        return Graphs(calls.setdefault(key, set()), is_closed=False)
-    return Graphs(calls[key], is_closed=True) if key in calls else ANY_GRAPHS
+        taken, layouts = calls.setdefault(key, (set(), set()))
+        layouts.add(layout_of(arguments))
+        return Graphs(taken, is_closed=False)
+    if key not in calls:
+        return ANY_GRAPHS
+    taken, layouts = calls[key]
+    has_changed = taken and len(layouts) == 1 and layout_of(arguments) not in layouts
+    return Graphs(taken, is_closed=True, layout=next(iter(layouts)) if has_changed else None)
 
 
 def has_run_graphs() -> bool:

@@ -12,6 +12,7 @@ from mfuse import _torch
 from mfuse._runtime import annotation
 from mfuse._runtime.context import this_thread
 from mfuse._torch.checkpoint import Pass
+from mfuse.fusion.checkpointing.layouts import with_strides
 from mfuse.fusion.explain.fusion_log import Notes
 from mfuse.fusion.replay.arena import arena_for
 from mfuse.fusion.replay.codegen import Replay, bound, write_function
@@ -198,12 +199,7 @@ def _run_annotated(replay: Replay, given: list[Any], block: str | None, *, is_fo
 
 def as_recorded(tensor: Tensor, view: View) -> Tensor:
     """A recomputation from inputs that were offloaded may lay its tensors out differently."""
-    if tensor.stride() == view.stride:
-        return tensor
-    copy = tensor.new_empty_strided(view.size, view.stride)
-    once = tuple(slice(None if step else 1) for step in view.stride)  # along an axis that is broadcast
-    copy[once] = tensor[once]
-    return copy
+    return with_strides(tensor, view.stride)
 
 
 def _run(replay: Replay, given: list[Any], block: str | None, *, is_forward: bool) -> tuple[Any, ...]:
