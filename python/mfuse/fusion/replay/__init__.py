@@ -43,6 +43,7 @@ from mfuse._runtime import backend, dropout_seeds, exception_origin, held_back
 from mfuse._runtime.context import this_thread
 from mfuse._torch.checkpoint import Pass, pass_under
 from mfuse.fusion.checkpointing import reentrant
+from mfuse.fusion.checkpointing.non_reentrant import as_in_first_pass
 from mfuse.fusion.graph import nodes
 from mfuse.fusion.graph.live_backward import checks_in
 from mfuse.fusion.padding.packed_graph import PackedGraph
@@ -199,11 +200,16 @@ class _Replayer:
         variants.programs += [] if isinstance(found, str) else [found]
         return found
 
+    def _is_observed(self, current: Pass) -> bool:
+        """By a mode, now or in the first pass. An outer graph's recorder is one, and is gone by a second derivative."""
+        has_mode = _torch.modes.dispatch_depth() > 0
+        return (current is not Pass.PLAIN and as_in_first_pass(("observed", id(self)), has_mode)) or has_mode
+
     def __call__(self, *inputs: Any) -> Any:
         hooks = _torch.autograd.top_saved_tensors_hooks(True)
         current = Pass.PLAIN if hooks is None else pass_under(hooks[0])
         # Offloading and dispatch modes, selective checkpointing among them, are owed each op and each saved tensor.
-        if current is None or _torch.modes.dispatch_depth():
+        if current is None or self._is_observed(current):
             return _op_by_op(self._graph, self.overwrite_guard, _OBSERVED, *inputs)
         program = self.program_for(inputs, current, hooks)
         if isinstance(program, str):
