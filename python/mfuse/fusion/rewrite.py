@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from torch import fx
 
 from mfuse import _torch
-from mfuse._runtime import backend, dropout_seeds, exception_origin, fused_lookup, log
+from mfuse._runtime import backend, dropout_seeds, exception_origin, fused_lookup, held_back, log
 from mfuse.fusion.calls import first_call, kv_cache_gradients
 from mfuse.fusion.calls.fused_graph import FusedGraph, Implementations, unfused
 from mfuse.fusion.calls.profiler_ranges import mark_modules, with_module_ranges
@@ -175,9 +175,8 @@ def _rewrite(module: fx.GraphModule, surroundings: Surroundings) -> Callable[...
     check = first_call.checker(context, device, uses_cpu=uses_cpu)
     start = context.site("", "", priced[0]) if priced else None
     mark_modules(context.graph, context.module_of)
-    packed = (
-        packed_graph_of(module, context.graph) if with_replay and is_pure and surroundings.is_whole_forward else None
-    )
+    may_pack = is_pure and surroundings.is_whole_forward and held_back.allows(held_back.PADDING, device)
+    packed = packed_graph_of(module, context.graph) if with_replay and may_pack else None
     for node in context.graph.nodes:
         node.meta.clear()
     fused = fx.GraphModule(module, context.graph)

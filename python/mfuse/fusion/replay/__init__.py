@@ -288,7 +288,7 @@ def replayer_for(
 
     def wrap(function: Callable[..., Any], packed: PackedGraph | None) -> _Replayer:
         replayer = _Replayer(function, device, varying, *settings)
-        if packed is not None and held_back.allows(held_back.PADDING, device):
+        if packed is not None:
             for_packed = _Replayer(packed.function, device, [*varying, count, count + 1], *settings)
             replayer.skipper = PaddingSkipper(function, packed, for_packed.program_for)
         return replayer

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mfuse._runtime import abi
+from mfuse._runtime import abi, held_back
 from mfuse.fusion.replay.symbols import derive, example_of, has_symbols
 from mfuse.fusion.replay.tape import Allocation, Call, Entry, Launch, Memory, View, buffers_in, gemm_operands
 from mfuse.ops.linear import cublaslt
@@ -30,12 +30,14 @@ class _Gemm(NamedTuple):
     alpha: float = 1.0
 
 
-def _read(entry: Entry) -> _Gemm | None:
+def _read(entry: Entry, device: torch.device) -> _Gemm | None:
     if not isinstance(entry, Call):
         return None
     if _operands(entry) and entry.results[0] is not None:
         return _Gemm(*_operands(entry), entry.results[0])  # type: ignore[call-arg]
     if entry.function is not torch.ops.aten.addmm.out or entry.args[0] != entry.kwargs["out"]:
+        return None
+    if not held_back.allows(held_back.IN_PLACE_PLANS, device):
         return None
     (out, a, b), beta, alpha = entry.args, entry.kwargs.get("beta", 1), entry.kwargs.get("alpha", 1)
     return _Gemm(a, b, None, out, beta == 1, float(alpha)) if beta in (0, 1) and not has_symbols(alpha) else None
@@ -79,7 +81,7 @@ def as_launches(entries: Sequence[Entry], memory: Memory) -> list[Entry]:
     """Adds the GEMMs' workspaces to `memory`."""
     lowered: list[Entry] = []
     for entry in entries:
-        gemm = _read(entry)
+        gemm = _read(entry, memory.device)
         plan = gemm and _plan_for(gemm, memory.device)
         if gemm is None or example_of(plan) is None:
             lowered.append(entry)
